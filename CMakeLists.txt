@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(Hocket LANGUAGES CXX)
 
 option(HOCKET_PYTHON "Build the Python extension" ON)
