@@ -1,0 +1,50 @@
+// The compiler proper: from tile IR to CUDA C++.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "compile/launch_plan.hpp"
+#include "ir/kernel.hpp"
+
+namespace hocket {
+
+struct CompileOptions {
+  std::string target = "sm_90a";  // as NVRTC names it
+  bool bounded_waits = false;     // a wait that lasts seconds traps, so that a deadlock is an error and not a hang
+};
+
+// What the compiler chose, for people.
+struct Report {
+  struct Role {
+    std::string name;
+    int warps = 0;
+    int registers = 0;  // each thread's budget, or 0 if roles do not trade registers
+  };
+  struct Channel {
+    std::string name;
+    int depth = 0;
+    std::int64_t slot_bytes = 0;
+  };
+
+  std::vector<Role> roles;  // empty for the plain lowering
+  std::vector<Channel> channels;
+  std::vector<std::string> choices;    // "matmul.py:15: `a` is copied by TMA"
+  std::vector<std::string> fallbacks;  // each optimization not taken, with its line and reason
+  std::string verdict = "unknown";
+};
+
+struct Generated {
+  std::string cuda;  // header-free; needs --fmad=false and C++17
+  LaunchPlan plan;
+  Report report;
+  int entry_registers = 0;  // if not 0, the binary must have at least these for each thread, or its roles would hang
+};
+
+Generated generate(const Kernel& kernel, const CompileOptions& options);
+
+// Runs one pass by name, for tests of IR text.
+void run_pass(Kernel& kernel, std::string_view name, const CompileOptions& options);
+
+}  // namespace hocket

@@ -1,0 +1,58 @@
+// What the runtime has to know to launch a compiled kernel.
+//
+// The kernel's CUDA parameters are, in order: the parameters of its IR (a bool takes one byte); a BlockGrid; and one
+// 128-byte tensor map for each of `tensor_maps`.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace hocket {
+
+// A launch has at most 65,535 blocks along y and z, so a larger logical grid takes several launches, each with its own
+// `first`. A persistent kernel is launched once, along x alone, and `first` is zero.
+struct BlockGrid {
+  std::array<std::int32_t, 3> extent;
+  std::array<std::int32_t, 3> first;
+};
+
+// A number known at launch: offset + scale * (the integer parameter with this index, or 0 if the index is -1).
+struct LaunchValue {
+  int parameter = -1;
+  std::int64_t scale = 0;
+  std::int64_t offset = 0;
+};
+
+// The arguments of cuTensorMapEncodeTiled, innermost axis first. Elements are unsigned integers and pad with zero.
+// The compiler has checked alignments. No array of such a kernel is empty.
+struct TensorMapPlan {
+  struct Axis {
+    LaunchValue extent;
+    LaunchValue stride;  // in bytes; unused for the innermost axis
+    int box = 1;
+  };
+
+  int base = 0;  // the index of a pointer parameter
+  int element_bytes = 0;
+  int swizzle_bytes = 0;  // 32, 64, 128, or 0 for none
+  std::vector<Axis> axes;
+};
+
+struct RolePlan {
+  std::string name;
+  int first_warp = 0;
+  int warps = 0;
+};
+
+struct LaunchPlan {
+  std::string entry;  // the kernel's symbol
+  int threads = 0;
+  int shared_bytes = 0;     // dynamic
+  bool persistent = false;  // then the launch has min(logical blocks, resident blocks) blocks
+  std::vector<RolePlan> roles;
+  std::vector<TensorMapPlan> tensor_maps;
+};
+
+}  // namespace hocket

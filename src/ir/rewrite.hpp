@@ -1,0 +1,69 @@
+// What every pass needs: walking, finding uses, substituting, cloning, and removing what is dead.
+#pragma once
+
+#include <functional>
+#include <unordered_map>
+#include <vector>
+
+#include "ir/inserter.hpp"
+#include "ir/kernel.hpp"
+
+namespace hocket {
+
+// Every op in the region at any depth, each before the ops inside it. It is a snapshot, so the IR may then change.
+std::vector<Op*> all_ops(Region& region);
+std::vector<Op*> all_ops(Region& region, Opcode opcode);
+
+// Whether `test` holds of the op or of any op inside it.
+bool contains(const Op& op, const std::function<bool(const Op&)>& test);
+
+// The op directly in `region` that is or encloses `op`, or null.
+Op* ancestor_in(const Region& region, Op* op);
+
+// Whether the op has to run even if nobody uses its results. Its regions do not count.
+bool must_run(const Op& op);
+
+struct Use {
+  Op* op;
+  int operand;
+};
+
+// A snapshot of who uses each value, in program order.
+class Uses {
+ public:
+  explicit Uses(Region& region);
+  [[nodiscard]] const std::vector<Use>& of(const Value* value) const;
+  [[nodiscard]] Op* only_user(const Value* value) const;  // null unless there is exactly one use
+  void replace(const Value* from, Value* to);             // in the IR, and in this snapshot
+
+ private:
+  std::unordered_map<const Value*, std::vector<Use>> uses_;
+};
+
+// The values that may become `value` through control flow alone: for a carried value its initial and next values, and
+// for the result of an `if` what each branch yields. Empty for any other value.
+Values incoming(const Value* value);
+
+// Values that are absent map to themselves.
+class ValueMap {
+ public:
+  void set(const Value* from, Value* to) { map_[from] = to; }
+  void set(const Values& from, const Values& to);
+  [[nodiscard]] Value* operator()(Value* value) const;
+  [[nodiscard]] Values operator()(Values values) const;
+
+ private:
+  std::unordered_map<const Value*, Value*> map_;
+};
+
+// These map the operands of the copies, and add the copied values to the map.
+Op& clone(const Op& op, Inserter& at, ValueMap& map);
+Values clone_body(const Region& region, Inserter& at, ValueMap& map);  // all but the yield; returns what that yields
+Kernel clone(const Kernel& kernel);
+
+void move_before(Op& op, Op& next);
+
+// Removes each op, carried value and result of an `if` that nothing which must run depends on.
+void remove_dead_code(Kernel& kernel);
+
+}  // namespace hocket
