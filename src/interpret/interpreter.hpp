@@ -1,0 +1,49 @@
+// Runs tile IR and temporal IR on host memory. What it computes is what a program means.
+//
+// Blocks start in order, x fastest. One that waits in a loop for another's write steps aside for later blocks. Roles
+// take turns: each runs until it has to wait for a channel. Where the IR leaves a choice (the order of a sum, the
+// winner among stores to one element), elements are taken in row-major order.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/kernel.hpp"
+
+namespace hocket {
+
+using Grid = std::array<std::int32_t, 3>;
+
+// Host memory that a kernel may touch. Ranges may overlap.
+struct MemoryRange {
+  std::string name;  // the user's name for the array
+  const void* data = nullptr;
+  std::size_t size = 0;  // in bytes
+  bool writable = true;
+};
+
+struct InterpretOptions {
+  // Undetermined padding loads as NaN, or as a conspicuous integer, and not as zero.
+  bool poison_padding = false;
+  // An access outside `memory`, a write to a range that is not writable, and a broken promise (`in_bounds`, `assume`,
+  // a parameter's) are Value errors. Without it, the interpreter trusts the kernel as the GPU does.
+  bool check_bounds = false;
+  std::vector<MemoryRange> memory;
+
+  std::function<void(std::string_view)> print;  // takes what the kernel prints; if empty, the text is dropped
+  std::function<void()> poll;                   // called many times a second; it may throw to end the run
+};
+
+// `arguments` has one word for each parameter: a host address, or a scalar's bits at the low end (the rest is ignored).
+// The kernel must pass `verify`. Throws an Error: Assertion, Value, or Protocol for a deadlock or a misused channel or
+// future. Callbacks run on the calling thread.
+void interpret(const Kernel& kernel, Grid grid, std::span<const std::uint64_t> arguments,
+               const InterpretOptions& options = {});
+
+}  // namespace hocket
