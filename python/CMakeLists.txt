@@ -1,0 +1,12 @@
+# The extension hocket._core. In nanobind's split mode, one build loads on Python 3.11 and later.
+find_package(nanobind 3 CONFIG REQUIRED HINTS ${python_path} PATH_SUFFIXES nanobind/cmake)
+
+file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
+nanobind_add_module(_core BACKEND_MODULE nanobind_backend STABLE_ABI_VERSION 3.11 NOMINSIZE NB_SUPPRESS_WARNINGS
+                    ${sources})
+target_link_libraries(_core PRIVATE hocket_runtime)
+
+nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
+
+install(TARGETS _core LIBRARY DESTINATION hocket)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION hocket)

@@ -1,0 +1,33 @@
+#include <nanobind/stl/string.h>
+
+#include "bindings.hpp"
+#include "ir/kernel.hpp"
+
+namespace hocket {
+
+void bind_ir(nb::module_& module) {
+  nb::enum_<DType>(module, "DType")
+      .value("Bool", DType::Bool)
+      .value("I8", DType::I8)
+      .value("I16", DType::I16)
+      .value("I32", DType::I32)
+      .value("I64", DType::I64)
+      .value("U8", DType::U8)
+      .value("U16", DType::U16)
+      .value("U32", DType::U32)
+      .value("U64", DType::U64)
+      .value("F16", DType::F16)
+      .value("BF16", DType::BF16)
+      .value("F32", DType::F32)
+      .value("F64", DType::F64)
+      .value("TF32", DType::TF32)
+      .value("E4M3", DType::E4M3)
+      .value("E5M2", DType::E5M2)
+      .value("E8M0", DType::E8M0)
+      .value("E5M3", DType::E5M3)
+      .value("E2M1", DType::E2M1);
+
+  nb::class_<Kernel>(module, "Kernel", "A kernel in Hocket's IR.").def_ro("name", &Kernel::name);
+}
+
+}  // namespace hocket

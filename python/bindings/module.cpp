@@ -1,0 +1,53 @@
+#include <nanobind/stl/string.h>
+
+#include <exception>
+
+#include "bindings.hpp"
+#include "ir/diagnostic.hpp"
+
+namespace hocket {
+namespace {
+
+const char* name_of(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::Syntax: return "Syntax";
+    case ErrorKind::Type: return "Type";
+    case ErrorKind::Value: return "Value";
+    case ErrorKind::Assertion: return "Assertion";
+    case ErrorKind::UnsupportedFeature: return "UnsupportedFeature";
+    case ErrorKind::Protocol: return "Protocol";
+    case ErrorKind::Runtime: return "Runtime";
+    case ErrorKind::CompilerExecution: return "CompilerExecution";
+    case ErrorKind::CompilerTimeout: return "CompilerTimeout";
+    case ErrorKind::Internal: break;
+  }
+  return "Internal";
+}
+
+void raise_in_python(const Error& error) {
+  nb::list places;
+  for (const Location* place = &error.location; place != nullptr; place = place->caller.get()) {
+    if (place->known()) places.append(nb::make_tuple(place->file, place->line, place->column));
+  }
+  const nb::object from_core = nb::module_::import_("hocket._errors").attr("from_core");
+  const nb::object exception = from_core(name_of(error.kind), error.message, error.help, places);
+  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    raise_in_python(error);
+  }
+}
+
+}  // namespace
+}  // namespace hocket
+
+NB_MODULE(_core, module) {
+  using namespace hocket;
+  module.doc() = "Hocket's compiler and runtime. Private: use the names in `hocket`.";
+  nb::register_exception_translator(translate);
+  bind_ir(module);
+}
