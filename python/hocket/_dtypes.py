@@ -1,0 +1,99 @@
+"""The element types of tiles and arrays."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hocket import _core
+
+if TYPE_CHECKING:
+    from hocket._language.tile import Tile, TileLike
+
+_BY_NAME: dict[str, DType] = {}
+_BY_CORE: dict[_core.DType, DType] = {}
+
+
+class DType:
+    """An element type. Each is one object, which also equals the NumPy and PyTorch dtypes of its name.
+
+    Attributes:
+        name: As in `ct.<name>`.
+        bitwidth: The size of an element in memory.
+    """
+
+    __slots__ = ("bitwidth", "core", "name")
+
+    def __init__(self, name: str, bitwidth: int) -> None:
+        self.name = name
+        self.bitwidth = bitwidth
+        self.core = _core.DType(len(_BY_NAME))
+        _BY_NAME[name] = _BY_CORE[self.core] = self
+
+    def __call__(self, value: TileLike = 0, /) -> Tile:
+        """Converts a scalar to this dtype, in a kernel. An integer that does not fit wraps."""
+        from hocket._language.creation import convert_scalar
+
+        return convert_scalar(value, self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or self is find_dtype(other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __reduce__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+# In the order of the C++ enumeration.
+bool_ = DType("bool_", 8)
+int8 = DType("int8", 8)
+int16 = DType("int16", 16)
+int32 = DType("int32", 32)
+int64 = DType("int64", 64)
+uint8 = DType("uint8", 8)
+uint16 = DType("uint16", 16)
+uint32 = DType("uint32", 32)
+uint64 = DType("uint64", 64)
+float16 = DType("float16", 16)
+bfloat16 = DType("bfloat16", 16)
+float32 = DType("float32", 32)
+float64 = DType("float64", 64)
+tfloat32 = DType("tfloat32", 32)
+float8_e4m3fn = DType("float8_e4m3fn", 8)
+float8_e5m2 = DType("float8_e5m2", 8)
+float8_e8m0fnu = DType("float8_e8m0fnu", 8)
+float8_e5m3fnu = DType("float8_e5m3fnu", 8)
+float4_e2m1fn = DType("float4_e2m1fn", 4)
+
+
+def find_dtype(value: object) -> DType | None:
+    """The dtype that a Hocket, NumPy, ml_dtypes or PyTorch dtype object stands for, or None."""
+    if isinstance(value, DType):
+        return value
+    if isinstance(value, np.dtype):
+        name = value.name
+    elif isinstance(value, type) and issubclass(value, np.generic):
+        name = value.__name__
+    elif type(value).__module__ == "torch" and type(value).__name__ == "dtype":
+        name = str(value).removeprefix("torch.")
+    else:
+        return None
+    return bool_ if name == "bool" else _BY_NAME.get(name)
+
+
+def as_dtype(value: object) -> DType:
+    """As `find_dtype`, but raises TypeError where there is none."""
+    dtype = find_dtype(value)
+    if dtype is None:
+        raise TypeError(f"{value!r} is not a dtype that Hocket supports")
+    return dtype
+
+
+def dtype_from_core(core: _core.DType) -> DType:
+    return _BY_CORE[core]

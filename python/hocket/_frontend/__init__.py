@@ -1,0 +1,1 @@
+"""Turns the Python source of a kernel into tile IR."""
