@@ -20,8 +20,8 @@
 // and
 // `%7` has none. A location lists its callers after `from`.
 //
-// For brevity, a constant may be written where it is used, as in `add %k, i32(1)`, and the type of an elementwise op
-// may be left out where it follows from the operands. `print` does neither.
+// For brevity, a constant may be written where it is used, as in `add %k, i32(1)` or `f32[8, 8](0)`, and the type of an
+// elementwise op may be left out where it follows from the operands. `print` does neither.
 #pragma once
 
 #include <string>
@@ -31,13 +31,13 @@
 
 namespace hocket {
 
-// Regions nest at most this deep in text.
-inline constexpr int kMaxTextNesting = 256;
+// Regions, and the callers of a location, nest at most this deep in text.
+inline constexpr int kMaxTextNesting = 1024;
 
 // Takes broken IR too, so that it can be looked at.
 std::string print(const Kernel& kernel, bool locations = false);
 
-// Throws a Syntax error that names the line and column. An op with no location of its own gets its place in the text,
+// Throws a Syntax error that has the line and column. An op with no location of its own gets its place in the text,
 // in the file "<ir>". The result is not verified.
 Kernel parse(std::string_view text);
 

@@ -67,6 +67,7 @@ enum class Kind : std::uint8_t {
   Cursor,  // a role's position in a ring
   TensorMap,
 };
+inline constexpr int kKindCount = static_cast<int>(Kind::TensorMap) + 1;
 
 struct Type {
   Kind kind = Kind::Tile;
