@@ -1,0 +1,135 @@
+#include "emulate/copies.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace hocket::emulate {
+namespace {
+
+// The clock under which a copy runs. What the warp does next is not part of it.
+Clock hand_over_clock(Warp& warp) {
+  Clock clock = warp.clock;
+  warp.tick();
+  return clock;
+}
+
+// Returns the bytes written.
+int64_t load_pieces(Block& block, const Pieces& pieces, const Access& access, const Clock& clock) {
+  int64_t bytes = 0;
+  for (const Piece& piece : pieces) {
+    const SharedPlace place{&block, piece.shared};
+    record_access(place, piece.size, access, clock);
+    std::fill(std::copy_n(piece.global, piece.valid, place.data()), place.data() + piece.size, std::byte{0});
+    bytes += piece.size;
+  }
+  return bytes;
+}
+
+void reduce_into(std::byte* target, const std::byte* source, uint32_t size, BulkReduction how) {
+  const uint32_t element = how.type.size();
+  for (uint32_t offset = 0; offset < size; offset += element) {
+    uint64_t old = 0;
+    uint64_t operand = 0;
+    std::memcpy(&old, target + offset, element);
+    std::memcpy(&operand, source + offset, element);
+    const uint64_t value = reduce(how.reduction, how.type, old, operand);
+    std::memcpy(target + offset, &value, element);
+  }
+}
+
+// A store reads its source at one time and writes global memory at a later one, perhaps after its block has exited.
+struct Store {
+  Pieces pieces;
+  std::vector<std::array<std::byte, Shadow::kCell>> data;
+
+  void read(Block& block, const Access& access, const Clock& clock) {
+    data.resize(pieces.size());
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      const SharedPlace place{&block, pieces[i].shared};
+      record_access(place, pieces[i].size, access, clock);
+      std::memcpy(data[i].data(), place.data(), pieces[i].size);
+    }
+  }
+
+  void write(std::optional<BulkReduction> reduction) const {
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      if (reduction) {
+        reduce_into(pieces[i].global, data[i].data(), pieces[i].valid, *reduction);
+      } else {
+        std::copy_n(data[i].data(), pieces[i].valid, pieces[i].global);
+      }
+    }
+  }
+};
+
+CopyQueue::Copy& enqueue(Warp& warp, CopyQueue& queue, int agent_slot, Lanes lanes) {
+  return queue.copies.emplace_back(
+      CopyQueue::Copy{warp.cluster.agent_in(queue.agents[agent_slot]), ++queue.issued, lanes, queue.committed});
+}
+
+}  // namespace
+
+void start_async_copy(Warp& warp, Pieces pieces) {
+  CopyQueue::Copy& copy = enqueue(warp, warp.async_copies, 0, warp.active);
+  const Access access = {{.writes = true}, copy.agent, copy.time, warp.pc, warp.agent};
+  copy.shared_side =
+      warp.machine.defer(&warp.block, [&block = warp.block, access, pieces = std::move(pieces),
+                                       clock = hand_over_clock(warp)] { load_pieces(block, pieces, access, clock); });
+}
+
+void arrive_after_async_copies(Warp& warp, std::vector<MbarrierUse> arrivals) {
+  CopyQueue& queue = warp.async_copies;
+  Clock clock = hand_over_clock(warp);
+  clock.learn(warp.cluster.agent_in(queue.agents[0]), queue.issued);
+  warp.machine.defer(
+      &warp.block, [&queue, last = queue.issued, arrivals = std::move(arrivals), clock = std::move(clock)] {
+        for (auto copy = queue.copies.rbegin(); copy != queue.copies.rend() && copy->time > queue.signalled; ++copy) {
+          if (copy->time <= last) copy->shared_side->complete();
+        }
+        queue.signalled = std::max(queue.signalled, last);
+        for (const MbarrierUse& barrier : arrivals) {
+          barrier.release(clock);
+          barrier.expect(-1, 0);
+        }
+      });
+}
+
+void start_bulk_load(Warp& warp, Pieces pieces, const MbarrierUse& barrier) {
+  Block* block = barrier.place().block;
+  warp.machine.defer(block, [=, pieces = std::move(pieces), clock = hand_over_clock(warp)] {
+    const Access access = barrier.access_until_phase_ends({.writes = true, .async_proxy = true});
+    barrier.expect(0, -load_pieces(*block, pieces, access, clock));
+  });
+}
+
+void start_bulk_store(Warp& warp, int lane, Pieces pieces, std::optional<BulkReduction> reduction) {
+  CopyQueue::Copy& copy = enqueue(warp, warp.bulk_copies, lane, Lanes::only(lane));
+  const Access access = {{.async_proxy = true}, copy.agent, copy.time, warp.pc, warp.agent};
+  const auto store = std::make_shared<Store>(Store{std::move(pieces)});
+  Machine& machine = warp.machine;
+  copy.shared_side = machine.defer(
+      &warp.block, [=, &block = warp.block, clock = hand_over_clock(warp)] { store->read(block, access, clock); });
+  copy.global_side = machine.defer(nullptr, [=, &machine, read = copy.shared_side] {
+    read->complete();
+    store->write(reduction);
+    ++machine.progress;
+  });
+}
+
+void commit_group(Warp& warp, CopyQueue& queue) {
+  for (const int lane : warp.active) ++queue.committed[lane];
+}
+
+void wait_for_groups(Warp& warp, CopyQueue& queue, uint32_t pending, bool reads_only) {
+  std::erase_if(queue.copies, [&](const CopyQueue::Copy& copy) {
+    bool is_covered = false;
+    for (const int lane : copy.lanes & warp.active) is_covered |= queue.committed[lane] - copy.group[lane] > pending;
+    if (!is_covered) return false;
+    copy.shared_side->complete();
+    warp.clock.learn(copy.agent, copy.time);
+    if (copy.global_side && !reads_only) copy.global_side->complete();
+    return !copy.global_side || copy.global_side->done();
+  });
+}
+
+}  // namespace hocket::emulate

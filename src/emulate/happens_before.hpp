@@ -1,0 +1,81 @@
+// Finds races and missing proxy fences in shared memory, with vector clocks.
+//
+// An *agent* is anything whose accesses are ordered among themselves by a counter, its time. Each warp is one, and its
+// time advances at each release. Asynchronous work is done by further agents, whose time is whatever a warp can learn
+// about that work:
+//
+//     work                    agent                    time               learnt by
+//     TMA load                its mbarrier             the phase          a wait on the barrier
+//     TMA store, reduction    one for each thread      the copy's number  cp.async.bulk.wait_group
+//     cp.async                one for each warp        the copy's number  cp.async.wait_group, or an mbarrier
+//     wgmma                   one for each warp        its number         wgmma.wait_group
+//
+// So a copy starts after all that its issuer knew, and ends before only what has learnt of it, and one rule serves for
+// every pair of accesses: the later one's clock must have reached the earlier one's time.
+//
+// A clock has a second entry for each agent: how much of it is known to lie before some proxy fence. A fence copies the
+// first entries into the second, and both travel together, so the fence may stand anywhere on the path from an ordinary
+// write to the asynchronous access that follows it, in the writer or in the reader.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace hocket::emulate {
+
+using Agent = uint16_t;
+
+class Clock {
+ public:
+  uint32_t seen(Agent agent) const { return agent < entries_.size() ? entries_[agent].seen : 0; }
+  uint32_t fenced(Agent agent) const { return agent < entries_.size() ? entries_[agent].fenced : 0; }
+
+  void learn(Agent agent, uint32_t time);
+  void join(const Clock& other);
+  void fence_proxies();
+
+ private:
+  struct Entry {
+    uint32_t seen = 0;
+    uint32_t fenced = 0;
+  };
+  std::vector<Entry> entries_;
+};
+
+struct AccessKind {
+  bool writes = false;
+  bool atomic = false;
+  bool async_proxy = false;  // TMA and wgmma, but not cp.async
+
+  bool operator==(const AccessKind&) const = default;
+};
+
+struct Access {
+  AccessKind kind;
+  Agent agent = 0;
+  uint32_t time = 0;
+  uint32_t instruction = 0;
+  uint16_t warp = 0;   // that issued it, counted over the cluster
+  uint16_t bytes = 0;  // a mask over a cell
+};
+
+// The accesses to one block's shared memory that later ones must be ordered with. For each cell of 16 bytes these are
+// the last plain write of each byte, and each agent's last other accesses since.
+class Shadow {
+ public:
+  static constexpr uint32_t kCell = 16;
+
+  explicit Shadow(uint32_t size) : cells_((size + kCell - 1) / kCell) {}
+
+  // Records an access within one cell, made after all that `clock` knows. If an earlier access races with it or lacks a
+  // proxy fence, returns that one instead.
+  const Access* record(uint32_t offset, uint32_t size, Access access, const Clock& clock);
+
+  // Any access that `clock` does not know to be over.
+  const Access* find_unfinished(const Clock& clock) const;
+
+ private:
+  std::vector<std::vector<Access>> cells_;
+};
+
+}  // namespace hocket::emulate

@@ -1,0 +1,200 @@
+// Loads, stores, atomics and fences.
+#include <cmath>
+#include <cstring>
+
+#include "emulate/instructions/ordering.hpp"
+#include "emulate/instructions/reduction.hpp"
+#include "emulate/memory.hpp"
+
+namespace hocket::emulate {
+namespace {
+
+// The modifiers that every access has.
+struct Form {
+  Form(Decoder& d, Ordering usual) : ordering(take_ordering(d, usual)), space(d.space()), type(d.type()) {
+    has_policy = d.take("L2::cache_hint");
+    d.ignore({"v2", "v4", "v8", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "noftz"});
+    while (d.take_prefixed("L1::") || d.take_prefixed("L2::")) continue;
+  }
+
+  // Call last. Gives the size of an access of `count` elements.
+  uint32_t finish(Decoder& d, size_t count) const {
+    if (has_policy) d.source();
+    if (!std::has_single_bit(count) || count > 8) d.reject("a vector has 2, 4 or 8 elements");
+    return count * type.size();
+  }
+
+  bool is_strong() const { return ordering != Ordering::Weak; }
+
+  Ordering ordering;
+  Space space;
+  Type type;
+  bool has_policy = false;
+};
+
+uint64_t load_bits(const std::byte* data, uint32_t size) {
+  uint64_t value = 0;
+  std::memcpy(&value, data, size);
+  return value;
+}
+
+// Strong accesses to a flag in shared memory order others, as barriers do.
+void synchronize(Warp& warp, uint64_t generic, Ordering ordering, bool reads, bool writes) {
+  if (!is_in(Window::Shared, generic)) return;
+  const SharedPlace place = find_shared(warp, generic, 1, 1);
+  Clock& flag = place.block->flags[place.offset];
+  if (reads) acquire(warp, ordering, flag);
+  if (writes) {
+    flag.join(released_by(warp, ordering));
+    warp.tick();
+  }
+}
+
+Action load(Decoder& d) {
+  const Form form(d, Ordering::Weak);
+  const std::vector<Row> results = d.results();
+  const Address address = d.address(form.space);
+  const uint32_t size = form.finish(d, results.size());
+  return [=, element = form.type.size()](Warp& warp) {
+    Request request(warp, size);
+    for (const int lane : warp.active) {
+      const uint64_t generic = generic_address(warp, address, lane);
+      const std::byte* data = touch(warp, generic, lane, size, {.atomic = form.is_strong()});
+      request.add(lane, generic);
+      if (form.is_strong()) {
+        synchronize(warp, generic, form.ordering, true, false);
+        if (lane == warp.active.lowest()) warp.poll(generic, load_bits(data, element));
+      }
+      for (const Row result : results) {
+        const uint64_t value = load_bits(data, element);
+        warp[result][lane] = form.type.is_signed() ? form.type.extend(value) : value;
+        data += element;
+      }
+    }
+    request.count();
+  };
+}
+
+Action store(Decoder& d) {
+  const Form form(d, Ordering::Weak);
+  const Address address = d.address(form.space);
+  const std::vector<Row> sources = d.sources();
+  const uint32_t size = form.finish(d, sources.size());
+  return [=, element = form.type.size()](Warp& warp) {
+    Request request(warp, size);
+    for (const int lane : warp.active) {
+      const uint64_t generic = generic_address(warp, address, lane);
+      std::byte* data = touch(warp, generic, lane, size, {.writes = true, .atomic = form.is_strong()});
+      request.add(lane, generic);
+      if (form.is_strong()) synchronize(warp, generic, form.ordering, false, true);
+      if (form.is_strong() || !(is_in(Window::Shared, generic) || is_in(Window::Local, generic)))
+        ++warp.machine.progress;
+      for (const Row source : sources) {
+        std::memcpy(data, &warp[source][lane], element);
+        data += element;
+      }
+    }
+    request.count();
+  };
+}
+
+uint64_t flush_subnormal(uint64_t bits) { return (bits & 0x7f800000) == 0 ? bits & 0x80000000 : bits; }
+
+class Atomic {
+ public:
+  Atomic(Decoder& d, bool returns) : form_(d, Ordering::Relaxed) {
+    const bool compares = d.take("cas");
+    reduction_ = compares ? Reduction::Exchange : take_reduction(d);
+    if (returns) results_ = d.results();
+    address_ = d.address(form_.space);
+    if (compares) expected_ = d.source();
+    operands_ = d.sources();
+    size_ = form_.finish(d, operands_.size());
+    if (returns && results_.size() != operands_.size()) d.reject("the vectors differ in length");
+  }
+
+  void operator()(Warp& warp) const {
+    const uint32_t element = form_.type.size();
+    Request request(warp, size_);
+    for (const int lane : warp.active) {
+      const uint64_t generic = generic_address(warp, address_, lane);
+      std::byte* data = touch(warp, generic, lane, size_, {.writes = true, .atomic = true});
+      request.add(lane, generic);
+      synchronize(warp, generic, form_.ordering, !results_.empty(), true);
+      if (!results_.empty() && lane == warp.active.lowest()) warp.poll(generic, load_bits(data, element));
+      for (size_t i = 0; i < operands_.size(); ++i, data += element) {
+        const uint64_t old = load_bits(data, element);
+        const uint64_t value = updated(warp, lane, old, warp[operands_[i]][lane], is_in(Window::Shared, generic));
+        std::memcpy(data, &value, element);
+        if (load_bits(data, element) != old) ++warp.machine.progress;
+        if (!results_.empty()) warp[results_[i]][lane] = old;
+      }
+    }
+    request.count();
+  }
+
+ private:
+  uint64_t updated(Warp& warp, int lane, uint64_t old, uint64_t operand, bool is_shared) const {
+    const Type type = form_.type;
+    if (expected_) return type.truncate(warp[*expected_][lane]) == old ? operand : old;
+    // The adders in front of global memory have no f32 subnormals.
+    if (type.is_float() && type.format == FloatFormat::F32 && !is_shared) {
+      return flush_subnormal(reduce(reduction_, type, flush_subnormal(old), flush_subnormal(operand)));
+    }
+    return reduce(reduction_, type, old, operand);
+  }
+
+  Form form_;
+  Reduction reduction_ = Reduction::Exchange;
+  std::vector<Row> results_;
+  Address address_;
+  std::optional<Row> expected_;
+  std::vector<Row> operands_;
+  uint32_t size_ = 0;
+};
+
+Action proxy_fence(Decoder& d) {
+  take_ordering(d, Ordering::AcquireRelease);
+  if (d.take("tensormap::generic")) {
+    if (d.peek() == nullptr) return [](Warp&) {};
+    const Address map = d.address(Space::Generic);
+    d.immediate();
+    return [=](Warp& warp) {
+      for (const int lane : warp.active) warp.block.map_cache.erase(generic_address(warp, map, lane));
+    };
+  }
+  d.choose({"async"});
+  if (d.space() == Space::Global) return [](Warp&) {};
+  return [](Warp& warp) {
+    warp.clock.fence_proxies();
+    warp.tick();
+  };
+}
+
+Action fence(Decoder& d) {
+  if (d.take("proxy")) return proxy_fence(d);
+  take_ordering(d, Ordering::AcquireRelease);
+  d.ignore({"sc", "gl", "mbarrier_init"});
+  return [](Warp& warp) {
+    warp.clock.join(warp.observed);
+    warp.fenced = warp.clock;
+    warp.tick();
+  };
+}
+
+}  // namespace
+
+const Opcodes& access_opcodes() {
+  static const Opcodes kOpcodes = {
+      {"ld", load},
+      {"ldu", load},
+      {"st", store},
+      {"atom", [](Decoder& d) -> Action { return Atomic(d, true); }},
+      {"red", [](Decoder& d) -> Action { return Atomic(d, false); }},
+      {"fence", fence},
+      {"membar", fence},
+  };
+  return kOpcodes;
+}
+
+}  // namespace hocket::emulate

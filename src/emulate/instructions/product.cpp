@@ -1,0 +1,253 @@
+// The tensor cores' instructions: wgmma, mma.sync, and the loads and stores of their fragments.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "emulate/memory.hpp"
+#include "emulate/tensor_core.hpp"
+#include "emulate/tensor_map.hpp"
+
+namespace hocket::emulate {
+namespace {
+
+constexpr uint32_t kUnit = 16;  // bytes in one row of an 8x8 matrix
+constexpr uint32_t kDepthBytes = 32;
+
+bool gather_whole_warp(Warp& warp) {
+  if (warp.live != Lanes::first(kLanes)) warp.fail(FaultKind::BarrierMisuse, "needs all 32 threads, but some are gone");
+  return warp.gather();
+}
+
+// ---- ldmatrix and stmatrix
+
+// Lanes 8m to 8m + 7 give the rows of matrix m. Of it lane l holds elements 2 (l % 4) and the next, in row l / 4.
+template <bool kStores>
+Action move_matrices(Decoder& d) {
+  d.ignore({"sync", "aligned"});
+  d.choose({"m8n8"});
+  d.choose({"b16"});
+  const size_t count = size_t{1} << d.choose({"x1", "x2", "x4"});
+  const bool transposes = d.take("trans");
+  std::vector<Row> fragments = kStores ? std::vector<Row>{} : d.results();
+  const Address address = d.address(d.space());
+  if (kStores) fragments = d.sources();
+  if (fragments.size() != count) d.reject("it takes one register for each matrix");
+  return [=](Warp& warp) {
+    if (!gather_whole_warp(warp)) return;
+    std::array<std::byte*, kLanes> rows{};
+    Request request(warp, kUnit);
+    for (const int lane : Lanes::first(8 * count)) {
+      const uint64_t generic = generic_address(warp, address, lane);
+      const SharedPlace place = find_shared(warp, generic, kUnit, kUnit);
+      record_access(place, kUnit, warp.access({.writes = kStores}), warp.clock);
+      request.add(lane, generic);
+      rows[lane] = place.data();
+    }
+    request.count();
+    for (size_t matrix = 0; matrix < count; ++matrix) {
+      for (size_t element = 0; element < 64; ++element) {
+        std::byte* in_register = reinterpret_cast<std::byte*>(&warp[fragments[matrix]][element / 2]) + element % 2 * 2;
+        const size_t index = transposes ? element % 8 * 8 + element / 8 : element;
+        std::byte* in_memory = rows[8 * matrix + index / 8] + index % 8 * 2;
+        std::memcpy(kStores ? in_memory : in_register, kStores ? in_register : in_memory, 2);
+      }
+    }
+  };
+}
+
+// ---- Products
+
+// Takes the shape, which starts with `rows`, and the types of the result and of both operands.
+ProductForm take_form(Decoder& d, std::string_view rows) {
+  ProductForm form{.saturates = d.take("satfinite")};
+  const std::string shape(d.take_prefixed(rows).value_or(""));
+  form.accumulator = d.type();
+  form.a = d.type();
+  form.b = d.type();
+  for (uint32_t columns = 8; columns <= Product::kMaxColumns; columns += 8) {
+    for (const uint32_t bytes : {kUnit, kDepthBytes}) {
+      if (shape != fmt::format("{}k{}", columns, bytes / form.a.size())) continue;
+      form.columns = columns;
+      form.depth = bytes / form.a.size();
+    }
+  }
+  const auto is_operand = [](Type type) {
+    return type.bits == 8 || (type.is_float() && type.bits == 16) || type.format == FloatFormat::TF32;
+  };
+  if (form.depth == 0 || !is_operand(form.a) || !is_operand(form.b) || form.a.size() != form.b.size() ||
+      (form.accumulator.bits != 32 && form.accumulator.bits != 16)) {
+    d.reject("it does not know this shape with these types");
+  }
+  return form;
+}
+
+size_t accumulator_registers(const ProductForm& form) { return form.columns * form.accumulator.size() / 8; }
+
+Action synchronous_product(Decoder& d) {
+  d.ignore({"sync", "aligned"});
+  d.choose({"row"});
+  d.choose({"col"});
+  const ProductForm form = take_form(d, "m16n");
+  const Type addend_type = d.type();
+  const std::vector<Row> results = d.results();
+  const std::vector<Row> a = d.sources();
+  const std::vector<Row> b = d.sources();
+  const std::vector<Row> addends = d.sources();
+  const size_t units = form.depth * form.a.size() / kUnit;
+  if (form.columns != 8 || addend_type.bits != form.accumulator.bits || a.size() != 2 * units || b.size() != units ||
+      results.size() != accumulator_registers(form) || addends.size() != results.size()) {
+    d.reject("its registers do not fit its shape");
+  }
+  return [=](Warp& warp) {
+    if (!gather_whole_warp(warp)) return;
+    ++warp.counters.products;
+    Product product(form);
+    product.set_a(warp, a);
+    product.set_b(warp, b);
+    product.accumulate(warp, results, addends);
+  };
+}
+
+// Where an operand of wgmma lies in shared memory. `mn` counts rows of A or columns of B.
+class Descriptor {
+ public:
+  explicit Descriptor(uint64_t bits)
+      : start_(field(bits, 0)),
+        leading_(field(bits, 16)),
+        stride_(field(bits, 32)),
+        base_offset_(bits >> 49 & 7),
+        width_(std::array{16, 128, 64, 32}[bits >> 62]) {}
+
+  // The 16 bytes that hold the first or second half of the depth.
+  uint32_t k_major(uint32_t mn, uint32_t half) const {
+    return locate(mn / 8 * stride_ + mn % 8 * width_ + half * (width_ == kUnit ? leading_ : kUnit));
+  }
+
+  // The 16 bytes that hold 16-bit elements `mn` to `mn` + 7. With no swizzle the two strides change places.
+  uint32_t mn_major(uint32_t mn, uint32_t k) const {
+    const auto [between_panels, between_eights] =
+        width_ == kUnit ? std::pair(stride_, leading_) : std::pair(leading_, stride_);
+    return locate(2 * mn / width_ * between_panels + 2 * mn % width_ + k / 8 * between_eights + k % 8 * width_);
+  }
+
+ private:
+  static uint32_t field(uint64_t bits, int shift) { return (bits >> shift & 0x3fff) * kUnit; }
+  uint32_t locate(uint32_t offset) const { return swizzle(start_ + offset, width_, base_offset_); }
+
+  uint32_t start_;
+  uint32_t leading_;
+  uint32_t stride_;
+  uint32_t base_offset_;
+  uint32_t width_;
+};
+
+// Each warp does its own 16 rows, and so reads those rows of A and all of B.
+class AsynchronousProduct {
+ public:
+  explicit AsynchronousProduct(Decoder& d) : form_(take_form(d, "m64n")), accumulators_(d.results()) {
+    if (d.at_list()) {
+      a_registers_ = d.sources();
+    } else {
+      a_.descriptor = d.source();
+    }
+    b_.descriptor = d.source();
+    accumulates_ = d.condition();
+    if (form_.a.is_float()) {
+      for (int operand = 0; operand < 2; ++operand)
+        form_.scale *= static_cast<float>(static_cast<int64_t>(d.immediate()));
+    }
+    if (form_.a.bits == 16) {
+      a_.is_mn_major = a_registers_.empty() && d.immediate() != 0;
+      b_.is_mn_major = d.immediate() != 0;
+    }
+    form_.keeps_13_bits = form_.a.is_float() && form_.a.bits == 8;
+    if (form_.depth * form_.a.size() != kDepthBytes || accumulators_.size() != accumulator_registers(form_) ||
+        (!a_registers_.empty() && a_registers_.size() != 4)) {
+      d.reject("its registers do not fit its shape");
+    }
+    d.mark_as_wgmma();
+  }
+
+  void operator()(Warp& warp) const {
+    if (!gather_whole_warp(warp)) return;
+    ++warp.counters.products;
+    const Access access = {{.async_proxy = true},
+                           warp.cluster.agent_in(warp.product_agent),
+                           warp.products.issue(warp, accumulators_, a_registers_),
+                           warp.pc,
+                           warp.agent};
+    Product product(form_);
+    if (a_registers_.empty()) {
+      read(warp, a_, warp.index % 4 * Product::kRows, Product::kRows, access,
+           [&](auto... unit) { product.set_a(unit...); });
+    } else {
+      product.set_a(warp, a_registers_);
+    }
+    read(warp, b_, 0, form_.columns, access, [&](auto... unit) { product.set_b(unit...); });
+    product.accumulate(warp, accumulators_, warp.holds(accumulates_, 0) ? accumulators_ : std::span<const Row>{});
+  }
+
+ private:
+  struct SharedOperand {
+    Row descriptor = 0;
+    bool is_mn_major = false;
+  };
+
+  template <typename Set>
+  void read(Warp& warp, SharedOperand operand, uint32_t first, uint32_t count, const Access& access, Set set) const {
+    const uint64_t* bits = warp[operand.descriptor];
+    if (std::count(bits, bits + kLanes, bits[0]) != kLanes) {
+      warp.fail(FaultKind::IllegalInstruction, "has a descriptor that differs between lanes");
+    }
+    const Descriptor descriptor(bits[0]);
+    for (uint32_t unit = 0; unit < 2 * count; ++unit) {
+      const uint32_t mn = operand.is_mn_major ? unit / 16 * 8 : unit / 2;
+      const uint32_t k = operand.is_mn_major ? unit % 16 : unit % 2 * form_.depth / 2;
+      const uint32_t offset =
+          operand.is_mn_major ? descriptor.mn_major(first + mn, k) : descriptor.k_major(first + mn, unit % 2);
+      const SharedPlace place =
+          find_shared(warp, address_in(Window::Shared, offset + (warp.block.rank << kRankShift)), kUnit, kUnit);
+      record_access(place, kUnit, access, warp.clock);
+      set(mn, k, !operand.is_mn_major, std::span<const std::byte>(place.data(), kUnit));
+    }
+  }
+
+  ProductForm form_;
+  std::vector<Row> accumulators_;
+  std::vector<Row> a_registers_;
+  SharedOperand a_;
+  SharedOperand b_;
+  Condition accumulates_;
+};
+
+Action wgmma(Decoder& d) {
+  d.ignore({"sync", "aligned"});
+  if (d.take("mma_async")) return AsynchronousProduct(d);
+  if (d.take("fence")) {
+    return [](Warp& warp) {
+      if (gather_whole_warp(warp)) warp.products.fence();
+    };
+  }
+  if (d.choose({"commit_group", "wait_group"}) == 0) {
+    return [](Warp& warp) {
+      if (gather_whole_warp(warp)) warp.products.commit();
+    };
+  }
+  return [pending = d.immediate()](Warp& warp) {
+    if (gather_whole_warp(warp))
+      warp.clock.learn(warp.cluster.agent_in(warp.product_agent), warp.products.wait(pending));
+  };
+}
+
+}  // namespace
+
+const Opcodes& product_opcodes() {
+  static const Opcodes kOpcodes = {{"ldmatrix", move_matrices<false>},
+                                   {"stmatrix", move_matrices<true>},
+                                   {"mma", synchronous_product},
+                                   {"wgmma", wgmma}};
+  return kOpcodes;
+}
+
+}  // namespace hocket::emulate
