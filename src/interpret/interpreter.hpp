@@ -1,8 +1,8 @@
 // Runs tile IR and temporal IR on host memory. What it computes is what a program means.
 //
 // Blocks start in order, x fastest. One that waits in a loop for another's write steps aside for later blocks. Roles
-// take turns: each runs until it has to wait for a channel. Where the IR leaves a choice (the order of a sum, the
-// winner among stores to one element), elements are taken in row-major order.
+// take turns: each runs until it has to wait for a channel. Where the IR leaves a choice, stores and atomics take their
+// elements in row-major order, reductions combine in a tree, and a product sums in double precision and rounds once.
 #pragma once
 
 #include <array>
