@@ -1,0 +1,10 @@
+// Hocket's version. The Python package reads it from here.
+#pragma once
+
+#include <string_view>
+
+namespace hocket {
+
+inline constexpr std::string_view kVersion = "0.1.0";
+
+}  // namespace hocket
