@@ -1,0 +1,284 @@
+#include "runtime/arguments.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <numeric>
+#include <stdexcept>
+
+namespace hocket {
+namespace {
+
+enum Tag : std::uint8_t { kScalarTag, kArrayTag, kListTag };
+
+[[noreturn]] void refuse(std::string_view name, std::string_view problem) {
+  throw std::invalid_argument(fmt::format("argument `{}` {}", name, problem));
+}
+
+std::string device_name(int device) { return device == kHost ? "the host" : fmt::format("GPU {}", device); }
+
+int rank_of(const ArrayArgument& argument) { return static_cast<int>(argument.axes.size()); }
+
+int resolve_axis(const ArrayArgument& argument, std::int64_t axis) {
+  const int rank = rank_of(argument);
+  if (axis < -rank || axis >= rank)
+    refuse(argument.name, fmt::format("has rank {}, but its annotation names axis {}", rank, axis));
+  return static_cast<int>(axis < 0 ? axis + rank : axis);
+}
+
+// Makes constants of the extents or strides that the annotation lists.
+void fix_axes(ArrayArgument& argument, const Ints& axes, std::int64_t Array::Axis::* number,
+              Dimension ArrayArgument::Axis::* fact) {
+  for (const std::int64_t listed : axes) {
+    const int axis = resolve_axis(argument, listed);
+    const std::int64_t value = argument.arrays.front().axes[axis].*number;
+    for (const Array& array : argument.arrays) {
+      if (array.axes[axis].*number != value)
+        refuse(argument.name, fmt::format("has arrays that differ along the static axis {}", listed));
+    }
+    (argument.axes[axis].*fact).constant = value;
+  }
+}
+
+bool stride_matters(const Array& array, int axis) { return array.axes[axis].extent > 1 && !array.empty(); }
+
+// The stride of an axis of extent 1 is never multiplied by anything but 0, and frameworks leave all sorts of numbers
+// there. Taken at its word it would split the cache, and could cost a kernel its tensor maps, which need one unit axis
+// and multiples of 16 bytes along the others. So such a stride becomes 0; or 1, if the array has no other unit axis.
+void settle_strides(ArrayArgument& argument) {
+  bool has_unit = false;
+  int spare = -1;
+  for (int axis = 0; axis < rank_of(argument); ++axis) {
+    std::optional<std::int64_t>& constant = argument.axes[axis].stride.constant;
+    if (!constant) {
+      bool matters = false;
+      bool unit = true;
+      for (Array& array : argument.arrays) {
+        if (stride_matters(array, axis)) {
+          matters = true;
+          unit = unit && array.axes[axis].stride == 1;
+        } else {
+          array.axes[axis].stride = 0;
+        }
+      }
+      if (matters && unit) constant = 1;
+      if (!matters) spare = axis;
+    }
+    has_unit = has_unit || constant == 1;
+  }
+  if (!has_unit && spare >= 0) argument.axes[spare].stride.constant = 1;
+  for (Array& array : argument.arrays) {
+    for (int axis = 0; axis < rank_of(argument); ++axis) {
+      array.axes[axis].stride = argument.axes[axis].stride.constant.value_or(array.axes[axis].stride);
+    }
+  }
+}
+
+void check_array(const ArrayArgument& argument, const Array& array) {
+  if (bit_width(array.dtype) < 8) refuse(argument.name, "has elements of less than a byte; view it as uint8");
+  if (array.address % byte_width(array.dtype) != 0)
+    refuse(argument.name, "is not aligned to its elements; pass a copy");
+  if (array.address == 0 && !array.empty()) refuse(argument.name, "has no memory behind it");
+  for (const auto [extent, stride] : array.axes) {
+    if (extent < 0) refuse(argument.name, "has a negative extent");
+    if (stride < 0) {
+      refuse(argument.name,
+             fmt::format("has the negative stride {}; pass a copy, or reverse the indices in the kernel", stride));
+    }
+    if (argument.index_dtype == DType::I32 && std::max(extent, stride) > std::numeric_limits<std::int32_t>::max()) {
+      throw std::overflow_error(fmt::format(
+          "argument `{}` has an extent or stride of {}, which does not fit int32; annotate it as ct.IndexedWithInt64",
+          argument.name, std::max(extent, stride)));
+    }
+  }
+}
+
+// The first of 16 elements, 16 bytes and 4 bytes that divides some numbers, given their bitwise or.
+std::int64_t divisor_of(std::uint64_t bits, int element_bytes) {
+  const int shift = std::countr_zero(static_cast<unsigned>(element_bytes));
+  for (const unsigned divisor : {16U, 16U >> shift, 4U >> shift}) {
+    if (divisor > 1 && (bits & (divisor - 1)) == 0) return divisor;
+  }
+  return 1;
+}
+
+void find_divisors(ArrayArgument& argument) {
+  const int element_bytes = byte_width(argument.arrays.front().dtype);
+  std::uint64_t addresses = 0;
+  for (const Array& array : argument.arrays) addresses |= array.address;
+  argument.alignment = addresses % 16 == 0 ? 16 : std::max(addresses % 4 == 0 ? 4 : 1, element_bytes);
+  for (int axis = 0; axis < rank_of(argument); ++axis) {
+    std::uint64_t extents = 0;
+    std::uint64_t strides = 0;
+    for (const Array& array : argument.arrays) {
+      extents |= array.axes[axis].extent;
+      strides |= array.axes[axis].stride;
+    }
+    auto& [extent, stride] = argument.axes[axis];
+    if (extents == 0) extent.constant = 0;
+    extent.divisible_by = divisor_of(extents, element_bytes);
+    stride.divisible_by = divisor_of(strides, element_bytes);
+  }
+}
+
+// Puts two arguments in one class if their ranges of bytes meet, directly or through others. Classes are numbered in
+// order of first appearance, so that the numbers do not depend on where the arrays lie.
+void find_alias_classes(std::span<ArrayArgument> arguments) {
+  struct Range {
+    std::uint64_t begin;
+    std::uint64_t end;
+    int argument;
+  };
+  std::vector<Range> ranges;
+  ranges.reserve(arguments.size());
+  for (int i = 0; i < std::ssize(arguments); ++i) {
+    arguments[i].alias = i;
+    for (const Array& array : arguments[i].arrays) {
+      if (!array.empty()) ranges.push_back({array.address, array.address + array.span_bytes(), i});
+    }
+  }
+  std::sort(ranges.begin(), ranges.end(), [](const Range& a, const Range& b) { return a.begin < b.begin; });
+
+  // A union-find forest in which `alias` is the parent, and always an earlier argument.
+  const auto root = [&](int i) {
+    while (arguments[i].alias != i) i = arguments[i].alias = arguments[arguments[i].alias].alias;
+    return i;
+  };
+  std::uint64_t reach = 0;
+  for (std::size_t i = 0; i < ranges.size(); ++i) {
+    if (ranges[i].begin < reach) {
+      const int a = root(ranges[i].argument);
+      const int b = root(ranges[i - 1].argument);
+      arguments[std::max(a, b)].alias = std::min(a, b);
+    }
+    reach = std::max(reach, ranges[i].end);
+  }
+  int classes = 0;
+  for (int i = 0; i < std::ssize(arguments); ++i) {
+    int& alias = arguments[i].alias;
+    alias = alias == i ? classes++ : arguments[alias].alias;
+  }
+}
+
+}  // namespace
+
+bool Array::empty() const {
+  return std::any_of(axes.begin(), axes.end(), [](const Axis& axis) { return axis.extent == 0; });
+}
+
+std::uint64_t Array::span_bytes() const {
+  if (empty()) return 0;
+  std::uint64_t last = 0;
+  for (const auto [extent, stride] : axes) last += static_cast<std::uint64_t>(extent - 1) * stride;
+  return (last + 1) * byte_width(dtype);
+}
+
+// Room for a usual kernel, so that a launch does not pay for growth.
+Arguments::Arguments() {
+  key_.reserve(512);
+  arrays_.reserve(6);
+  words_.reserve(32);
+}
+
+void Arguments::add_integer(DType dtype, std::int64_t value) {
+  words_.push_back(value);
+  add_to_key(kScalarTag | static_cast<int>(dtype) << 8 | (dtype == DType::Bool ? 1 : scalar_divisor(value)) << 16);
+}
+
+void Arguments::add_float(float value) {
+  words_.push_back(std::bit_cast<std::uint32_t>(value));
+  add_to_key(kScalarTag | static_cast<int>(DType::F32) << 8);
+}
+
+void Arguments::add_array(std::string_view name, Array array, const ArrayOptions& options) {
+  std::vector<Array> arrays;
+  arrays.push_back(std::move(array));
+  add_to_key(kArrayTag);
+  const ArrayArgument& argument = add_arrays(name, std::move(arrays), options);
+  const Array& only = argument.arrays.front();
+  words_.push_back(only.address);
+  for (int axis = 0; axis < rank_of(argument); ++axis) {
+    if (!argument.axes[axis].extent.constant) words_.push_back(only.axes[axis].extent);
+  }
+  for (int axis = 0; axis < rank_of(argument); ++axis) {
+    if (!argument.axes[axis].stride.constant) words_.push_back(only.axes[axis].stride);
+  }
+}
+
+void Arguments::add_list(std::string_view name, std::vector<Array> arrays, const ArrayOptions& options) {
+  if (arrays.empty()) refuse(name, "is an empty list, whose dtype and rank are unknown");
+  for (const Array& array : arrays) {
+    const Array& first = arrays.front();
+    if (array.dtype != first.dtype || array.axes.size() != first.axes.size()) {
+      refuse(name, fmt::format("mixes {} arrays of rank {} with {} arrays of rank {}", public_name(first.dtype),
+                               first.axes.size(), public_name(array.dtype), array.axes.size()));
+    }
+  }
+  add_to_key(kListTag);
+  ArrayArgument& argument = add_arrays(name, std::move(arrays), options);
+  argument.is_list = true;
+  argument.first_record = records_.size();
+  for (const Array& array : argument.arrays) {
+    records_.push_back(array.address);
+    for (const Array::Axis& axis : array.axes) records_.push_back(axis.extent);
+    for (const Array::Axis& axis : array.axes) records_.push_back(axis.stride);
+  }
+  words_.push_back(0);
+  words_.push_back(argument.arrays.size());
+}
+
+ArrayArgument& Arguments::add_arrays(std::string_view name, std::vector<Array> arrays, const ArrayOptions& options) {
+  ArrayArgument& argument = arrays_.emplace_back(ArrayArgument{
+      .name = name, .arrays = std::move(arrays), .index_dtype = options.index_dtype, .parameter = words_.size()});
+  argument.axes.resize(argument.arrays.front().axes.size());
+  fix_axes(argument, options.static_extents, &Array::Axis::extent, &ArrayArgument::Axis::extent);
+  fix_axes(argument, options.static_strides, &Array::Axis::stride, &ArrayArgument::Axis::stride);
+  settle_strides(argument);
+  for (const Array& array : argument.arrays) {
+    check_array(argument, array);
+    agree_on_device(name, array.device);
+  }
+  find_divisors(argument);
+
+  add_to_key(static_cast<int>(argument.arrays.front().dtype) | static_cast<int>(argument.index_dtype) << 8 |
+             argument.alignment << 16 | std::int64_t{rank_of(argument)} << 24);
+  for (const auto& [extent, stride] : argument.axes) {
+    add_to_key(extent);
+    add_to_key(stride);
+  }
+  return argument;
+}
+
+void Arguments::add_to_key(const Dimension& dimension) {
+  add_to_key(dimension.constant.value_or(-dimension.divisible_by));
+}
+
+void Arguments::add_to_key(std::string_view text) {
+  add_to_key(std::ssize(text));
+  key_ += text;
+}
+
+void Arguments::agree_on_device(std::string_view name, int device) {
+  if (device == kAnyDevice || device == device_) return;
+  if (device_ != kAnyDevice) {
+    refuse(name, fmt::format("is on {}, but `{}` is on {}; all arrays of a launch must be in one place",
+                             device_name(device), first_on_device_, device_name(device_)));
+  }
+  device_ = device;
+  first_on_device_ = name;
+}
+
+void Arguments::finish() {
+  find_alias_classes(arrays_);
+  for (const ArrayArgument& argument : arrays_) add_to_key(argument.alias);
+}
+
+void Arguments::place_records(std::uint64_t address) {
+  for (const ArrayArgument& argument : arrays_) {
+    if (argument.is_list) words_[argument.parameter] = address + argument.first_record * sizeof(std::uint64_t);
+  }
+}
+
+}  // namespace hocket

@@ -1,0 +1,116 @@
+// The arguments of one launch: the words that the kernel receives, and the facts that it is specialized on.
+//
+// Facts are coarse on purpose. They hold what changes the code (dtypes, unit strides, alignment, overlap) and never an
+// exact size, so that one compiled kernel serves all the shapes of a workload. Launches with equal facts have equal
+// keys.
+//
+// A bad argument throws std::invalid_argument or std::overflow_error, with the parameter's name.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/type.hpp"
+
+namespace hocket {
+
+// A device is a GPU's ordinal, or one of these.
+inline constexpr int kHost = -1;
+inline constexpr int kAnyDevice = -2;
+
+using Stream = std::uintptr_t;
+
+struct Array {
+  struct Axis {
+    std::int64_t extent = 0;
+    std::int64_t stride = 0;  // in elements
+  };
+
+  std::uint64_t address = 0;
+  DType dtype = DType::F32;
+  std::vector<Axis> axes;
+  int device = kHost;
+  bool writable = true;
+  std::optional<Stream> producer;  // a stream whose work the launch has to wait for
+
+  [[nodiscard]] bool empty() const;
+  [[nodiscard]] std::uint64_t span_bytes() const;  // from `address` to the end of the last element
+};
+
+// What a parameter's annotation asks of its arrays. Negative axes count from the end.
+struct ArrayOptions {
+  DType index_dtype = DType::I32;
+  Ints static_extents;
+  Ints static_strides;
+};
+
+// What is known of an extent or a stride.
+struct Dimension {
+  std::optional<std::int64_t> constant;
+  std::int64_t divisible_by = 1;
+};
+
+// One array or a list of them, with the facts that hold of all.
+struct ArrayArgument {
+  struct Axis {
+    Dimension extent;
+    Dimension stride;
+  };
+
+  std::string_view name;
+  std::vector<Array> arrays;
+  bool is_list = false;
+  DType index_dtype = DType::I32;
+  std::vector<Axis> axes;
+  int alignment = 0;             // of the addresses, in bytes
+  int alias = 0;                 // arguments of different classes do not overlap
+  std::size_t parameter = 0;     // the index of its pointer among the words
+  std::size_t first_record = 0;  // of a list, among the records
+};
+
+// What is known of an integer scalar.
+constexpr std::int64_t scalar_divisor(std::int64_t value) { return value % 16 == 0 ? 16 : 1; }
+
+// Add the arguments in the order of the IR's parameters, and then call `finish`. Names must outlive this object.
+class Arguments {
+ public:
+  Arguments();
+
+  void add_integer(DType dtype, std::int64_t value);  // or a bool
+  void add_float(float value);
+  void add_array(std::string_view name, Array array, const ArrayOptions& options);
+  void add_list(std::string_view name, std::vector<Array> arrays, const ArrayOptions& options);
+
+  // Makes anything else part of the key: a constant, or the structure that the arguments came in.
+  void add_to_key(std::int64_t word) { key_.append(reinterpret_cast<const char*>(&word), sizeof word); }
+  void add_to_key(std::string_view text);
+
+  void finish();
+
+  // Points each list at its part of `records`, which the kernel will find at this address.
+  void place_records(std::uint64_t address);
+
+  [[nodiscard]] const std::string& key() const { return key_; }
+  [[nodiscard]] int device() const { return device_; }  // kAnyDevice if no array says
+  [[nodiscard]] std::span<const ArrayArgument> arrays() const { return arrays_; }
+  [[nodiscard]] std::span<const std::uint64_t> words() const { return words_; }
+  [[nodiscard]] std::span<const std::uint64_t> records() const { return records_; }
+
+ private:
+  ArrayArgument& add_arrays(std::string_view name, std::vector<Array> arrays, const ArrayOptions& options);
+  void add_to_key(const Dimension& dimension);
+  void agree_on_device(std::string_view name, int device);
+
+  std::string key_;
+  std::vector<ArrayArgument> arrays_;
+  std::vector<std::uint64_t> words_;
+  std::vector<std::uint64_t> records_;
+  int device_ = kAnyDevice;
+  std::string_view first_on_device_;
+};
+
+}  // namespace hocket

@@ -1,0 +1,96 @@
+#include "runtime/executor.hpp"
+
+#include <fmt/format.h>
+
+#include <charconv>
+#include <cstdlib>
+#include <limits>
+#include <stdexcept>
+
+#include "runtime/device.hpp"
+
+namespace hocket {
+namespace {
+
+constexpr std::uint32_t kDefaultEmulatedSms = 4;
+constexpr std::uint32_t kMaxEmulatedSms = 1024;
+
+// Empty if it is not set.
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+[[noreturn]] void refuse(const char* name, std::string_view expected) {
+  throw std::invalid_argument(fmt::format("{} is {:?}, but must be {}", name, variable(name), expected));
+}
+
+std::uint64_t number(const char* name, std::uint64_t absent, std::uint64_t least, std::uint64_t most) {
+  const std::string_view text = variable(name);
+  if (text.empty()) return absent;
+  std::uint64_t value = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error != std::errc() || end != text.end() || value < least || value > most) {
+    refuse(name, fmt::format("an integer from {} to {}", least, most));
+  }
+  return value;
+}
+
+bool flag(const char* name) { return number(name, 0, 0, 1) == 1; }
+
+Backend host_backend() {
+  const std::string_view name = variable("HOCKET_BACKEND");
+  if (name.empty() || name == "interpreter") return Backend::Interpreter;
+  if (name == "emulator") return Backend::Emulator;
+  refuse("HOCKET_BACKEND", "interpreter or emulator; device arrays always run on their GPU");
+}
+
+std::optional<std::string> forced_target(const std::optional<std::string>& target) {
+  if (target) return target;
+  const std::string_view forced = variable("HOCKET_TARGET");
+  return forced.empty() ? std::nullopt : std::optional<std::string>(forced);
+}
+
+CompileOptions options_for(int device, std::optional<std::string> forced) {
+  CompileOptions options{.bounded_waits = flag("HOCKET_BOUNDED_WAITS")};
+  if (forced) {
+    options.target = std::move(*forced);
+  } else if (device != kHost) {
+    options.target = Device::get(device).architecture();
+  }
+  return options;
+}
+
+int current_gpu_or_host() { return gpu_count() > 0 ? current_gpu() : kHost; }
+
+}  // namespace
+
+void Executor::add_to_key(Arguments& arguments) const {
+  arguments.add_to_key(static_cast<int>(backend) | static_cast<int>(options.bounded_waits) << 8 |
+                       (device - kHost) << 16);
+  arguments.add_to_key(options.target);
+}
+
+Executor executor_for(int device) {
+  if (device == kAnyDevice) device = variable("HOCKET_BACKEND").empty() ? current_gpu_or_host() : kHost;
+  return {device == kHost ? host_backend() : Backend::Gpu, device, options_for(device, forced_target({}))};
+}
+
+Executor emulator_executor(const std::optional<std::string>& target) {
+  return {Backend::Emulator, kHost, options_for(kHost, forced_target(target))};
+}
+
+CompileOptions compile_options_for(int device, const std::optional<std::string>& target) {
+  const std::optional<std::string> forced = forced_target(target);
+  return options_for(device < 0 && !forced ? current_gpu_or_host() : device, forced);
+}
+
+std::uint32_t emulated_sms() { return number("HOCKET_EMULATED_SMS", kDefaultEmulatedSms, 1, kMaxEmulatedSms); }
+
+std::uint64_t emulator_seed() {
+  return number("HOCKET_EMULATOR_SEED", 0, 0, std::numeric_limits<std::uint64_t>::max());
+}
+
+bool interpreter_is_strict() { return flag("HOCKET_STRICT"); }
+
+}  // namespace hocket

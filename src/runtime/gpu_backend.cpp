@@ -1,0 +1,175 @@
+// A kernel that is loaded on a GPU. A launch shares nothing with any other: its tensor maps go by value, and its lists
+// of arrays get memory of their own.
+
+#include <fmt/format.h>
+
+#include <map>
+
+#include "compile/compile.hpp"
+#include "runtime/backends.hpp"
+#include "runtime/device_memory.hpp"
+#include "runtime/driver.hpp"
+#include "runtime/geometry.hpp"
+
+namespace hocket {
+namespace {
+
+// A module is never unloaded, since a captured graph may outlive the kernel object that launched it. Equal cubins share
+// a module, so that making kernel objects over and over does not fill the GPU.
+CUmodule load_module(const Device& device, const std::string& cubin) {
+  static std::mutex mutex;
+  static auto& modules = *new std::map<std::pair<int, std::string>, CUmodule>;
+  const std::scoped_lock lock(mutex);
+  auto& [key, module] = *modules.try_emplace({device.ordinal(), cubin}).first;
+  if (module == nullptr) check(driver().cuModuleLoadData(&module, key.second.data()), "load the kernel");
+  return module;
+}
+
+CUtensorMapDataType element_of(int bytes) {
+  switch (bytes) {
+    case 1: return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    case 2: return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    case 4: return CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    default: return CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  }
+}
+
+CUtensorMapSwizzle swizzle_of(int bytes) {
+  switch (bytes) {
+    case 32: return CU_TENSOR_MAP_SWIZZLE_32B;
+    case 64: return CU_TENSOR_MAP_SWIZZLE_64B;
+    case 128: return CU_TENSOR_MAP_SWIZZLE_128B;
+    default: return CU_TENSOR_MAP_SWIZZLE_NONE;
+  }
+}
+
+void encode(CUtensorMap& encoded, const TensorMapPlan& map, std::span<const std::uint64_t> words) {
+  static constexpr std::array<cuuint32_t, TensorMapShape::kMaxRank> kEveryElement = {1, 1, 1, 1, 1};
+  const TensorMapShape shape = shape_of(map, words);
+  check(driver().cuTensorMapEncodeTiled(&encoded, element_of(map.element_bytes), shape.rank,
+                                        reinterpret_cast<void*>(shape.base), shape.extents.data(), shape.strides.data(),
+                                        shape.box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                        swizzle_of(map.swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "encode a tensor map");
+}
+
+// A handle of 0 and CU_STREAM_LEGACY are one stream.
+bool same_stream(Stream a, Stream b) { return std::max<Stream>(a, 1) == std::max<Stream>(b, 1); }
+
+void wait_for_producers(const Arguments& arguments, Stream stream) {
+  for (const ArrayArgument& argument : arguments.arrays()) {
+    for (const Array& array : argument.arrays) {
+      if (!array.producer || same_stream(*array.producer, stream)) continue;
+      // A graph cannot wait for a stream outside it. Whoever replays the graph orders the two.
+      if (capturing_graph(stream) != nullptr) return;
+      const Event produced(/*timed=*/false);
+      produced.record(*array.producer);
+      produced.hold_back(stream);
+    }
+  }
+}
+
+class Loaded final : public Executable {
+ public:
+  Loaded(const Kernel& kernel, const Compiled& compiled, const Device& device)
+      : Executable(kernel),
+        device_(device),
+        context_(device.context()),
+        plan_(compiled.generated.plan),
+        action_(fmt::format("launch {}", kernel.name)),
+        sms_(device.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)),
+        can_overlap_launches_(device.can_run("sm_90")) {
+    const int most = device.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+    if (plan_.shared_bytes > most) {
+      throw Error(ErrorKind::Runtime, kernel.location,
+                  fmt::format("the code for {} needs {} bytes of shared memory, but {} has {}", compiled.target,
+                              plan_.shared_bytes, device.name(), most),
+                  "unset HOCKET_TARGET, or use smaller tiles");
+    }
+    const ContextGuard guard(context_);
+    const OutsideCapture outside;
+    check(driver().cuModuleGetFunction(&function_, load_module(device, compiled.binary.cubin), plan_.entry.c_str()),
+          "find the kernel in its cubin");
+    check(driver().cuFuncSetAttribute(function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, plan_.shared_bytes),
+          "reserve the kernel's shared memory");
+    check(driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_per_sm_, function_, plan_.threads,
+                                                               plan_.shared_bytes),
+          "find the kernel's occupancy");
+    if (blocks_per_sm_ < 1)
+      internal_error(fmt::format("not one block of the kernel fits an SM of {}", device.name()), kernel.location);
+  }
+
+ private:
+  void run(Arguments& arguments, const Launch& launch) const override {
+    const ContextGuard guard(context_);
+    wait_for_producers(arguments, launch.stream);
+    std::optional<LaunchMemory> records;
+    if (!arguments.records().empty())
+      arguments.place_records(records.emplace(device_, launch.stream, arguments.records()).address());
+
+    // The driver copies each parameter from where its pointer points, and takes a narrow one from a word's low end.
+    const std::span<const std::uint64_t> words = arguments.words();
+    std::vector<CUtensorMap> maps(plan_.tensor_maps.size());
+    std::vector<const void*> parameters;
+    parameters.reserve(words.size() + 1 + maps.size());
+    for (const std::uint64_t& word : words) parameters.push_back(&word);
+    parameters.push_back(nullptr);
+    for (std::size_t i = 0; i < maps.size(); ++i) {
+      encode(maps[i], plan_.tensor_maps[i], words);
+      parameters.push_back(&maps[i]);
+    }
+    const auto enqueue = [&](const HardwareGrid& grid, const BlockGrid& blocks) {
+      parameters[words.size()] = &blocks;
+      launch_grid(grid, launch, parameters);
+    };
+    for_each_launch(plan_, launch.grid, std::int64_t{sms_} * blocks_per_sm_, std::cref(enqueue));
+  }
+
+  void launch_grid(const HardwareGrid& grid, const Launch& launch, std::vector<const void*>& parameters) const {
+    CUlaunchAttribute overlap{};
+    overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    overlap.value.programmaticStreamSerializationAllowed = 1;
+    const bool dependent = launch.dependent && can_overlap_launches_;
+    const CUlaunchConfig config{
+        .gridDimX = grid[0],
+        .gridDimY = grid[1],
+        .gridDimZ = grid[2],
+        .blockDimX = static_cast<unsigned>(plan_.threads),
+        .blockDimY = 1,
+        .blockDimZ = 1,
+        .sharedMemBytes = static_cast<unsigned>(plan_.shared_bytes),
+        .hStream = handle_of(launch.stream),
+        .attrs = dependent ? &overlap : nullptr,
+        .numAttrs = dependent ? 1U : 0U,
+    };
+    check(driver().cuLaunchKernelEx(&config, function_, const_cast<void**>(parameters.data()), nullptr), action_);
+  }
+
+  const Device& device_;
+  CUcontext context_;
+  LaunchPlan plan_;
+  std::string action_;
+  int sms_;
+  bool can_overlap_launches_;
+  CUfunction function_ = nullptr;
+  int blocks_per_sm_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<Executable> make_for_gpu(const Kernel& kernel, const Executor& executor,
+                                         std::optional<double> timeout) {
+  const Device& device = Device::get(executor.device);
+  if (!device.can_run(executor.options.target)) {
+    throw Error(ErrorKind::Runtime, {},
+                fmt::format("GPU {} ({}) is {}, and cannot run the code for {}", device.ordinal(), device.name(),
+                            device.architecture(), executor.options.target),
+                "unset HOCKET_TARGET, or run NumPy arrays with HOCKET_BACKEND=emulator");
+  }
+  const Compiled compiled =
+      compile(kernel, executor.options, {.architecture = device.architecture(), .timeout = timeout});
+  return std::make_shared<Loaded>(kernel, compiled, device);
+}
+
+}  // namespace hocket

@@ -1,0 +1,167 @@
+// The interpreter and the emulator as Executables. Both run on host memory, and return when the kernel has ended.
+
+#include <fmt/format.h>
+
+#include "compile/compile.hpp"
+#include "runtime/backends.hpp"
+#include "runtime/geometry.hpp"
+
+namespace hocket {
+namespace {
+
+void use_records_in_place(Arguments& arguments) {
+  arguments.place_records(reinterpret_cast<std::uint64_t>(arguments.records().data()));
+}
+
+// All that the kernel may touch, as the interpreter's MemoryRanges or the emulator's Buffers.
+template <typename Range>
+std::vector<Range> memory_of(const Arguments& arguments) {
+  std::vector<Range> ranges;
+  for (const ArrayArgument& argument : arguments.arrays()) {
+    for (std::size_t i = 0; i < argument.arrays.size(); ++i) {
+      const Array& array = argument.arrays[i];
+      ranges.push_back({argument.is_list ? fmt::format("{}[{}]", argument.name, i) : std::string(argument.name),
+                        reinterpret_cast<const void*>(array.address), array.span_bytes(), array.writable});
+    }
+  }
+  const std::span<const std::uint64_t> records = arguments.records();
+  if (!records.empty()) ranges.push_back({"the lists of arrays", records.data(), records.size_bytes(), false});
+  return ranges;
+}
+
+class Interpreted final : public Executable {
+ public:
+  explicit Interpreted(Kernel kernel) : Executable(kernel), kernel_(std::move(kernel)) {}
+
+ private:
+  void run(Arguments& arguments, const Launch& launch) const override {
+    use_records_in_place(arguments);
+    const bool strict = interpreter_is_strict();
+    interpret(kernel_, launch.grid, arguments.words(),
+              {.poison_padding = strict,
+               .check_bounds = strict,
+               .memory = memory_of<MemoryRange>(arguments),
+               .print = launch.print,
+               .poll = launch.poll});
+  }
+
+  Kernel kernel_;
+};
+
+ErrorKind kind_of(emulate::FaultKind kind) {
+  using enum emulate::FaultKind;
+  if (emulate::is_protocol_error(kind)) return ErrorKind::Protocol;
+  switch (kind) {
+    case OutOfBounds:
+    case Misaligned: return ErrorKind::Value;
+    case Assertion: return ErrorKind::Assertion;
+    case Unsupported: return ErrorKind::UnsupportedFeature;
+    default: return ErrorKind::Runtime;
+  }
+}
+
+Error error_of(const emulate::Fault& fault, const Location& kernel) {
+  const emulate::SourceLine& where = fault.where();
+  return {kind_of(fault.kind()), where.line > 0 ? Location{where.file, where.line} : kernel, fault.what()};
+}
+
+emulate::Program decode(const std::string& ptx, const Location& kernel) {
+  try {
+    return emulate::Program(ptx);
+  } catch (const emulate::Fault& fault) {
+    throw error_of(fault, kernel);
+  }
+}
+
+emulate::EncodedTensorMap encode(const TensorMapPlan& map, std::span<const std::uint64_t> words) {
+  using enum emulate::TensorElement;
+  const TensorMapShape shape = shape_of(map, words);
+  const int bytes = map.element_bytes;
+  return emulate::encode_tensor_map({
+      .element = bytes == 1   ? U8
+                 : bytes == 2 ? U16
+                 : bytes == 4 ? U32
+                              : U64,
+      .base = reinterpret_cast<const void*>(shape.base),
+      .extents = {shape.extents.begin(), shape.extents.begin() + shape.rank},
+      .strides = {shape.strides.begin(), shape.strides.begin() + shape.rank - 1},
+      .box = {shape.box.begin(), shape.box.begin() + shape.rank},
+      .swizzle_bytes = static_cast<std::uint32_t>(map.swizzle_bytes),
+  });
+}
+
+std::vector<std::byte> bytes_of(const void* data, std::size_t size) {
+  const auto* first = static_cast<const std::byte*>(data);
+  return {first, first + size};
+}
+
+class Emulated final : public Executable {
+ public:
+  Emulated(const Kernel& kernel, const Compiled& compiled)
+      : Executable(kernel),
+        location_(kernel.location),
+        plan_(compiled.generated.plan),
+        program_(decode(compiled.binary.ptx, location_)) {
+    for (const Value* parameter : kernel.body->arguments.all()) {
+      parameter_bytes_.push_back(parameter->type.kind == Kind::Pointer ? sizeof(void*)
+                                                                       : byte_width(parameter->dtype()));
+    }
+  }
+
+ private:
+  void run(Arguments& arguments, const Launch& launch) const override {
+    use_records_in_place(arguments);
+    try {
+      emulate::Launch emulated = describe(arguments, launch);
+      for_each_launch(plan_, launch.grid, emulated.sms, [&](const HardwareGrid& grid, const BlockGrid& blocks) {
+        emulated.grid = grid;
+        emulated.parameters[parameter_bytes_.size()] = bytes_of(&blocks, sizeof blocks);
+        const emulate::Statistics statistics = program_.run(emulated);
+        if (launch.print && !statistics.output.empty()) launch.print(statistics.output);
+        if (launch.observe) launch.observe(emulated, statistics);
+      });
+    } catch (const emulate::Fault& fault) {
+      throw error_of(fault, location_);
+    }
+  }
+
+  // All but the grid and the BlockGrid.
+  [[nodiscard]] emulate::Launch describe(const Arguments& arguments, const Launch& launch) const {
+    emulate::Launch emulated{
+        .kernel = plan_.entry,
+        .block = {static_cast<std::uint32_t>(plan_.threads), 1, 1},
+        .dynamic_shared_bytes = static_cast<std::uint32_t>(plan_.shared_bytes),
+        .buffers = memory_of<emulate::Buffer>(arguments),
+        .sms = launch.sms ? *launch.sms : emulated_sms(),
+        .seed = launch.seed ? *launch.seed : emulator_seed(),
+    };
+    for (std::size_t i = 0; i < parameter_bytes_.size(); ++i)
+      emulated.parameters.push_back(bytes_of(&arguments.words()[i], parameter_bytes_[i]));
+    emulated.parameters.emplace_back();
+    for (const TensorMapPlan& map : plan_.tensor_maps) {
+      const emulate::EncodedTensorMap encoded = encode(map, arguments.words());
+      emulated.parameters.emplace_back(encoded.begin(), encoded.end());
+    }
+    for (const RolePlan& role : plan_.roles) {
+      emulated.roles.push_back(
+          {role.name, static_cast<std::uint32_t>(role.first_warp), static_cast<std::uint32_t>(role.warps)});
+    }
+    return emulated;
+  }
+
+  Location location_;
+  LaunchPlan plan_;
+  emulate::Program program_;
+  std::vector<std::size_t> parameter_bytes_;
+};
+
+}  // namespace
+
+std::shared_ptr<Executable> make_interpreted(Kernel kernel) { return std::make_shared<Interpreted>(std::move(kernel)); }
+
+std::shared_ptr<Executable> make_emulated(const Kernel& kernel, const Executor& executor,
+                                          std::optional<double> timeout) {
+  return std::make_shared<Emulated>(kernel, compile(kernel, executor.options, {.timeout = timeout}));
+}
+
+}  // namespace hocket
