@@ -10,4 +10,8 @@ namespace nb = nanobind;
 // Kernel and DType, which the other parts take and return.
 void bind_ir(nb::module_& module);
 
+void bind_compile(nb::module_& module);
+void bind_device(nb::module_& module);
+void bind_launch(nb::module_& module);
+
 }  // namespace hocket

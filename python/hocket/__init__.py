@@ -1,5 +1,6 @@
 """Hocket compiles tile programs into warp-specialized GPU kernels. Use it as `import hocket as ct`."""
 
+from hocket import compilation, gpu, tune
 from hocket._annotations import (
     ArrayAnnotation,
     Constant,
@@ -8,27 +9,28 @@ from hocket._annotations import (
     ListAnnotation,
     ScalarInt64,
 )
+from hocket._core import VERSION as __version__
 from hocket._dtypes import (
     DType,
     bfloat16,
     bool_,
-    float16,
-    float32,
     float4_e2m1fn,
-    float64,
     float8_e4m3fn,
     float8_e5m2,
     float8_e5m3fnu,
     float8_e8m0fnu,
+    float16,
+    float32,
+    float64,
+    int8,
     int16,
     int32,
     int64,
-    int8,
     tfloat32,
+    uint8,
     uint16,
     uint32,
     uint64,
-    uint8,
 )
 from hocket._errors import (
     TileAssertionError,
@@ -46,9 +48,14 @@ from hocket._errors import (
     TileUnsupportedFeatureError,
     TileValueError,
 )
+from hocket._runtime.compiler import compile, compiler_timeout
+from hocket._runtime.emulator import emulate
+from hocket._runtime.hints import ByTarget
+from hocket._runtime.kernel import kernel, launch
 
 __all__ = [
     "ArrayAnnotation",
+    "ByTarget",
     "Constant",
     "ConstantAnnotation",
     "DType",
@@ -69,23 +76,32 @@ __all__ = [
     "TileTypeError",
     "TileUnsupportedFeatureError",
     "TileValueError",
+    "__version__",
     "bfloat16",
     "bool_",
-    "float16",
-    "float32",
+    "compilation",
+    "compile",
+    "compiler_timeout",
+    "emulate",
     "float4_e2m1fn",
-    "float64",
     "float8_e4m3fn",
     "float8_e5m2",
     "float8_e5m3fnu",
     "float8_e8m0fnu",
+    "float16",
+    "float32",
+    "float64",
+    "gpu",
+    "int8",
     "int16",
     "int32",
     "int64",
-    "int8",
+    "kernel",
+    "launch",
     "tfloat32",
+    "tune",
+    "uint8",
     "uint16",
     "uint32",
     "uint64",
-    "uint8",
 ]

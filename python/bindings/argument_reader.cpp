@@ -1,0 +1,258 @@
+#include "argument_reader.hpp"
+
+#include <fmt/format.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+#include <stdexcept>
+
+#include "dlpack.hpp"
+
+namespace hocket {
+namespace {
+
+constexpr int kMaxNesting = 64;
+
+// These start the entries that this file adds to a key. Those of Arguments start with a word that is not negative.
+enum Tag : std::int8_t { kNone = -8, kBool, kInteger, kFloat, kTuple, kObject, kDataclass };
+
+nb::object python(const char* module, const char* name) { return nb::module_::import_(module).attr(name); }
+nb::object signature(const char* name) { return python("hocket._frontend.signature", name); }
+nb::object python_dtype(DType dtype) { return python("hocket._dtypes", "dtype_from_core")(dtype); }
+
+ArrayOptions array_options(nb::handle annotation) {
+  if (annotation.is_none()) return {};
+  return {nb::cast<DType>(annotation.attr("index_dtype").attr("core")),
+          nb::cast<Ints>(annotation.attr("static_shape_dims")), nb::cast<Ints>(annotation.attr("static_stride_dims"))};
+}
+
+std::optional<std::int64_t> as_int64(nb::handle integer) {
+  int overflow = 0;
+  const std::int64_t value = PyLong_AsLongLongAndOverflow(integer.ptr(), &overflow);
+  return overflow == 0 ? std::optional(value) : std::nullopt;
+}
+
+void check_nesting(int depth) {
+  if (depth > kMaxNesting) throw nb::type_error(fmt::format("it nests more than {} deep", kMaxNesting).c_str());
+}
+
+nb::object describe_array(const ArrayArgument& argument) {
+  const auto dimensions = [&](Dimension ArrayArgument::Axis::* which) {
+    nb::list all;
+    for (const ArrayArgument::Axis& axis : argument.axes) {
+      const Dimension& dimension = axis.*which;
+      all.append(dimension.constant ? signature("Dimension")(*dimension.constant)
+                                    : signature("Dimension")(nb::none(), dimension.divisible_by));
+    }
+    return nb::tuple(all);
+  };
+  const nb::object array =
+      signature("ArrayArgument")(python_dtype(argument.arrays.front().dtype), python_dtype(argument.index_dtype),
+                                 dimensions(&ArrayArgument::Axis::extent), dimensions(&ArrayArgument::Axis::stride),
+                                 argument.alignment, argument.alias);
+  return argument.is_list ? signature("ListArgument")(array) : array;
+}
+
+}  // namespace
+
+Annotation Annotation::from_python(nb::handle annotation) {
+  Annotation result{.constant = nb::cast<bool>(annotation.attr("constant")),
+                    .array = array_options(annotation.attr("array")),
+                    .list_element = array_options(annotation.attr("list_element"))};
+  if (const nb::object dtype = annotation.attr("scalar_dtype"); !dtype.is_none())
+    result.integer_dtype = nb::cast<DType>(dtype.attr("core"));
+  if (const nb::object each = annotation.attr("each"); !each.is_none()) result.each.push_back(from_python(each));
+  if (const nb::object items = annotation.attr("items"); !items.is_none()) {
+    result.items.emplace();
+    for (const nb::handle item : items) result.items->push_back(from_python(item));
+  }
+  return result;
+}
+
+std::vector<Parameter> Parameter::from_python(nb::handle parameters) {
+  std::vector<Parameter> result;
+  for (const nb::handle parameter : parameters) {
+    result.push_back(
+        {nb::cast<std::string>(parameter.attr("name")), Annotation::from_python(parameter.attr("annotation"))});
+  }
+  return result;
+}
+
+ArgumentReader::ArgumentReader(nb::handle kernel, const std::vector<Parameter>& parameters, nb::handle values,
+                               Stream stream)
+    : kernel_(kernel), stream_(stream), count_(parameters.size()) {
+  if (!PyTuple_Check(values.ptr()) && !PyList_Check(values.ptr())) {
+    throw nb::type_error(
+        fmt::format("a kernel's arguments must be in a tuple, not in a {}", nb::inst_name(values).c_str()).c_str());
+  }
+  const nb::tuple tuple(values);
+  if (tuple.size() != count_) {
+    throw nb::type_error(fmt::format("{} takes {} argument{}, but was given {}", nb::str(kernel).c_str(), count_,
+                                     count_ == 1 ? "" : "s", tuple.size())
+                             .c_str());
+  }
+  nodes_.reserve(count_);
+  const auto refuse = [&](const char* reason) {
+    return nb::type_error(fmt::format("argument `{}`: {}", name_, reason).c_str());
+  };
+  try {
+    for (std::size_t i = 0; i < count_; ++i) {
+      name_ = parameters[i].name;
+      read(PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(i)), parameters[i].annotation, 0);
+    }
+  } catch (const nb::builtin_exception& error) {
+    throw refuse(error.what());
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+    throw refuse(nb::str(error.value()).c_str());
+  }
+  arguments_.finish();
+}
+
+void ArgumentReader::read(nb::handle value, const Annotation& annotation, int depth) {
+  check_nesting(depth);
+  PyObject* object = value.ptr();
+  if (annotation.constant || value.is_none()) {
+    add_constant_to_key(value, depth);
+    nodes_.push_back({Node::Kind::Constant, nb::borrow(value)});
+  } else if (PyBool_Check(object)) {
+    arguments_.add_integer(DType::Bool, object == Py_True ? 1 : 0);
+    nodes_.push_back({Node::Kind::Scalar, {}, 1, DType::Bool});
+  } else if (PyLong_Check(object)) {
+    read_integer(value, annotation.integer_dtype);
+  } else if (PyFloat_CheckExact(object)) {
+    arguments_.add_float(static_cast<float>(PyFloat_AsDouble(object)));
+    nodes_.push_back({Node::Kind::Scalar, {}, 1, DType::F32});
+  } else if (PyTuple_Check(object)) {
+    read_tuple(value, annotation, depth);
+  } else if (PyList_Check(object)) {
+    read_list(value, annotation.list_element);
+  } else if (std::optional<Array> array = array_by_exchange(value)) {
+    add_array(std::move(*array), annotation.array);
+  } else {
+    read_other(value, annotation, depth);
+  }
+}
+
+void ArgumentReader::read_integer(nb::handle value, DType dtype) {
+  const std::optional<std::int64_t> number = as_int64(value);
+  if (!number || wrap(dtype, *number) != *number) {
+    throw std::overflow_error(fmt::format("argument `{}` does not fit {}{}", name_, public_name(dtype),
+                                          number ? "; annotate it as ct.ScalarInt64" : ""));
+  }
+  arguments_.add_integer(dtype, *number);
+  nodes_.push_back({Node::Kind::Scalar, {}, scalar_divisor(*number), dtype});
+}
+
+void ArgumentReader::read_tuple(nb::handle tuple, const Annotation& annotation, int depth) {
+  const Py_ssize_t size = PyTuple_Size(tuple.ptr());
+  if (annotation.items && std::ssize(*annotation.items) != size) {
+    throw nb::type_error(
+        fmt::format("its annotation is a tuple of {} items, but it has {}", annotation.items->size(), size).c_str());
+  }
+  arguments_.add_to_key(kTuple);
+  arguments_.add_to_key(size);
+  nodes_.push_back({Node::Kind::Tuple, {}, size});
+  const Annotation& each = annotation.each.empty() ? annotation : annotation.each.front();
+  for (Py_ssize_t i = 0; i < size; ++i)
+    read(PyTuple_GetItem(tuple.ptr(), i), annotation.items ? (*annotation.items)[i] : each, depth + 1);
+}
+
+void ArgumentReader::read_list(nb::handle list, const ArrayOptions& options) {
+  std::vector<Array> arrays;
+  for (const nb::handle item : nb::tuple(list)) {
+    if (std::optional<Array> array = array_by_exchange(item)) {
+      arrays.push_back(std::move(*array));
+    } else if (const nb::handle converted = convert(item); nb::isinstance<Array>(converted)) {
+      arrays.push_back(nb::cast<const Array&>(converted));
+    } else {
+      throw nb::type_error(fmt::format("a list may hold only arrays, not a {}; pass other values in a tuple",
+                                       nb::inst_name(item).c_str())
+                               .c_str());
+    }
+  }
+  nodes_.push_back({Node::Kind::Array, {}, std::ssize(arguments_.arrays())});
+  arguments_.add_list(name_, std::move(arrays), options);
+}
+
+void ArgumentReader::read_other(nb::handle value, const Annotation& annotation, int depth) {
+  const nb::handle converted = convert(value);
+  if (nb::isinstance<Array>(converted)) {
+    add_array(nb::cast<const Array&>(converted), annotation.array);
+  } else if (nb::isinstance<Fields>(converted)) {
+    read_dataclass(value, nb::cast<const Fields&>(converted), depth);
+  } else {
+    read(converted, annotation, depth + 1);
+  }
+}
+
+void ArgumentReader::read_dataclass(nb::handle value, const Fields& fields, int depth) {
+  arguments_.add_to_key(kDataclass);
+  add_constant_to_key(value.type(), depth);
+  nodes_.push_back({Node::Kind::Dataclass, nb::borrow(value.type()), std::ssize(fields.fields)});
+  for (const Parameter& field : fields.fields)
+    read(converted_.emplace_back(value.attr(field.name.c_str())), field.annotation, depth + 1);
+}
+
+void ArgumentReader::add_array(Array array, const ArrayOptions& options) {
+  nodes_.push_back({Node::Kind::Array, {}, std::ssize(arguments_.arrays())});
+  arguments_.add_array(name_, std::move(array), options);
+}
+
+// Constants differ by type and by bits, so that 1, 1.0 and True are three, and 0.0 and -0.0 are two.
+void ArgumentReader::add_constant_to_key(nb::handle value, int depth) {
+  check_nesting(depth);
+  const auto add = [&](Tag tag, std::int64_t word) {
+    arguments_.add_to_key(tag);
+    arguments_.add_to_key(word);
+  };
+  PyObject* object = value.ptr();
+  if (value.is_none()) {
+    add(kNone, 0);
+  } else if (PyBool_Check(object)) {
+    add(kBool, object == Py_True ? 1 : 0);
+  } else if (const auto number = PyLong_CheckExact(object) ? as_int64(value) : std::nullopt) {
+    add(kInteger, *number);
+  } else if (PyFloat_CheckExact(object)) {
+    add(kFloat, std::bit_cast<std::int64_t>(PyFloat_AsDouble(object)));
+  } else if (PyTuple_CheckExact(object)) {
+    add(kTuple, PyTuple_Size(object));
+    for (const nb::handle item : nb::borrow<nb::tuple>(value)) add_constant_to_key(item, depth + 1);
+  } else {
+    add(kObject, nb::cast<std::int64_t>(kernel_.attr("_constants").attr("number_of")(value)));
+  }
+}
+
+nb::handle ArgumentReader::convert(nb::handle value) {
+  converted_.push_back(python("hocket._runtime.arguments", "convert")(value, stream_));
+  const nb::handle converted = converted_.back();
+  if (!PyCapsule_CheckExact(converted.ptr())) return converted;
+  return converted_.emplace_back(nb::cast(array_in_capsule(nb::borrow<nb::capsule>(converted))));
+}
+
+nb::tuple ArgumentReader::describe() const {
+  std::size_t next = 0;
+  return describe(next, static_cast<std::int64_t>(count_));
+}
+
+nb::tuple ArgumentReader::describe(std::size_t& next, std::int64_t count) const {
+  nb::list all;
+  for (std::int64_t i = 0; i < count; ++i) all.append(describe(next));
+  return nb::tuple(all);
+}
+
+nb::object ArgumentReader::describe(std::size_t& next) const {
+  const Node& node = nodes_[next++];
+  switch (node.kind) {
+    case Node::Kind::Constant: return python("hocket._runtime.arguments", "describe_constant")(node.value);
+    case Node::Kind::Scalar: return signature("ScalarArgument")(python_dtype(node.dtype), node.number);
+    case Node::Kind::Array: return describe_array(arguments_.arrays()[node.number]);
+    case Node::Kind::Tuple: return signature("TupleArgument")(describe(next, node.number));
+    case Node::Kind::Dataclass: break;
+  }
+  return signature("DataclassArgument")(node.value, describe(next, node.number));
+}
+
+}  // namespace hocket

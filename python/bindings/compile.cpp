@@ -1,0 +1,89 @@
+#include "compile/compile.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.hpp"
+#include "compile/version.hpp"
+#include "ir/text.hpp"
+#include "ir/verify.hpp"
+#include "runtime/executor.hpp"
+
+namespace hocket {
+namespace {
+
+using namespace nb::literals;
+
+std::string run_passes(std::string_view text, const std::vector<std::string>& passes, const std::string& target,
+                       bool locations) {
+  Kernel kernel = parse(text);
+  verify(kernel);
+  for (const std::string& pass : passes) run_pass(kernel, pass, {.target = target});
+  return print(kernel, locations);
+}
+
+void bind_results(nb::module_& module) {
+  nb::class_<Report::Role>(module, "Role")
+      .def_ro("name", &Report::Role::name)
+      .def_ro("warps", &Report::Role::warps)
+      .def_ro("registers", &Report::Role::registers);
+  nb::class_<Report::Channel>(module, "Channel")
+      .def_ro("name", &Report::Channel::name)
+      .def_ro("depth", &Report::Channel::depth)
+      .def_ro("slot_bytes", &Report::Channel::slot_bytes);
+  nb::class_<Compiled>(module, "Compiled")
+      .def_ro("target", &Compiled::target)
+      .def_ro("from_cache", &Compiled::from_cache)
+      .def_prop_ro("cuda", [](const Compiled& c) { return c.generated.cuda; })
+      .def_prop_ro("ptx", [](const Compiled& c) { return c.binary.ptx; })
+      .def_prop_ro("cubin", [](const Compiled& c) { return nb::bytes(c.binary.cubin.data(), c.binary.cubin.size()); })
+      .def_prop_ro("threads", [](const Compiled& c) { return c.generated.plan.threads; })
+      .def_prop_ro("shared_bytes", [](const Compiled& c) { return c.generated.plan.shared_bytes; })
+      .def_prop_ro("persistent", [](const Compiled& c) { return c.generated.plan.persistent; })
+      .def_prop_ro("roles", [](const Compiled& c) { return c.generated.report.roles; })
+      .def_prop_ro("channels", [](const Compiled& c) { return c.generated.report.channels; })
+      .def_prop_ro("choices", [](const Compiled& c) { return c.generated.report.choices; })
+      .def_prop_ro("fallbacks", [](const Compiled& c) { return c.generated.report.fallbacks; })
+      .def_prop_ro("verdict", [](const Compiled& c) { return c.generated.report.verdict; })
+      .def_prop_ro("registers", [](const Compiled& c) { return c.resources.registers; })
+      .def_prop_ro("spill_bytes", [](const Compiled& c) { return c.resources.spill_bytes; })
+      .def_prop_ro("notes", [](const Compiled& c) { return c.resources.notes; })
+      .def_prop_ro("report_text", &report_text);
+}
+
+}  // namespace
+
+void bind_compile(nb::module_& module) {
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  module.attr("VERSION") = kVersion;
+  bind_results(module);
+
+  nb::class_<CompileOptions>(module, "CompileOptions")
+      .def(nb::new_(&compile_options_for), "device"_a, "target"_a)
+      .def_ro("target", &CompileOptions::target);
+
+  module.def(
+      "set_hint", [](Kernel& kernel, std::string_view name, std::int64_t value) { kernel.attributes.set(name, value); },
+      "kernel"_a, "name"_a, "value"_a);
+  module.def(
+      "compile",
+      [](const Kernel& kernel, const CompileOptions& options, std::optional<double> timeout) {
+        verify(kernel);
+        return compile(kernel, options, {.timeout = timeout});
+      },
+      "kernel"_a, "options"_a, "timeout"_a, WithoutGil());
+  module.def(
+      "compile_cuda",
+      [](std::string source, const std::string& architecture, std::optional<double> timeout) {
+        return compile_cuda({.cuda = std::move(source)}, architecture, deadline_after(timeout));
+      },
+      "source"_a, "architecture"_a, "timeout"_a, WithoutGil(),
+      "Compiles any CUDA C++, with the flags and the disk cache of kernels.");
+  module.def("run_passes", run_passes, "text"_a, "passes"_a, "target"_a, "locations"_a,
+             "Runs passes by name on IR text.");
+}
+
+}  // namespace hocket

@@ -1,0 +1,43 @@
+#include "runtime/device.hpp"
+
+#include "bindings.hpp"
+#include "runtime/device_memory.hpp"
+#include "runtime/stopwatch.hpp"
+
+namespace hocket {
+
+void bind_device(nb::module_& module) {
+  using namespace nb::literals;
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+  module.def("gpu_count", gpu_count);
+  module.def("current_gpu", current_gpu);
+  module.def("gpu_of", gpu_of, "address"_a);
+
+  nb::class_<DeviceBuffer>(module, "DeviceBuffer", "Memory on a GPU. Copies take the address of as much host memory.")
+      .def(
+          "__init__",
+          [](DeviceBuffer* self, int gpu, std::size_t size) { new (self) DeviceBuffer(Device::get(gpu), size); },
+          "gpu"_a, "size"_a)
+      .def_prop_ro("address", &DeviceBuffer::address)
+      .def(
+          "copy_from",
+          [](const DeviceBuffer& self, std::uintptr_t host) { self.copy_from(reinterpret_cast<const void*>(host)); },
+          "host"_a, WithoutGil())
+      .def(
+          "copy_to", [](const DeviceBuffer& self, std::uintptr_t host) { self.copy_to(reinterpret_cast<void*>(host)); },
+          "host"_a, WithoutGil());
+
+  nb::class_<Stopwatch>(module, "Stopwatch")
+      .def(
+          "__init__", [](Stopwatch* self, int gpu, Stream stream) { new (self) Stopwatch(Device::get(gpu), stream); },
+          "gpu"_a, "stream"_a)
+      .def(
+          "time",
+          [](const Stopwatch& self, const nb::typed<nb::callable, void()>& launch) {
+            return self.time([&] { launch(); });
+          },
+          "launch"_a);
+}
+
+}  // namespace hocket

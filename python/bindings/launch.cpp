@@ -1,0 +1,182 @@
+// The way of a launch from Python to an Executable.
+
+#include <fmt/format.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <limits>
+#include <stdexcept>
+
+#include "argument_reader.hpp"
+#include "runtime/executable.hpp"
+
+namespace hocket {
+namespace {
+
+using namespace nb::literals;
+
+Stream read_stream(nb::handle stream) {
+  // Looking up PyTorch's attribute here saves the usual launch a Python call.
+  static const nb::handle torch_attribute = PyUnicode_InternFromString("cuda_stream");
+  if (stream.is_none()) return 0;
+  nb::object handle =
+      PyLong_CheckExact(stream.ptr()) ? nb::borrow(stream) : nb::getattr(stream, torch_attribute, nb::none());
+  Stream result = 0;
+  if (nb::try_cast(handle, result, /*convert=*/false)) return result;
+  return nb::cast<Stream>(nb::module_::import_("hocket._runtime.arguments").attr("stream_handle")(stream));
+}
+
+Grid read_grid(nb::handle extents) {
+  const auto problem = [&](const char* rule) {
+    return fmt::format("the grid is {}, but {}", nb::repr(extents).c_str(), rule);
+  };
+  constexpr const char* kForm = "must be a tuple of 1 to 3 integers";
+  if (!PyTuple_Check(extents.ptr()) && !PyList_Check(extents.ptr())) throw nb::type_error(problem(kForm).c_str());
+  const nb::tuple tuple(extents);
+  Grid grid = {1, 1, 1};
+  if (tuple.size() == 0 || tuple.size() > grid.size()) throw std::invalid_argument(problem(kForm));
+  for (std::size_t axis = 0; axis < tuple.size(); ++axis) {
+    PyObject* item = PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(axis));
+    if (PyIndex_Check(item) == 0) throw nb::type_error(problem(kForm).c_str());
+    const Py_ssize_t extent = PyNumber_AsSsize_t(item, nullptr);
+    if (extent == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+    if (extent < 0 || extent > std::numeric_limits<std::int32_t>::max())
+      throw std::invalid_argument(problem("its extents must be from 0 to 2^31 - 1"));
+    grid[axis] = static_cast<std::int32_t>(extent);
+  }
+  return grid;
+}
+
+// These two are called without the GIL.
+void print_to_stdout(std::string_view text) {
+  const nb::gil_scoped_acquire gil;
+  const nb::object decoded = nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace");
+  nb::module_::import_("builtins").attr("print")(decoded, "end"_a = "");
+}
+
+void handle_signals() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+// The part of a ct.kernel that every launch goes through. It holds no Python object, and is given the kernel each time.
+class Dispatcher {
+ public:
+  explicit Dispatcher(nb::handle parameters) : parameters_(Parameter::from_python(parameters)) {}
+
+  void launch(nb::handle kernel, nb::handle stream, nb::handle grid, nb::handle values, bool dependent) {
+    const Launch launch{.grid = read_grid(grid),
+                        .stream = read_stream(stream),
+                        .dependent = dependent,
+                        .print = print_to_stdout,
+                        .poll = handle_signals};
+    ArgumentReader reader(kernel, parameters_, values, launch.stream);
+    run(kernel, reader, executor_for(reader.arguments().device()), launch);
+  }
+
+  // Gives the counters of each hardware launch: in all, and by role.
+  nb::list emulate(nb::handle kernel, nb::handle grid, nb::handle values, const std::optional<std::string>& target,
+                   std::optional<std::uint32_t> sms, std::optional<std::uint64_t> seed) {
+    ArgumentReader reader(kernel, parameters_, values, 0);
+    if (reader.arguments().device() >= 0)
+      throw std::invalid_argument("the emulator takes host arrays, but these are on a GPU");
+    nb::list counted;
+    const auto observe = [&](const emulate::Launch& launch, const emulate::Statistics& statistics) {
+      const nb::gil_scoped_acquire gil;
+      counted.append(nb::make_tuple(nb::none(), counters(statistics.total)));
+      for (std::size_t i = 0; i < launch.roles.size(); ++i)
+        counted.append(nb::make_tuple(launch.roles[i].name, counters(statistics.roles[i])));
+    };
+    run(kernel, reader, emulator_executor(target),
+        {.grid = read_grid(grid), .print = print_to_stdout, .sms = sms, .seed = seed, .observe = observe});
+    return counted;
+  }
+
+  [[nodiscard]] std::pair<nb::tuple, int> describe(nb::handle kernel, nb::handle values) const {
+    ArgumentReader reader(kernel, parameters_, values, 0);
+    return {reader.describe(), reader.arguments().device()};
+  }
+
+  [[nodiscard]] int device_of(nb::handle kernel, nb::handle stream, nb::handle values) const {
+    return executor_for(ArgumentReader(kernel, parameters_, values, read_stream(stream)).arguments().device()).device;
+  }
+
+  [[nodiscard]] std::size_t specializations() const { return cache_.size(); }
+
+ private:
+  static nb::dict counters(const emulate::Counters& counters) {
+    nb::dict named;
+    named["instructions"] = counters.instructions;
+    named["shared_requests"] = counters.shared_requests;
+    named["bank_conflicts"] = counters.bank_conflicts;
+    named["global_requests"] = counters.global_requests;
+    named["global_sectors"] = counters.global_sectors;
+    named["bulk_copies"] = counters.bulk_copies;
+    named["products"] = counters.products;
+    return named;
+  }
+
+  void run(nb::handle kernel, ArgumentReader& reader, const Executor& executor, const Launch& launch) {
+    Arguments& arguments = reader.arguments();
+    executor.add_to_key(arguments);
+    const Executable* executable = cache_.find(arguments.key());
+    if (executable == nullptr) executable = cache_.insert(arguments.key(), specialize(kernel, reader, executor));
+    const nb::gil_scoped_release released;
+    executable->launch(arguments, launch);
+  }
+
+  static std::shared_ptr<Executable> specialize(nb::handle kernel, const ArgumentReader& reader,
+                                                const Executor& executor) {
+    const nb::object traced = kernel.attr("_trace")(reader.describe(), executor.options.target);
+    std::optional<double> timeout;
+    if (executor.backend != Backend::Interpreter) {
+      timeout = nb::cast<std::optional<double>>(nb::module_::import_("hocket._runtime.compiler").attr("prepare")());
+    }
+    Kernel& ir = nb::cast<Kernel&>(traced);
+    const nb::gil_scoped_release released;
+    return Executable::make(std::move(ir), executor, timeout);
+  }
+
+  std::vector<Parameter> parameters_;
+  ExecutableCache cache_;
+};
+
+Array make_array(std::uint64_t address, DType dtype, const Ints& extents, const Ints& strides, int device,
+                 bool writable, std::optional<Stream> producer) {
+  if (extents.size() != strides.size()) throw std::invalid_argument("an array needs one stride for each extent");
+  Array array{.address = address, .dtype = dtype, .device = device, .writable = writable, .producer = producer};
+  for (std::size_t axis = 0; axis < extents.size(); ++axis) array.axes.push_back({extents[axis], strides[axis]});
+  return array;
+}
+
+}  // namespace
+
+void bind_launch(nb::module_& module) {
+  module.attr("HOST") = kHost;
+  module.attr("ANY_DEVICE") = kAnyDevice;
+  module.def("read_stream", read_stream, "stream"_a.none());
+
+  nb::class_<Array>(module, "Array", "Memory that a kernel takes as an array. Strides are in elements.")
+      .def(nb::new_(&make_array), "address"_a, "dtype"_a, "extents"_a, "strides"_a, "device"_a, "writable"_a = true,
+           "producer"_a = nb::none());
+
+  nb::class_<Fields>(module, "Fields", "The fields of a dataclass, from a tuple of signature.Parameter.")
+      .def(nb::new_([](nb::handle fields) { return Fields{Parameter::from_python(fields)}; }), "fields"_a);
+
+  nb::class_<Dispatcher>(module, "Dispatcher",
+                         "The specializations of one kernel, from a tuple of signature.Parameter.")
+      .def(nb::init<nb::handle>(), "parameters"_a)
+      .def("launch", &Dispatcher::launch, "kernel"_a, "stream"_a.none(), "grid"_a.none(), "arguments"_a.none(),
+           "dependent"_a)
+      .def("emulate", &Dispatcher::emulate, "kernel"_a, "grid"_a.none(), "arguments"_a.none(), "target"_a, "sms"_a,
+           "seed"_a)
+      .def("describe", &Dispatcher::describe, "kernel"_a, "arguments"_a.none(),
+           "What is known of the arguments, and their device.")
+      .def("device_of", &Dispatcher::device_of, "kernel"_a, "stream"_a.none(), "arguments"_a.none(),
+           "Where such a launch would run.")
+      .def_prop_ro("specializations", &Dispatcher::specializations);
+}
+
+}  // namespace hocket

@@ -1,0 +1,5 @@
+import sys
+
+from hocket._command import main
+
+sys.exit(main())

@@ -1,0 +1,48 @@
+"""The `hocket` command. It exits with 0 on success, 1 for bad input and 2 for bad usage."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from hocket import _core
+from hocket._errors import TileError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        options.run(options)
+    except (TileError, OSError, UnicodeError) as error:
+        print(f"hocket: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hocket", description="Tools of Hocket, the compiler for GPU tile programs.")
+    parser.add_argument("--version", action="version", version=f"hocket {_core.VERSION}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+    summary = "run compiler passes on IR text, and print the result"
+    opt = commands.add_parser("opt", help=summary, description=summary)
+    opt.add_argument("file", metavar="FILE", help="a kernel in the IR's text form, or - for standard input")
+    opt.add_argument(
+        "--pass", dest="passes", action="append", default=[], metavar="NAME", help="a pass; repeat it to run several"
+    )
+    opt.add_argument("--target", default="sm_90a", help="the GPU to compile for (default: %(default)s)")
+    opt.add_argument("--locations", action="store_true", help="print the source location of each op")
+    opt.set_defaults(run=_opt)
+    return parser
+
+
+def _opt(options: argparse.Namespace) -> None:
+    text = sys.stdin.read() if options.file == "-" else Path(options.file).read_text(encoding="utf-8-sig")
+    try:
+        print(_core.run_passes(text, options.passes, options.target, options.locations), end="")
+    except TileError as error:
+        # The parser is not told where its text came from.
+        error.locations = tuple(at._replace(file=options.file) if at.file == "<ir>" else at for at in error.locations)
+        raise

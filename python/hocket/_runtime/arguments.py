@@ -1,0 +1,107 @@
+"""The arguments and streams that `_core` does not read by itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import itertools
+import struct
+import types
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from hocket import _core
+from hocket._dtypes import find_dtype
+from hocket._frontend.signature import ConstantArgument, fields_of
+from hocket._runtime.arrays import array_like, dlpack_capsule, interface_array
+from hocket.gpu import DeviceArray
+
+
+def convert(value: Any, stream: int) -> object:
+    """An argument as a Python number, a `_core.Array`, a DLPack capsule, or the `_core.Fields` of its dataclass."""
+    if isinstance(value, _core.Array):
+        return value
+    if isinstance(value, DeviceArray):
+        return value._array
+    if isinstance(value, np.ndarray):
+        return array_like(value, value.ctypes.data, _core.HOST)
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, np.generic) and find_dtype(value.dtype) is not None:
+        return value.item()
+    if hasattr(value, "__dlpack__"):
+        return dlpack_capsule(value, stream)
+    if hasattr(value, "__cuda_array_interface__"):
+        return interface_array(value.__cuda_array_interface__)
+    if _is_dataclass_instance(value):
+        return _fields(type(value))
+    if isinstance(value, str | enum.Enum) or find_dtype(value) is not None:
+        raise TypeError(f"{value!r} has no form at run time; annotate the parameter as ct.Constant")
+    raise TypeError(f"a kernel cannot take a {type(value).__name__}; pass arrays, numbers, tuples or dataclasses")
+
+
+def _is_dataclass_instance(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+@functools.cache
+def _fields(cls: type) -> _core.Fields:
+    return _core.Fields(fields_of(cls))
+
+
+def stream_handle(stream: Any) -> int:
+    """The driver's handle for a stream of CuPy, Numba or cuda.core."""
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        handle = (protocol() if callable(protocol) else protocol)[1]
+    elif hasattr(stream, "ptr"):
+        handle = stream.ptr
+    elif hasattr(stream, "handle"):
+        handle = int(getattr(stream.handle, "value", stream.handle) or 0)
+    else:
+        handle = None
+    if not isinstance(handle, int) or not 0 <= handle < 2**64:
+        raise TypeError(f"the stream must be None, a handle, or a stream of PyTorch, CuPy or Numba, not {stream!r}")
+    return handle
+
+
+class ConstantTable:
+    """Gives a number to each distinct constant that `_core` cannot put in a key by itself."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._unused = itertools.count()
+
+    def number_of(self, value: object) -> int:
+        return self._numbers.setdefault(_identity(value), next(self._unused))
+
+
+def _identity(value: Any) -> Hashable:
+    """Stricter than `==`: it tells 1 from 1.0 and True, and 0.0 from -0.0, at any depth."""
+    if isinstance(value, np.generic):
+        return _identity(value.item())
+    if isinstance(value, float):
+        return type(value), struct.pack("d", value)
+    if isinstance(value, tuple):
+        return type(value), *map(_identity, value)
+    if _is_dataclass_instance(value) and value.__dataclass_params__.frozen:
+        return type(value), *(_identity(getattr(value, field.name)) for field in dataclasses.fields(value))
+    if value is None or isinstance(value, int | str | enum.Enum | type | types.FunctionType) or find_dtype(value):
+        return type(value), value
+    raise TypeError(
+        f"a {type(value).__name__} cannot be a constant; "
+        "pass numbers, None, strings, enums, dtypes, functions, tuples or frozen dataclasses"
+    )
+
+
+def describe_constant(value: object) -> ConstantArgument:
+    return ConstantArgument(_with_python_numbers(value))
+
+
+def _with_python_numbers(value: object) -> object:
+    if type(value) is tuple:
+        return tuple(map(_with_python_numbers, value))
+    return value.item() if isinstance(value, np.generic) else value

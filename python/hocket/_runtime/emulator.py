@@ -1,0 +1,72 @@
+"""`ct.emulate`: a launch on the emulator that says what the kernel did."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hocket._runtime.kernel import Grid, dispatcher_of, kernel
+
+_MAX_SMS = 1024
+
+
+@dataclass(frozen=True)
+class Counters:
+    """What some warps did. A request is one instruction of one warp.
+
+    Attributes:
+        instructions: A wait counts once, however long it lasts.
+        shared_requests: To shared memory.
+        bank_conflicts: Passes through the banks beyond those that the requests' widths need.
+        global_requests: To global memory.
+        global_sectors: Distinct 32-byte sectors, summed over requests.
+        bulk_copies: TMA loads, stores and reductions.
+        products: wgmma and mma.sync instructions, for each warp.
+    """
+
+    instructions: int = 0
+    shared_requests: int = 0
+    bank_conflicts: int = 0
+    global_requests: int = 0
+    global_sectors: int = 0
+    bulk_copies: int = 0
+    products: int = 0
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The counters of a launch: in all, and by the name of each role."""
+
+    total: Counters
+    roles: dict[str, Counters]
+
+
+def emulate(
+    grid: Grid,
+    kernel: kernel,
+    args: Sequence[object],
+    *,
+    target: str | None = None,
+    sms: int | None = None,
+    seed: int | None = None,
+) -> Statistics:
+    """Compiles the kernel, and runs its PTX on host arrays in the emulator.
+
+    A deadlock or a race raises TileProtocolError, and a stray access TileValueError.
+
+    Args:
+        grid: As for `ct.launch`.
+        kernel: What `ct.kernel` made.
+        args: As for `ct.launch`.
+        target: The code path. The default is HOCKET_TARGET, or else "sm_90a".
+        sms: How many blocks are resident at once. The default is HOCKET_EMULATED_SMS.
+        seed: Chooses the order in which warps and copies take turns. The default is HOCKET_EMULATOR_SEED.
+    """
+    if sms is not None and not 1 <= sms <= _MAX_SMS:
+        raise ValueError(f"sms must be from 1 to {_MAX_SMS}, not {sms}")
+    sums: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
+    for role, counted in dispatcher_of(kernel).emulate(kernel, grid, args, target, sms, seed):
+        sums[role].update(counted)
+    total = Counters(**sums[None])
+    return Statistics(total, {role: Counters(**counted) for role, counted in sums.items() if role is not None})

@@ -1,0 +1,95 @@
+"""`ct.kernel` and `ct.launch`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, SupportsIndex, TypeAlias, overload
+
+from hocket import _core, _frontend
+from hocket._frontend.signature import Argument, parameters_of
+from hocket._runtime.arguments import ConstantTable
+from hocket._runtime.hints import Hint, check_hints, hints_for_target
+
+Grid: TypeAlias = Sequence[SupportsIndex]
+
+
+class kernel:
+    """Makes a kernel of a function. Use it as `@ct.kernel` or `@ct.kernel(occupancy=2)`, and run it with `ct.launch`.
+
+    Each hint may be a `ByTarget`. The compiler overrides one that it cannot meet.
+
+    Args:
+        num_ctas: How many SMs share one block: a power of two up to 16.
+        occupancy: How many blocks should fit an SM, from 1 to 32.
+        opt_level: From 0 to 3.
+        num_worker_warps: How many warps compute: 4 or 8.
+    """
+
+    @overload
+    def __new__(cls, function: Callable[..., object], /, **hints: Hint) -> kernel: ...
+    @overload
+    def __new__(cls, /, **hints: Hint) -> Callable[[Callable[..., object]], kernel]: ...  # type: ignore[misc]
+    def __new__(cls, function: Callable[..., object] | None = None, /, **hints: Hint) -> Any:
+        check_hints(hints)
+        return functools.partial(cls, **hints) if function is None else super().__new__(cls)
+
+    def __init__(self, function: Callable[..., object], /, **hints: Hint) -> None:
+        if not inspect.isfunction(function):
+            raise TypeError(f"ct.kernel takes a Python function, not {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self._pyfunc = function
+        self._hints = hints
+        self._constants = ConstantTable()
+
+    def replace_hints(self, **hints: Hint) -> kernel:
+        """A new kernel of the same function, with these hints changed. None removes a hint."""
+        return kernel(self._pyfunc, **(self._hints | hints))
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(f"{self} cannot be called; use ct.launch(stream, grid, {self._pyfunc.__name__}, arguments)")
+
+    def __repr__(self) -> str:
+        return f"<kernel {self._pyfunc.__name__}>"
+
+    # Annotations are read on first use, when the names in them are surely defined.
+    @functools.cached_property
+    def _dispatcher(self) -> _core.Dispatcher:
+        return _core.Dispatcher(parameters_of(self._pyfunc))
+
+    def _trace(self, arguments: tuple[Argument, ...], target: str) -> _core.Kernel:
+        traced = _frontend.trace(self._pyfunc, arguments)
+        for name, value in hints_for_target(self._hints, target).items():
+            _core.set_hint(traced, name, value)
+        return traced
+
+
+def dispatcher_of(candidate: object) -> _core.Dispatcher:
+    if not isinstance(candidate, kernel):
+        raise TypeError(f"{candidate!r} is not a kernel; decorate its function with @ct.kernel")
+    return candidate._dispatcher
+
+
+def launch(
+    stream: object,
+    grid: Grid,
+    kernel: kernel,
+    kernel_args: Sequence[object],
+    /,
+    *,
+    programmatic_dependent_launch: bool = False,
+) -> None:
+    """Runs one block of the kernel for each point of the grid, compiling it first if need be.
+
+    Device arrays run on their GPU: the launch is asynchronous, and may be captured in a CUDA graph. Host arrays run on
+    the interpreter, or as HOCKET_BACKEND says, and the launch returns when the kernel has ended.
+
+    Args:
+        stream: A PyTorch, CuPy or Numba stream, a raw handle, or None for the default stream.
+        grid: One to three extents.
+        kernel: What `ct.kernel` made.
+        kernel_args: A value for each of its parameters.
+        programmatic_dependent_launch: Lets the kernel start before the previous one of the stream has ended.
+    """
+    dispatcher_of(kernel).launch(kernel, stream, grid, kernel_args, bool(programmatic_dependent_launch))
