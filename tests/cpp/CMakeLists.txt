@@ -1,4 +1,16 @@
-find_package(GTest REQUIRED)
+set(HOCKET_GOOGLETEST_SOURCE "" CACHE PATH "GoogleTest's folder with src/ and include/, if the system lacks it")
+if(HOCKET_GOOGLETEST_SOURCE)
+  find_package(Threads REQUIRED)
+  add_library(gtest_main STATIC ${HOCKET_GOOGLETEST_SOURCE}/src/gtest-all.cc ${HOCKET_GOOGLETEST_SOURCE}/src/gtest_main.cc)
+  target_include_directories(gtest_main SYSTEM PUBLIC ${HOCKET_GOOGLETEST_SOURCE}/include ${HOCKET_GOOGLETEST_SOURCE})
+  target_link_libraries(gtest_main PUBLIC Threads::Threads)
+  add_library(GTest::gtest_main ALIAS gtest_main)
+else()
+  find_package(GTest REQUIRED)
+endif()
+
+# The tests spend their time in the libraries, and compile much faster unoptimized.
+add_compile_options(-O0)
 
 # tests/cpp/<name>/ tests src/<name>/, and becomes the program test_<name>.
 file(GLOB folders LIST_DIRECTORIES true RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *)

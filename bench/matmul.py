@@ -1,0 +1,91 @@
+"""Times the textbook bf16 matrix product beside cuBLAS, after checking its results. Needs a GPU and PyTorch."""
+
+import argparse
+import functools
+import math
+
+import timing
+import torch
+
+import hocket as ct
+
+SHAPES = [(4096, 4096, 4096), (8192, 8192, 1024), (8192, 8192, 4096)]
+TOLERANCE = 3e-3  # rounding to bf16 alone gives 1.7e-3
+
+
+@ct.kernel
+def matmul(a, b, c, TM: ct.Constant[int], TN: ct.Constant[int], TK: ct.Constant[int]):
+    i, j = ct.bid(0), ct.bid(1)
+    acc = ct.zeros((TM, TN), ct.float32)
+    for k in range(ct.cdiv(a.shape[1], TK)):
+        x = ct.load(a, (i, k), (TM, TK), padding_mode=ct.PaddingMode.ZERO)
+        y = ct.load(b, (k, j), (TK, TN), padding_mode=ct.PaddingMode.ZERO)
+        acc = ct.mma(x, y, acc)
+    ct.store(c, (i, j), acc.astype(c.dtype))
+
+
+def grid_of(c, tiles):
+    return ct.cdiv(c.shape[0], tiles[0]), ct.cdiv(c.shape[1], tiles[1])
+
+
+def hocket(a, b, c, tiles):
+    ct.launch(torch.cuda.current_stream(), grid_of(c, tiles), matmul, (a, b, c, *tiles))
+
+
+def cublas(a, b, c):
+    torch.mm(a, b, out=c)
+
+
+def make_inputs(m, n, k, layout):
+    """`layout` is that of B in memory. Either way, it is passed as a K by N array."""
+    random = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    b = random(n, k).T if layout == "[N,K]" else random(k, n)
+    return random(m, k), b, torch.full((m, n), math.nan, device="cuda", dtype=torch.bfloat16)
+
+
+def check(call, a, b, c):
+    call(a, b, c)
+    error = timing.relative_error(c, a.float() @ b.float())
+    if not error < TOLERANCE:
+        raise SystemExit(f"the product is wrong: its relative error is {error:.2e}")
+
+
+def compare(shape, layout, tiles):
+    sets = timing.input_sets(lambda: make_inputs(*shape, layout))
+    ours = functools.partial(hocket, tiles=tiles)
+    check(ours, *sets[0])
+    seconds = timing.race({"hocket": timing.graph_burst(ours, sets), "cublas": timing.graph_burst(cublas, sets)})
+    rate = {name: 2 * math.prod(shape) / time / 1e12 for name, time in seconds.items()}
+    ratio = rate["hocket"] / rate["cublas"]
+    print(f"{'x'.join(map(str, shape)):>16} {layout:>6} {rate['hocket']:8.0f} {rate['cublas']:8.0f} {ratio:6.3f}")
+
+
+def compare_launch_cost(tiles):
+    a, b, c = make_inputs(256, 256, 64, "[N,K]")
+    stream, grid, args = torch.cuda.current_stream(), grid_of(c, tiles), (a, b, c, *tiles)
+    ours = timing.host_seconds(lambda: ct.launch(stream, grid, matmul, args))
+    theirs = timing.host_seconds(lambda: torch.mm(a, b, out=c))
+    print(f"host time for a call: ct.launch {1e6 * ours:.1f} us, torch.mm {1e6 * theirs:.1f} us")
+
+
+def triple(text):
+    m, n, k = map(int, text.split("x"))
+    return m, n, k
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", type=triple, default=SHAPES, metavar="MxNxK")
+    parser.add_argument("--tiles", type=triple, default=(128, 256, 64), metavar="MxNxK")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name()}, tiles of {'x'.join(map(str, options.tiles))}, in TFLOP/s")
+    print(f"{'MxNxK':>16} {'B':>6} {'Hocket':>8} {'cuBLAS':>8} {'ratio':>6}")
+    for shape in options.shapes:
+        for layout in ("[N,K]", "[K,N]"):
+            compare(shape, layout, options.tiles)
+    compare_launch_cost(options.tiles)
+
+
+if __name__ == "__main__":
+    main()

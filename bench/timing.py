@@ -1,0 +1,89 @@
+"""Times contenders side by side on one GPU.
+
+The chip is limited by power, so a kernel's speed depends on its data and on what ran before it. Contenders therefore
+take turns on the same random inputs, and only their ratios mean much. By default the chip rests between bursts. With
+SUSTAINED=1, each contender runs alone until the clock has throttled.
+"""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+L2_BYTES = 50 << 20
+BURST_SECONDS = 0.002
+SUSTAINED = os.environ.get("SUSTAINED") == "1"
+
+Inputs = tuple[torch.Tensor, ...]
+Burst = Callable[[], float]  # makes a few calls, and gives the seconds for each
+
+
+def input_sets(make: Callable[[], Inputs]) -> list[Inputs]:
+    """Enough copies of the inputs that none is still in L2 when its turn comes again."""
+    first = make()
+    size = sum(tensor.nbytes for tensor in first)
+    return [first] + [make() for _ in range(min(31, 3 * L2_BYTES // size))]
+
+
+def graph_burst(call: Callable[..., object], sets: Sequence[Inputs]) -> Burst:
+    """Captures calls in a CUDA graph, which keeps the host's costs out of the figure."""
+    call(*sets[0])
+    once = _elapsed(lambda: call(*sets[0]))
+    calls = max(len(sets), min(64, int(BURST_SECONDS / once)))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for i in range(calls):
+            call(*sets[i % len(sets)])
+    return lambda: _elapsed(graph.replay) / calls
+
+
+def race(bursts: dict[str, Burst], rounds: int = 3 if SUSTAINED else 11) -> dict[str, float]:
+    """The median seconds for a call. The order rotates, so that nobody always gets the coolest chip."""
+    names = list(bursts)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds + 1):
+        for i in range(len(names)):
+            name = names[(i + turn) % len(names)]
+            samples[name].append((_sustained if SUSTAINED else _rested)(bursts[name]))
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def host_seconds(call: Callable[[], object], calls: int = 200, rounds: int = 15) -> float:
+    """The median time that the host spends in a call. Rounds are too short to fill the driver's queue."""
+    times = []
+    for _ in range(rounds):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times)
+
+
+def relative_error(out: torch.Tensor, reference: torch.Tensor) -> float:
+    return float((out.float() - reference).norm() / reference.norm())
+
+
+def _elapsed(work: Callable[[], object]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def _rested(burst: Burst) -> float:
+    start = time.perf_counter()
+    seconds = burst()
+    time.sleep(3 * (time.perf_counter() - start))
+    return seconds
+
+
+def _sustained(burst: Burst) -> float:
+    end, times = time.perf_counter() + 0.24, []
+    while time.perf_counter() < end:
+        times.append(burst())
+    return statistics.mean(times[len(times) // 2 :])
