@@ -35,14 +35,17 @@ void try_to_complete(Cluster& cluster) {
 
 }  // namespace
 
-MbarrierUse::MbarrierUse(Warp& warp, uint64_t generic, bool writes)
+MbarrierUse::MbarrierUse(Warp& warp, uint64_t generic, Purpose purpose)
     : warp_(&warp), instruction_(warp.pc), place_(find_shared(warp, generic, kMbarrierSize, kMbarrierSize)) {
   const auto found = place_.block->mbarriers.find(place_.offset);
   if (found == place_.block->mbarriers.end() || std::memcmp(place_.data(), &kLiveMbarrier, kMbarrierSize) != 0) {
     fail("is not initialized, or has been overwritten");
   }
   barrier_ = &found->second;
-  record_access(place_, kMbarrierSize, warp.access({.writes = writes, .atomic = true}), warp.clock);
+  Access access = warp.access({.writes = purpose != Purpose::Wait, .atomic = true});
+  // The copy touches the barrier, not its issuer: nothing need be ordered after this check.
+  if (purpose == Purpose::CountCopy) access.time = 0;
+  record_access(place_, kMbarrierSize, access, warp.clock);
 }
 
 void MbarrierUse::initialize(Warp& warp, uint64_t generic, uint32_t count) {
@@ -81,6 +84,11 @@ void MbarrierUse::expect(int64_t arrivals, int64_t bytes) const {
   barrier.arrived.learn(barrier.agent, ++barrier.completed);
   barrier.released = barrier.arrived;
   place_.block->wake();
+}
+
+void MbarrierUse::count_copy(int64_t bytes, const Clock& clock) const {
+  record_access(place_, kMbarrierSize, access_until_phase_ends({.writes = true, .atomic = true}), clock);
+  expect(0, -bytes);
 }
 
 Access MbarrierUse::access_until_phase_ends(AccessKind kind) const {

@@ -13,8 +13,10 @@ namespace hocket::emulate {
 // An mbarrier, opened by a warp's current instruction. Whatever is done with it, then or later, is that instruction's.
 class MbarrierUse {
  public:
+  enum class Purpose : uint8_t { Wait, Signal, CountCopy };
+
   // Fails unless an init of the barrier is ordered before the instruction.
-  MbarrierUse(Warp& warp, uint64_t generic, bool writes);
+  MbarrierUse(Warp& warp, uint64_t generic, Purpose purpose = Purpose::Signal);
 
   static void initialize(Warp& warp, uint64_t generic, uint32_t count);
   void invalidate() const;
@@ -26,6 +28,8 @@ class MbarrierUse {
   void release(const Clock& clock) const { barrier_->arrived.join(clock); }
   // Changes what the current phase waits for, and completes it if that is nothing.
   void expect(int64_t arrivals, int64_t bytes) const;
+  // Counts the bytes of a copy that was issued under `clock`.
+  void count_copy(int64_t bytes, const Clock& clock) const;
   // A copy's access, which ends with the current phase.
   Access access_until_phase_ends(AccessKind kind) const;
 

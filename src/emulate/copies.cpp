@@ -98,7 +98,7 @@ void start_bulk_load(Warp& warp, Pieces pieces, const MbarrierUse& barrier) {
   Block* block = barrier.place().block;
   warp.machine.defer(block, [=, pieces = std::move(pieces), clock = hand_over_clock(warp)] {
     const Access access = barrier.access_until_phase_ends({.writes = true, .async_proxy = true});
-    barrier.expect(0, -load_pieces(*block, pieces, access, clock));
+    barrier.count_copy(load_pieces(*block, pieces, access, clock), clock);
   });
 }
 

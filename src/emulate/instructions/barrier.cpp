@@ -22,7 +22,7 @@ Action arrive(Decoder& d, Space space) {
   const Row operand = d.peek() != nullptr ? d.source() : d.constant(1);
   return [=](Warp& warp) {
     for (const int lane : warp.active) {
-      const MbarrierUse barrier(warp, generic_address(warp, address, lane), true);
+      const MbarrierUse barrier(warp, generic_address(warp, address, lane));
       const int64_t amount = word(warp, operand, lane);
       warp[state][lane] = barrier.state().phase;
       barrier.release(released_by(warp, ordering));
@@ -37,7 +37,7 @@ Action change_bytes(Decoder& d, Space space, int64_t sign) {
   const Address address = d.address(space);
   return [=, bytes = d.source()](Warp& warp) {
     for (const int lane : warp.active) {
-      MbarrierUse(warp, generic_address(warp, address, lane), true).expect(0, sign * word(warp, bytes, lane));
+      MbarrierUse(warp, generic_address(warp, address, lane)).expect(0, sign * word(warp, bytes, lane));
     }
     warp.tick();
   };
@@ -58,7 +58,7 @@ Action wait(Decoder& d, Space space) {
     for (const int lane : warp.active) {
       const uint64_t generic = generic_address(warp, address, lane);
       const bool is_new = !barrier || generic != opened;
-      if (is_new) barrier.emplace(warp, opened = generic, false);
+      if (is_new) barrier.emplace(warp, opened = generic, MbarrierUse::Purpose::Wait);
       if ((barrier->state().phase ^ word(warp, phase, lane)) % 2 == 0) continue;
       if (is_new || passed.empty()) acquire(warp, ordering, barrier->state().released);
       passed |= Lanes::only(lane);
@@ -80,7 +80,7 @@ Action mbarrier(Decoder& d) {
   const Address address = d.address(space);
   if (!initializes) {
     return [=](Warp& warp) {
-      for (const int lane : warp.active) MbarrierUse(warp, generic_address(warp, address, lane), true).invalidate();
+      for (const int lane : warp.active) MbarrierUse(warp, generic_address(warp, address, lane)).invalidate();
     };
   }
   return [=, count = d.source()](Warp& warp) {

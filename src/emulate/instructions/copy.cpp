@@ -64,7 +64,7 @@ Action async_arrive(Decoder& d) {
   return [=, address = d.address(d.space())](Warp& warp) {
     std::vector<MbarrierUse> arrivals;
     for (const int lane : warp.active) {
-      arrivals.emplace_back(warp, generic_address(warp, address, lane), true);
+      arrivals.emplace_back(warp, generic_address(warp, address, lane));
       if (!counts) arrivals.back().expect(1, 0);
     }
     arrive_after_async_copies(warp, std::move(arrivals));
@@ -236,7 +236,8 @@ class BulkCopy {
     const Lanes ranks = receivers_ ? Lanes{static_cast<uint16_t>(warp[*receivers_][lane])}
                                    : Lanes::only(static_cast<int>(rank_of(barrier)));
     for (const int rank : ranks) {
-      start_bulk_load(warp, pieces, MbarrierUse(warp, in_rank_zero + (rank << kRankShift), true));
+      start_bulk_load(warp, pieces,
+                      MbarrierUse(warp, in_rank_zero + (rank << kRankShift), MbarrierUse::Purpose::CountCopy));
     }
   }
 
