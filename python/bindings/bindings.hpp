@@ -9,6 +9,7 @@ namespace nb = nanobind;
 
 // Kernel and DType, which the other parts take and return.
 void bind_ir(nb::module_& module);
+void bind_emulate(nb::module_& module);
 
 void bind_compile(nb::module_& module);
 void bind_device(nb::module_& module);
