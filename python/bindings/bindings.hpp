@@ -11,6 +11,7 @@ namespace nb = nanobind;
 void bind_ir(nb::module_& module);
 void bind_emulate(nb::module_& module);
 
+void bind_builder(nb::module_& module);
 void bind_compile(nb::module_& module);
 void bind_device(nb::module_& module);
 void bind_launch(nb::module_& module);

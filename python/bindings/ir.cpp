@@ -2,6 +2,7 @@
 
 #include "bindings.hpp"
 #include "ir/kernel.hpp"
+#include "ir/text.hpp"
 
 namespace hocket {
 
@@ -27,7 +28,9 @@ void bind_ir(nb::module_& module) {
       .value("E5M3", DType::E5M3)
       .value("E2M1", DType::E2M1);
 
-  nb::class_<Kernel>(module, "Kernel", "A kernel in Hocket's IR.").def_ro("name", &Kernel::name);
+  nb::class_<Kernel>(module, "Kernel", "A kernel in Hocket's IR.")
+      .def_ro("name", &Kernel::name)
+      .def("__str__", [](const Kernel& kernel) { return print(kernel); });
 }
 
 }  // namespace hocket

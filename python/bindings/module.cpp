@@ -50,6 +50,7 @@ NB_MODULE(_core, module) {
   module.doc() = "Hocket's compiler and runtime. Private: use the names in `hocket`.";
   nb::register_exception_translator(translate);
   bind_ir(module);
+  bind_builder(module);
   bind_emulate(module);
   bind_compile(module);
   bind_device(module);

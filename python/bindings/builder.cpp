@@ -1,0 +1,185 @@
+// The Builder and the operations of the language, for the Python front end.
+#include "ir/builder/builder.hpp"
+
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.hpp"
+#include "ir/builder/operations.hpp"
+#include "ir/builder/typing.hpp"
+
+namespace hocket {
+namespace {
+
+using namespace nb::literals;
+using namespace language;
+
+// The kernel owns its values and ops, and Python only names them.
+constexpr auto kBorrow = nb::rv_policy::reference;
+
+std::vector<std::tuple<std::string, int, int>> call_chain(const Location& location) {
+  std::vector<std::tuple<std::string, int, int>> chain;
+  for (const Location* place = &location; place != nullptr; place = place->caller.get()) {
+    chain.emplace_back(place->file, place->line, place->column);
+  }
+  return chain;
+}
+
+// nanobind cannot bind Op itself, which claims to be copyable as any holder of a vector does.
+struct OpHandle {
+  Op* op;
+};
+
+void bind_data(nb::module_& module) {
+  nb::enum_<Opcode> opcodes(module, "Opcode");
+#define OP(opcode, ...) opcodes.value(#opcode, Opcode::opcode);
+#include "ir/ops.def"
+#undef OP
+
+  nb::class_<Location>(module, "Location")
+      .def(nb::init<std::string, int, int>())
+      .def("chain", call_chain)
+      .def("inlining", [](const Location& caller, std::string file, int line) {
+        return Location{std::move(file), line, 1, std::make_shared<const Location>(caller)};
+      });
+  nb::class_<Value>(module, "Value")
+      .def_rw("name", &Value::name)
+      .def_prop_ro("dtype", &Value::dtype)
+      .def_prop_ro("shape", &Value::shape)
+      .def_prop_ro("is_pointer", [](const Value& value) { return value.type.kind == Kind::Pointer; })
+      .def_prop_ro("number", [](Value* value) { return number_of(value); });
+  nb::class_<OpHandle>(module, "Op")
+      .def("argument", [](OpHandle of, int index) { return of.op->body().arguments[index]; }, kBorrow);
+
+  nb::class_<MathOptions>(module, "MathOptions").def(nb::init<std::string, bool, bool>());
+  nb::class_<AccessOptions>(module, "AccessOptions")
+      .def(nb::init<bool, std::string, std::string, std::optional<std::int64_t>, bool>());
+  nb::class_<Array>(module, "ArrayParts")
+      .def(nb::init<Value*, Values, Values, Values>())
+      .def_ro("origins", &Array::origins, kBorrow)
+      .def_ro("extents", &Array::extents, kBorrow);
+  nb::class_<ListItem>(module, "ListItem").def(nb::init<Value*, Value*, std::int64_t, Operand>());
+  nb::class_<Selection>(module, "Selection").def_ro("shape", &Selection::shape);
+  module.def("describe", describe);
+  module.def("dtype_of", dtype_of);
+}
+
+Value* scalar_parameter(Builder& b, DType dtype, std::string name, std::int64_t divisible_by, bool nonnegative) {
+  Attributes promised;
+  if (divisible_by > 1) promised.set("divisible_by", divisible_by);
+  promised.set_flag("nonnegative", nonnegative);
+  return b.parameter(Type::scalar(dtype), std::move(name), std::move(promised));
+}
+
+Value* pointer_parameter(Builder& b, DType dtype, const std::string& name, std::int64_t alignment, std::int64_t alias) {
+  return b.parameter(Type::of(Kind::Pointer, dtype), name,
+                     {{"divisible_by", alignment}, {"alias", alias}, {"array", name}});
+}
+
+void bind_structure(nb::class_<Builder>& builder) {
+  builder.def(nb::init<std::string, const Location&>())
+      .def("scalar_parameter", scalar_parameter, kBorrow)
+      .def("pointer_parameter", pointer_parameter, kBorrow)
+      .def("finish", &Builder::finish)
+      .def_prop_rw(
+          "location", [](Builder& b) { return b.location(); },
+          [](Builder& b, const Location& location) { b.location() = location; }, nb::rv_policy::move)
+      .def("locate",
+           [](Builder& b, int line, int column) {
+             b.location().line = line;
+             b.location().column = column;
+           })
+      .def("check_shape", &Builder::check_shape)
+      .def("typed", &Builder::typed, kBorrow)
+      .def("effect", [](Builder& b, Opcode opcode) { b.op(opcode, {}); })
+      .def("branch", [](Builder& b, Value* condition) { return OpHandle{&b.branch(condition)}; })
+      .def("for_loop", [](Builder& b, const Operand& start, const Operand& stop,
+                          const Operand& step) { return OpHandle{&b.for_loop(start, stop, step)}; })
+      .def("while_loop", [](Builder& b, Value* condition) { return OpHandle{&b.while_loop(condition)}; })
+      .def("enter", [](Builder& b, OpHandle of, int region) { b.enter(*of.op->regions.at(region)); })
+      .def("leave", &Builder::leave)
+      .def_prop_ro("nesting", &Builder::nesting)
+      .def("sees", &Builder::sees)
+      .def(
+          "merge", [](Builder& b, OpHandle branch, Value* x, Value* y) { return b.merge(*branch.op, x, y); },
+          "branch"_a, "if_true"_a.none(), "if_false"_a.none(), kBorrow)
+      .def(
+          "carry", [](Builder& b, OpHandle loop, Value* initial) { return b.carry(*loop.op, initial); }, kBorrow)
+      .def(
+          "carry_on",
+          [](Builder& b, Value* argument, Value* next) {
+            Value* result = b.carry_on(argument, next);
+            return result != nullptr ? std::optional(result) : std::nullopt;
+          },
+          kBorrow)
+      .def(
+          "last", [](Builder& b, OpHandle loop, Value* inner) { return b.last(*loop.op, inner); }, kBorrow)
+      .def("repeat_if", [](Builder& b, OpHandle loop, Value* condition) { b.repeat_if(*loop.op, condition); });
+}
+
+void bind_operations(nb::class_<Builder>& builder) {
+#define BIND(function) builder.def(#function, function, kBorrow)
+  BIND(convert);
+  BIND(convert_implicitly);
+  BIND(unary);
+  BIND(binary);
+  BIND(operand_dtype);
+  BIND(where);
+  BIND(is_nan);
+  BIND(sigmoid);
+  BIND(astype);
+  BIND(bitcast);
+  BIND(assume_divisible_by);
+  BIND(full);
+  BIND(arange);
+  BIND(from_elements);
+  BIND(reshape);
+  BIND(expand_dims);
+  BIND(broadcast_to);
+  BIND(permute);
+  BIND(swap_axes);
+  BIND(cat);
+  BIND(extract);
+  BIND(insert);
+  BIND(pack_to_bytes);
+  BIND(unpack_from_bytes);
+  BIND(reduce);
+  BIND(scan);
+  BIND(reduce_with);
+  BIND(scan_with);
+  BIND(index_of);
+  BIND(mma);
+  BIND(matmul);
+  BIND(mma_scaled);
+  BIND(num_tiles);
+  BIND(list_integer);
+  BIND(list_pointer);
+  BIND(load);
+  BIND(padding_of);
+  BIND(store);
+  BIND(atomic);
+  BIND(grid_query);
+  BIND(print_formatted);
+  BIND(assert_that);
+#undef BIND
+  builder.def("slice", slice)
+      .def("select_tile", select_tile)
+      .def("select_elements", select_elements)
+      .def("select_slices", select_slices)
+      .def("select_offsets", select_offsets);
+}
+
+}  // namespace
+
+void bind_builder(nb::module_& module) {
+  bind_data(module);
+  nb::class_<Builder> builder(module, "Builder");
+  bind_structure(builder);
+  bind_operations(builder);
+}
+
+}  // namespace hocket

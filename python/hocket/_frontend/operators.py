@@ -1,0 +1,219 @@
+"""What Python's operators, attributes and subscripts mean for each kind of value."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import operator
+from collections.abc import Callable, Iterable
+from enum import Enum
+from types import ModuleType
+from typing import Any
+
+from hocket._core import Opcode
+from hocket._dtypes import DType, bool_
+from hocket._errors import TileTypeError
+from hocket._frontend.limits import check_length
+from hocket._frontend.parameters import ArrayList
+from hocket._frontend.paths import Condition
+from hocket._frontend.scope import from_host, suggestion
+from hocket._frontend.structure import is_frozen_dataclass
+from hocket._language import folding, products, shapes, text
+from hocket._language.arrays import Array
+from hocket._language.context import current
+from hocket._language.tile import Tile
+from hocket._language.values import constant_int, describe, is_loose, is_numeric, number_of, typed
+
+# For each binary operator: its symbol, its op on numbers, and whether that takes the operands in reverse.
+BINARY: dict[Callable[[Any, Any], Any], tuple[str, Opcode, bool]] = {
+    operator.add: ("+", Opcode.Add, False),
+    operator.sub: ("-", Opcode.Sub, False),
+    operator.mul: ("*", Opcode.Mul, False),
+    operator.truediv: ("/", Opcode.Div, False),
+    operator.floordiv: ("//", Opcode.FloorDiv, False),
+    operator.mod: ("%", Opcode.Mod, False),
+    operator.pow: ("**", Opcode.Pow, False),
+    operator.matmul: ("@", Opcode.Mma, False),
+    operator.and_: ("&", Opcode.And, False),
+    operator.or_: ("|", Opcode.Or, False),
+    operator.xor: ("^", Opcode.Xor, False),
+    operator.lshift: ("<<", Opcode.Shl, False),
+    operator.rshift: (">>", Opcode.Shr, False),
+    operator.eq: ("==", Opcode.Eq, False),
+    operator.ne: ("!=", Opcode.Ne, False),
+    operator.lt: ("<", Opcode.Lt, False),
+    operator.le: ("<=", Opcode.Le, False),
+    operator.gt: (">", Opcode.Lt, True),
+    operator.ge: (">=", Opcode.Le, True),
+}
+
+
+def method_of(value: object, name: str) -> Any:
+    """A special method that the user has written for a frozen dataclass, or None."""
+    method = getattr(type(value), name, None) if is_frozen_dataclass(type(value)) else None
+    return None if method is None or text.is_generated(method) else method
+
+
+def truth(value: Any) -> Condition:
+    number = number_of(value)
+    if number is not None:
+        return bool(number)
+    if isinstance(value, Tile):
+        if value.shape:
+            raise TileTypeError(
+                f"a condition must be a scalar, not {describe(value)}",
+                "use ct.where and & | ~ element by element, or item() on a tile with one element",
+            )
+        return shapes.astype(value, bool_)
+    if not isinstance(value, tuple | str | dict | Enum | Array | DType | None) and not callable(value):
+        raise TileTypeError(f"{describe(value)} cannot be a condition")
+    return bool(value)
+
+
+def negation(value: object) -> Condition:
+    condition = truth(value)
+    return not condition if isinstance(condition, bool) else ~condition
+
+
+def positive(value: Any) -> Any:
+    return +value if is_loose(value) else Tile(typed(value))
+
+
+def binary(function: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
+    sign, opcode, is_reversed = BINARY[function]
+    if is_numeric(x) and is_numeric(y):
+        if opcode is Opcode.Mma:
+            return products.matmul(x, y)
+        return folding.binary(opcode, y, x) if is_reversed else folding.binary(opcode, x, y)
+    name = function.__name__.rstrip("_")
+    if method := method_of(x, f"__{name}__"):
+        return current().call(method, [x, y], {})
+    if method := method_of(y, f"__r{name}__"):
+        return current().call(method, [y, x], {})
+    if opcode is Opcode.Eq:
+        return equal(x, y)
+    if opcode is Opcode.Ne:
+        return negation(binary(operator.eq, x, y))
+    if opcode is Opcode.Add and (joined := _concatenated(x, y)) is not None:
+        return joined
+    if opcode is Opcode.Mul and isinstance(x, tuple | str) != isinstance(y, tuple | str):
+        sequence, count = (x, y) if isinstance(x, tuple | str) else (y, x)
+        check_length(len(sequence) * constant_int(count, "the number of repeats"))
+        return sequence * int(count)
+    is_array = isinstance(x, Array) or isinstance(y, Array)
+    raise TileTypeError(
+        f"{sign} does not take {describe(x)} and {describe(y)}",
+        "ct.load reads a tile from an array" if is_array else "",
+    )
+
+
+def _concatenated(x: Any, y: Any) -> Any:
+    if isinstance(x, tuple) and isinstance(y, tuple):
+        check_length(len(x) + len(y))
+        return x + y
+    if isinstance(x, str | text.Text) and isinstance(y, str | text.Text):
+        check_length(len(text.as_text(x).format) + len(text.as_text(y).format))
+        return text.join([x, y])
+    return None
+
+
+def _until(stop: bool, conditions: Iterable[Callable[[], Condition]]) -> Condition:
+    """`any` if `stop` is true, and else `all`. Nothing after a constant that settles it is evaluated."""
+    result: Condition = not stop
+    for evaluate in conditions:
+        condition = evaluate()
+        if condition is stop:
+            return stop
+        if isinstance(condition, Tile):
+            result = condition if isinstance(result, bool) else (result | condition if stop else result & condition)
+    return result
+
+
+def _items_equal(x: object, y: object) -> Callable[[], Condition]:
+    return lambda: truth(binary(operator.eq, x, y))
+
+
+def equal(x: Any, y: Any) -> Condition:
+    """Compares two values that are not both numbers."""
+    if type(x) is type(y) and isinstance(x, Array | ArrayList | text.Text):
+        raise TileTypeError(f"{describe(x)} cannot be compared")
+    if type(x) is type(y) and is_frozen_dataclass(type(x)):
+        x, y = (tuple(getattr(each, field.name) for field in dataclasses.fields(each)) for each in (x, y))
+    if isinstance(x, tuple) and isinstance(y, tuple):
+        return len(x) == len(y) and _until(False, map(_items_equal, x, y))
+    return not isinstance(x, Tile) and not isinstance(y, Tile) and bool(from_host(x) == from_host(y))
+
+
+def contains(container: Any, item: Any) -> Condition:
+    if isinstance(container, str) and isinstance(item, str):
+        return item in container
+    if not isinstance(container, tuple | dict):
+        raise TileTypeError(f"`in` takes a tuple, not {describe(container)}")
+    return _until(True, (_items_equal(item, candidate) for candidate in container))
+
+
+def identical(x: object, y: object) -> bool:
+    if is_numeric(x) and is_numeric(y) and not (is_loose(x) and is_loose(y)):
+        raise TileTypeError("`is` cannot compare tiles", "use ==")
+    return x is y
+
+
+def attribute(value: Any, name: str) -> Any:
+    if is_loose(value) and not isinstance(value, Enum):
+        value = Tile(typed(value))
+    cls = type(value)
+    is_builtin = cls.__module__.startswith("hocket._")
+    if (
+        is_frozen_dataclass(cls)
+        and not is_builtin
+        and isinstance(member := inspect.getattr_static(cls, name, None), property)
+    ):
+        return current().call(member.fget, [value], {})
+    is_constant = isinstance(value, ModuleType | type | Enum | tuple | slice) or is_frozen_dataclass(cls)
+    if not (is_builtin or is_constant or (isinstance(value, dict) and name == "get")):
+        raise TileTypeError(
+            f"a kernel cannot read attributes of {describe(value)}",
+            "use a frozen dataclass, or read the attribute inside ct.static_eval",
+        )
+    if not hasattr(value, name) or (is_builtin and name.startswith("_")):
+        owner = f"the module {value.__name__}" if isinstance(value, ModuleType) else describe(value)
+        raise TileTypeError(f"{owner} has no attribute `{name}`", suggestion(name, dir(value)))
+    return from_host(getattr(value, name))
+
+
+def make_slice(*bounds: object) -> slice:
+    return folding.evaluate(
+        slice, *(None if bound is None else constant_int(bound, "a bound of a slice") for bound in bounds)
+    )  # type: ignore[no-any-return]
+
+
+def subscript(value: Any, key: Any) -> Any:
+    if isinstance(value, Tile | ArrayList):
+        return value[key]
+    if is_loose(value):
+        return Tile(typed(value))[key]
+    if isinstance(value, tuple | str):
+        if isinstance(key, slice):
+            return folding.evaluate(operator.getitem, value, key)
+        index = constant_int(key, "the index of a tuple")
+        if not -len(value) <= index < len(value):
+            raise TileTypeError(f"index {index} is out of range for {describe(value)}")
+        return from_host(value[index])
+    if isinstance(value, dict):
+        if isinstance(key, Tile) or key not in value:
+            raise TileTypeError(f"the dict has no key {describe(key)}")
+        return from_host(value[key])
+    if method := method_of(value, "__getitem__"):
+        return current().call(method, [value, key], {})
+    help = "use ct.load or ct.gather" if isinstance(value, Array) else "use a tuple, or ct.static_eval"
+    raise TileTypeError(f"{describe(value)} cannot be subscripted", help)
+
+
+def assign_subscript(container: object, key: object, value: object) -> None:
+    method = method_of(container, "__setitem__")
+    if method is None:
+        help = "use ct.store or ct.scatter" if isinstance(container, Array) else "ct.insert and ct.where make new tiles"
+        raise TileTypeError(
+            f"cannot assign to an item of {describe(container)}", help if isinstance(container, Array | Tile) else ""
+        )
+    current().call(method, [container, key, value], {})

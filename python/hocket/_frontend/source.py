@@ -1,0 +1,151 @@
+"""Finds the syntax of functions, and the names that they bind."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from inspect import Parameter, Signature
+from types import CodeType, FunctionType
+from typing import TypeAlias
+
+from hocket._errors import TileSyntaxError
+
+FunctionNode: TypeAlias = ast.FunctionDef | ast.Lambda
+
+_OWN_SCOPE = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
+_SOURCE_HELP = "kernels and the functions that they call must be in a file or a notebook cell"
+
+
+class Definition:
+    """What can be said of a function from its syntax.
+
+    Attributes:
+        local_names: Those that it binds.
+        used_names: Those that it, or a function inside it, mentions.
+        captured_names: Those of its own that a function inside it mentions.
+    """
+
+    def __init__(self, node: FunctionNode, file: str) -> None:
+        self.node = node
+        self.file = file
+        self.name = node.name if isinstance(node, ast.FunctionDef) else "<lambda>"
+        if isinstance(node, ast.FunctionDef):
+            self.body = node.body
+        else:
+            self.body = [ast.copy_location(ast.Return(node.body), node.body)]
+        self.signature = _signature(node.args)
+        self.local_names = frozenset([*self.signature.parameters, *bound_names(self.body)])
+        self.used_names = used_names(self.body)
+        own = list(_own_nodes(self.body))
+        self.captured_names = self.local_names.intersection(used_names(n for n in own if isinstance(n, FunctionNode)))
+        self.is_generator = any(isinstance(child, ast.Yield) for child in own)
+
+
+def _own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Every node, in source order, but none inside another scope."""
+    pending = list(nodes)[::-1]
+    while pending:
+        node = pending.pop()
+        yield node
+        if not isinstance(node, _OWN_SCOPE):
+            pending += list(ast.iter_child_nodes(node))[::-1]
+
+
+def bound_names(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
+    names = {}
+    for node in _own_nodes(nodes):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names[node.id] = True
+        elif isinstance(node, ast.FunctionDef):
+            names[node.name] = True
+    return tuple(names)
+
+
+def used_names(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
+    return tuple({child.id: True for node in nodes for child in ast.walk(node) if isinstance(child, ast.Name)})
+
+
+def default_nodes(arguments: ast.arguments) -> dict[str, ast.expr]:
+    positional = [*arguments.posonlyargs, *arguments.args]
+    pairs = [
+        *zip(positional[len(positional) - len(arguments.defaults) :], arguments.defaults, strict=True),
+        *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
+    ]
+    return {argument.arg: default for argument, default in pairs if default is not None}
+
+
+def _signature(arguments: ast.arguments) -> Signature:
+    """The defaults in it are their syntax: the values belong to each closure."""
+    defaults = default_nodes(arguments)
+    groups = (
+        (arguments.posonlyargs, Parameter.POSITIONAL_ONLY),
+        (arguments.args, Parameter.POSITIONAL_OR_KEYWORD),
+        ([arguments.vararg] if arguments.vararg else [], Parameter.VAR_POSITIONAL),
+        (arguments.kwonlyargs, Parameter.KEYWORD_ONLY),
+        ([arguments.kwarg] if arguments.kwarg else [], Parameter.VAR_KEYWORD),
+    )
+    return Signature(
+        [
+            Parameter(item.arg, kind, default=defaults.get(item.arg, Parameter.empty))
+            for group, kind in groups
+            for item in group
+        ]
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def nested_definition(node: FunctionNode, file: str) -> Definition:
+    return Definition(node, file)
+
+
+def definition_of(function: FunctionType) -> Definition:
+    code = function.__code__
+    linecache.lazycache(code.co_filename, function.__globals__)
+    return _definition_of_code(code, code.co_filename)
+
+
+@functools.lru_cache(maxsize=4096)
+def _definition_of_code(code: CodeType, file: str) -> Definition:
+    linecache.checkcache(file)
+    source = "".join(linecache.getlines(file))
+    if not source:
+        raise TileSyntaxError(f"cannot read the source of {code.co_name}, which is in {file}", _SOURCE_HELP)
+    candidates = [
+        node for node in _functions(source).get((code.co_name, code.co_firstlineno), ()) if _holds(node, code)
+    ]
+    if not candidates:
+        raise TileSyntaxError(
+            f"{code.co_name} is not at line {code.co_firstlineno} of {file}", "if the file has changed, import it again"
+        )
+    return nested_definition(candidates[-1], file)
+
+
+@functools.lru_cache(maxsize=64)
+def _functions(source: str) -> dict[tuple[str, int], list[FunctionNode]]:
+    """The functions of a file, by name and first line. One comes after those that enclose it."""
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:
+        return {}
+    functions = defaultdict[tuple[str, int], list[FunctionNode]](list)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Lambda):
+            functions["<lambda>", node.lineno].append(node)
+        elif isinstance(node, ast.FunctionDef):
+            functions[node.name, min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])].append(
+                node
+            )
+    return functions
+
+
+def _holds(node: FunctionNode, code: CodeType) -> bool:
+    """Tells apart the lambdas of one line: the instructions of each lie within its body."""
+    if not isinstance(node, ast.Lambda):
+        return True
+    body = node.body
+    first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+    spans = [((line, column), (end_line, end)) for line, end_line, column, end in code.co_positions() if end]
+    return all(first <= start and stop <= last for start, stop in spans)  # type: ignore[operator]

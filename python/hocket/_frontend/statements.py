@@ -1,0 +1,253 @@
+"""Evaluates statements. Each gives the ways in which it can be left (see paths.py)."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hocket._errors import TileSyntaxError, TileTypeError, TileValueError
+from hocket._frontend import calls, expressions, operators, static
+from hocket._frontend.closure import Closure, GeneratorContext
+from hocket._frontend.frame import Frame, locate, unsupported
+from hocket._frontend.limits import count_step
+from hocket._frontend.loops import Range, run_loop
+from hocket._frontend.paths import FALLS_THROUGH, RESULT, Exit, Path, Paths, branch, follow, symbol
+from hocket._frontend.scope import from_host
+from hocket._frontend.source import bound_names
+from hocket._language.context import builder
+from hocket._language.static import static_iter
+from hocket._language.tile import Tile
+from hocket._language.values import describe, operand, typed
+
+
+def run_block(frame: Frame, block: Sequence[ast.stmt], start: int = 0) -> Paths:
+    for position in range(start, len(block)):
+        node = block[position]
+        count_step()
+        handler = _HANDLERS.get(type(node))
+        if handler is None:
+            raise unsupported(node)
+        paths = handler(frame, node) or FALLS_THROUGH
+        if paths is not FALLS_THROUGH:
+            if position == len(block) - 1:
+                return paths
+            locate(node)
+            return follow(frame.scope, paths, Exit.NEXT, functools.partial(run_block, frame, block, position + 1))
+    return FALLS_THROUGH
+
+
+def assign(frame: Frame, target: ast.expr, value: Any) -> None:
+    match target:
+        case ast.Name(name):
+            if isinstance(value, Tile) and value._number is None and not value._value.name:
+                value._value.name = name
+            frame.scope.assign(name, value)
+        case ast.Tuple(targets) | ast.List(targets):
+            locate(target)
+            for each, item in zip(targets, _unpack(value, targets), strict=True):
+                assign(frame, each.value if isinstance(each, ast.Starred) else each, from_host(item))
+        case ast.Subscript():
+            container, key = expressions.evaluate(frame, target.value), expressions.evaluate(frame, target.slice)
+            locate(target)
+            operators.assign_subscript(container, key, value)
+        case _:
+            locate(target)
+            raise TileSyntaxError("a kernel cannot assign to an attribute", "dataclasses.replace makes a changed copy")
+
+
+def _unpack(value: object, targets: Sequence[ast.expr]) -> tuple[Any, ...]:
+    if not isinstance(value, tuple):
+        raise TileTypeError(f"only a tuple can be unpacked, not {describe(value)}")
+    star = next((position for position, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
+    spare = len(value) - len(targets) + 1
+    if spare < 0 or (star is None and spare != 1):
+        raise TileValueError(f"cannot unpack {describe(value)} into {len(targets)} variables")
+    return value if star is None else (*value[:star], value[star : star + spare], *value[star + spare :])
+
+
+def _assign(frame: Frame, node: ast.Assign) -> None:
+    value = expressions.evaluate(frame, node.value)
+    for target in node.targets:
+        assign(frame, target, value)
+
+
+def _annotated_assign(frame: Frame, node: ast.AnnAssign) -> None:
+    if node.value is not None:
+        assign(frame, node.target, expressions.evaluate(frame, node.value))
+
+
+def _augmented_assign(frame: Frame, node: ast.AugAssign) -> None:
+    def updated(old: object) -> Any:
+        change = expressions.evaluate(frame, node.value)
+        locate(node)
+        return operators.binary(expressions.OPERATORS[type(node.op)], old, change)
+
+    target = node.target
+    if isinstance(target, ast.Subscript):
+        container, key = expressions.evaluate(frame, target.value), expressions.evaluate(frame, target.slice)
+        locate(target)
+        operators.assign_subscript(container, key, updated(operators.subscript(container, key)))
+    else:
+        assign(frame, target, updated(expressions.evaluate(frame, target)))
+
+
+def _expression(frame: Frame, node: ast.Expr) -> None:
+    if isinstance(node.value, ast.Yield) and frame.on_yield is not None:
+        value = None if node.value.value is None else expressions.evaluate(frame, node.value.value)
+        locate(node)
+        frame.on_yield(value)
+    else:
+        expressions.evaluate(frame, node.value)
+
+
+def _define(frame: Frame, node: ast.FunctionDef) -> None:
+    if node.decorator_list:
+        locate(node.decorator_list[0])
+        raise TileSyntaxError("a function inside a kernel cannot have a decorator", "define it outside the kernel")
+    frame.scope.assign(node.name, expressions.closure(frame, node))
+
+
+def _if(frame: Frame, node: ast.If) -> Paths:
+    test = expressions.condition(frame, node.test)
+    locate(node)
+    return branch(frame.scope, test, lambda: run_block(frame, node.body), lambda: run_block(frame, node.orelse))
+
+
+def _loop_body(frame: Frame, node: ast.For | ast.While, kind: str) -> Paths:
+    frame.loops.append(kind)
+    paths = run_block(frame, node.body)
+    frame.loops.pop()
+    locate(node)
+    return paths
+
+
+@functools.lru_cache(maxsize=4096)
+def _loop_names(node: ast.For | ast.While) -> tuple[str, ...]:
+    return bound_names([node])
+
+
+def _refuse_else(node: ast.For | ast.While) -> None:
+    if node.orelse:
+        locate(node)
+        raise TileSyntaxError("a loop in a kernel cannot have an `else`")
+
+
+def _for(frame: Frame, node: ast.For) -> Paths | None:
+    _refuse_else(node)
+    if not isinstance(node.iter, ast.Call):
+        return _for_range(frame, node, expressions.evaluate(frame, node.iter))
+    callee = expressions.evaluate(frame, node.iter.func)
+    if callee is not static_iter:
+        return _for_range(frame, node, expressions.finish_call(frame, node.iter, callee))
+    for item in static.items(frame, node.iter):
+        assign(frame, node.target, item)
+        _loop_body(frame, node, "static_iter")
+    return None
+
+
+def _for_range(frame: Frame, node: ast.For, bounds: object) -> Paths:
+    locate(node.iter)
+    if not isinstance(bounds, Range):
+        raise TileTypeError(
+            f"a `for` runs over a range, not {describe(bounds)}",
+            "ct.static_iter(...) unrolls a loop over anything else",
+        )
+    op = builder().for_loop(
+        *(operand(bound, "an argument of range()") for bound in (bounds.start, bounds.stop, bounds.step))
+    )
+
+    def body() -> Paths:
+        assign(frame, node.target, symbol(op.argument(0)))
+        return _loop_body(frame, node, "range")
+
+    locate(node)
+    return run_loop(frame.scope, op, _loop_names(node), body)
+
+
+def _while(frame: Frame, node: ast.While) -> Paths | None:
+    _refuse_else(node)
+    test = functools.partial(expressions.condition, frame, node.test)
+    enters = test()
+    if enters is False:
+        return None
+    locate(node)
+    op = builder().while_loop(typed(enters))
+    body = functools.partial(_loop_body, frame, node, "while")
+    return run_loop(frame.scope, op, _loop_names(node), body, test, is_entered=enters is True)
+
+
+def _leave_loop(frame: Frame, node: ast.Break | ast.Continue) -> Paths:
+    way = Exit.BREAK if isinstance(node, ast.Break) else Exit.CONTINUE
+    if frame.loops[-1] == "static_iter":
+        locate(node)
+        raise TileSyntaxError(
+            f"a loop over static_iter cannot `{way.name.lower()}`", "put the rest of its body under an `if`"
+        )
+    return {way: Path(True, {})}
+
+
+def _return(frame: Frame, node: ast.Return) -> Paths:
+    locate(node)
+    if any(kind != "while" for kind in frame.loops):
+        raise TileSyntaxError("cannot return from inside a `for`", "use `break` or a `while`")
+    if frame.on_yield is not None:
+        raise TileSyntaxError("a context manager cannot return")
+    return {Exit.RETURN: Path(True, {RESULT: None if node.value is None else expressions.evaluate(frame, node.value)})}
+
+
+def _with(frame: Frame, node: ast.With, position: int = 0) -> Paths:
+    if position == len(node.items):
+        return run_block(frame, node.body)
+    item = node.items[position]
+    context = expressions.evaluate(frame, item.context_expr)
+    locate(item.context_expr)
+
+    def body(value: object) -> Paths:
+        if item.optional_vars is not None:
+            assign(frame, item.optional_vars, value)
+        return _with(frame, node, position + 1)
+
+    enter = _CONTEXTS.get(type(context))
+    if enter is None:
+        raise TileTypeError(f"`with` takes a call of a contextlib.contextmanager function, not {describe(context)}")
+    return enter(context, body)
+
+
+def _in_generator(context: GeneratorContext, body: Callable[[Any], Paths]) -> Paths:
+    """Inlines the generator, with the body at its `yield`. However the body is left, the rest of the generator runs."""
+    outside, nesting = builder().location, builder().nesting
+    outcomes: list[Paths] = []
+
+    def on_yield(value: object) -> None:
+        if outcomes or builder().nesting != nesting:
+            raise TileSyntaxError("a context manager must yield once, and not in a run-time branch or loop")
+        inside, builder().location = builder().location, outside
+        outcomes.append(body(value))
+        builder().location = inside
+
+    calls.inline(Closure.of(context.generator), context.args, context.kwargs, on_yield)
+    if not outcomes:
+        raise TileSyntaxError(f"the context manager {context.generator.__name__} does not yield")
+    return outcomes[0]
+
+
+# For each type that `with` takes, how to run a body in it. The body is given the value for `as`.
+_CONTEXTS: dict[type, Callable[[Any, Callable[[Any], Paths]], Paths]] = {GeneratorContext: _in_generator}
+
+_HANDLERS: dict[type[ast.AST], Callable[[Frame, Any], Paths | None]] = {
+    ast.Assign: _assign,
+    ast.AnnAssign: _annotated_assign,
+    ast.AugAssign: _augmented_assign,
+    ast.Expr: _expression,
+    ast.Pass: lambda frame, node: None,
+    ast.FunctionDef: _define,
+    ast.If: _if,
+    ast.For: _for,
+    ast.While: _while,
+    ast.Break: _leave_loop,
+    ast.Continue: _leave_loop,
+    ast.Return: _return,
+    ast.With: _with,
+}

@@ -1,0 +1,69 @@
+"""The trace that is in progress."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+from hocket import _core
+from hocket._errors import TileStaticEvalError
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@dataclass(slots=True)
+class Trace:
+    """Attributes:
+    builder: Receives the ops.
+    call: Calls a function as the kernel would, given its arguments and keywords.
+    is_static: Whether the host is evaluating the argument of `static_eval` or its like.
+    steps: How much syntax has been evaluated.
+    depth: How many calls are being inlined.
+    """
+
+    builder: _core.Builder
+    call: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
+    is_static: bool = False
+    steps: int = 0
+    depth: int = 0
+
+
+active: ContextVar[Trace | None] = ContextVar("hocket.trace", default=None)
+
+
+def current() -> Trace:
+    trace = active.get()
+    if trace is None:
+        raise RuntimeError("a value of a kernel is used outside it")
+    return trace
+
+
+def builder() -> _core.Builder:
+    return current().builder
+
+
+def require_kernel(name: str) -> None:
+    """Refuses a call that comes from the host."""
+    trace = active.get()
+    if trace is None:
+        raise RuntimeError(f"{name}() can only be called in a kernel; run kernels with ct.launch")
+    if trace.is_static:
+        raise TileStaticEvalError(
+            f"{name}() cannot be called in an expression that is evaluated at compile time",
+            "call it first, and use the result in the expression",
+        )
+
+
+def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Marks a function that only kernels can call."""
+
+    @functools.wraps(function)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        require_kernel(function.__name__)
+        return function(*args, **kwargs)
+
+    return checked

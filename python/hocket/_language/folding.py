@@ -1,0 +1,158 @@
+"""Elementwise operations: on constants they fold here, by Python's rules, and all else goes to the builder.
+
+Loose constants give a loose constant. Signatures call it a `Tile` all the same, as a kernel can use it as one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+from hocket import _core
+from hocket._core import Opcode
+from hocket._errors import TileTypeError, TileValueError
+from hocket._language import tile
+from hocket._language.context import builder
+from hocket._language.enums import RoundingMode
+from hocket._language.values import Number, constant_bool, is_loose, number_of, operand, option
+
+MAX_INTEGER_BITS = 4096
+
+
+class Options(NamedTuple):
+    rounding_mode: RoundingMode | None = None
+    flush_to_zero: bool = False
+    propagate_nan: bool = False
+
+    def core(self) -> _core.MathOptions:
+        return _core.MathOptions(
+            rounding(self.rounding_mode),
+            constant_bool(self.flush_to_zero, "flush_to_zero"),
+            constant_bool(self.propagate_nan, "propagate_nan"),
+        )
+
+
+_PLAIN = Options()
+_PLAIN_CORE = _core.MathOptions("", False, False)
+
+
+def rounding(mode: RoundingMode | None) -> str:
+    return "" if mode is None else option(mode, RoundingMode, "rounding_mode")
+
+
+def _check_bits(bits: int) -> None:
+    if bits > MAX_INTEGER_BITS:
+        raise OverflowError(f"the result is past the limit of {MAX_INTEGER_BITS} bits")
+
+
+def _power(x: Any, y: Any) -> Any:
+    if not isinstance(x, int) or not isinstance(y, int) or y < 0:
+        return math.pow(x, y)
+    _check_bits((abs(x).bit_length() - 1) * y)
+    return x**y
+
+
+def _shift_left(x: Any, count: Any) -> Any:
+    _check_bits(count)
+    return x << count
+
+
+def ceil_divide(x: Any, y: Any) -> Any:
+    return -(-x // y)
+
+
+def _ignoring_nan(choose: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda x, y: y if x != x else choose(x, y)
+
+
+_FOLD: dict[Opcode, Callable[..., Any]] = {
+    Opcode.Add: operator.add,
+    Opcode.Sub: operator.sub,
+    Opcode.Mul: operator.mul,
+    Opcode.Div: operator.truediv,
+    Opcode.FloorDiv: operator.floordiv,
+    Opcode.Mod: operator.mod,
+    Opcode.CeilDiv: ceil_divide,
+    Opcode.Pow: _power,
+    Opcode.Atan2: math.atan2,
+    Opcode.Min: _ignoring_nan(min),
+    Opcode.Max: _ignoring_nan(max),
+    Opcode.And: operator.and_,
+    Opcode.Or: operator.or_,
+    Opcode.Xor: operator.xor,
+    Opcode.Shl: _shift_left,
+    Opcode.Shr: operator.rshift,
+    Opcode.Eq: operator.eq,
+    Opcode.Ne: operator.ne,
+    Opcode.Lt: operator.lt,
+    Opcode.Le: operator.le,
+    Opcode.Not: lambda x: not x if isinstance(x, bool) else ~x,
+    Opcode.Neg: operator.neg,
+    Opcode.Abs: abs,
+    Opcode.Floor: math.floor,
+    Opcode.Ceil: math.ceil,
+    Opcode.Sqrt: math.sqrt,
+    Opcode.Rsqrt: lambda x: 1 / math.sqrt(x),
+    Opcode.Exp: math.exp,
+    Opcode.Exp2: lambda x: _power(2, x),
+    Opcode.Log: math.log,
+    Opcode.Log2: math.log2,
+    Opcode.Sin: math.sin,
+    Opcode.Cos: math.cos,
+    Opcode.Tan: math.tan,
+    Opcode.Sinh: math.sinh,
+    Opcode.Cosh: math.cosh,
+    Opcode.Tanh: math.tanh,
+    Opcode.Erf: math.erf,
+}
+
+
+def evaluate(function: Callable[..., Any], *constants: object) -> Any:
+    """Calls a function of the host on constants, and gives its complaints as the language's."""
+    try:
+        result = function(*constants)
+        if isinstance(result, int):
+            _check_bits(result.bit_length())
+    except (ArithmeticError, ValueError) as error:
+        raise TileValueError(f"cannot compute this constant: {error}") from None
+    except TypeError as error:
+        raise TileTypeError(str(error)) from None
+    return result
+
+
+def _folded(opcode: Opcode, result: _core.Value, *numbers: Number | None) -> tile.Tile:
+    """The typed constant that `result` is. Where Python has no answer, as for 1 / 0, the op stays."""
+    with contextlib.suppress(ArithmeticError, ValueError):
+        number = _FOLD[opcode](*numbers)
+        if type(number) is int and not -(2**63) <= number < 2**63:
+            number %= 2**64
+        result = builder().convert(number, result.dtype)
+    return tile.Tile(result)
+
+
+def binary(opcode: Opcode, x: object, y: object, options: Options = _PLAIN) -> tile.Tile:
+    if is_loose(x) and is_loose(y):
+        if options.propagate_nan and (x != x or y != y):
+            return cast(tile.Tile, math.nan)
+        return cast(tile.Tile, evaluate(_FOLD[opcode], number_of(x), number_of(y)))
+    build = builder()
+    left, right = operand(x), operand(y)
+    result = build.binary(opcode, left, right, _PLAIN_CORE if options is _PLAIN else options.core())
+    if number_of(x) is None or number_of(y) is None or any(options):
+        return tile.Tile(result)
+    dtype = build.operand_dtype(opcode, left, right)
+    return _folded(opcode, result, build.convert(left, dtype).number, build.convert(right, dtype).number)
+
+
+def unary(opcode: Opcode, x: object, options: Options = _PLAIN) -> tile.Tile:
+    number = number_of(x)
+    if is_loose(x):
+        return cast(tile.Tile, evaluate(_FOLD[opcode], number))
+    result = builder().unary(opcode, operand(x), options.core())
+    # Python's floor and ceil give integers, which have no -0.
+    if number is None or any(options) or opcode in (Opcode.Floor, Opcode.Ceil):
+        return tile.Tile(result)
+    return _folded(opcode, result, builder().convert(operand(x), result.dtype).number)

@@ -1,0 +1,149 @@
+"""The tile, with its operators and methods."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from hocket._core import Opcode
+from hocket._dtypes import DType, dtype_from_core
+from hocket._errors import TileTypeError
+from hocket._language import folding, shapes
+from hocket._language.context import builder
+from hocket._language.enums import RoundingMode
+from hocket._language.values import Number, Symbol, as_tuple, describe, typed
+
+
+def _operator(opcode: Opcode, *, reflected: bool = False) -> Callable[[Tile, TileLike], Tile]:
+    def method(self: Tile, other: TileLike) -> Tile:
+        return folding.binary(opcode, other, self) if reflected else folding.binary(opcode, self, other)
+
+    return method
+
+
+def _operators(opcode: Opcode) -> tuple[Callable[[Tile, TileLike], Tile], Callable[[Tile, TileLike], Tile]]:
+    return _operator(opcode), _operator(opcode, reflected=True)
+
+
+def _unary_operator(opcode: Opcode) -> Callable[[Tile], Tile]:
+    def method(self: Tile) -> Tile:
+        return folding.unary(opcode, self)
+
+    return method
+
+
+class Tile(Symbol):
+    """An immutable array of elements that a block holds. A scalar is a tile of shape `()`.
+
+    Python's arithmetic, bitwise and comparison operators work on tiles, element by element, and `@` is `matmul`.
+    """
+
+    __slots__ = ()
+    __array_ufunc__ = None  # so that NumPy's scalars leave operators to the tile
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_from_core(self._value.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._value.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.shape)
+
+    def item(self) -> Tile:
+        """The element of a tile that has just one, as a scalar."""
+        return shapes.reshape(self, ())
+
+    def astype(self, dtype: DType, *, rounding_mode: RoundingMode | None = None) -> Tile:
+        """See `ct.astype`."""
+        return shapes.astype(self, dtype, rounding_mode=rounding_mode)
+
+    def reshape(self, shape: Shape) -> Tile:
+        """See `ct.reshape`."""
+        return shapes.reshape(self, shape)
+
+    def permute(self, axes: tuple[int, ...]) -> Tile:
+        """See `ct.permute`."""
+        return shapes.permute(self, axes)
+
+    def transpose(self, axis0: int | None = None, axis1: int | None = None) -> Tile:
+        """See `ct.transpose`."""
+        return shapes.transpose(self, axis0, axis1)
+
+    def extract(self, index: Index, shape: Shape) -> Tile:
+        """See `ct.extract`."""
+        return shapes.extract(self, index, shape)
+
+    def insert(self, index: Index, value: TileLike) -> Tile:
+        """See `ct.insert`."""
+        return shapes.insert(self, index, value)
+
+    def __getitem__(self, subscript: object) -> Tile:
+        """Adds an axis of extent 1 for each `None`, as in `x[:, None]`."""
+        items = as_tuple(subscript)
+        if not all(item is None or item is ... or (isinstance(item, slice) and item == slice(None)) for item in items):
+            raise TileTypeError(
+                "a subscript of a tile can only add axes, as x[:, None] does",
+                "ct.extract takes a part of a tile, and item() the element of a tile that has one",
+            )
+        named = sum(isinstance(item, slice) for item in items)
+        if named > self.ndim or items.count(...) > 1:
+            raise TileTypeError(f"this subscript has more axes than {describe(self)}")
+        extents = iter(self.shape)
+        shape: list[int] = []
+        for item in items:
+            count = self.ndim - named if item is ... else 1
+            shape += [1] if item is None else [next(extents) for _ in range(count)]
+        return Tile(builder().reshape(typed(self), [*shape, *extents]))
+
+    def _constant(self) -> Number:
+        if self._number is None:
+            raise TypeError(f"{describe(self)} is not known until the kernel runs")
+        return self._number
+
+    def __bool__(self) -> bool:
+        return bool(self._constant())
+
+    def __index__(self) -> int:
+        return operator.index(self._constant())  # type: ignore[arg-type]
+
+    def __float__(self) -> float:
+        return float(self._constant())
+
+    __iter__ = None
+
+    __add__, __radd__ = _operators(Opcode.Add)
+    __sub__, __rsub__ = _operators(Opcode.Sub)
+    __mul__, __rmul__ = _operators(Opcode.Mul)
+    __truediv__, __rtruediv__ = _operators(Opcode.Div)
+    __floordiv__, __rfloordiv__ = _operators(Opcode.FloorDiv)
+    __mod__, __rmod__ = _operators(Opcode.Mod)
+    __pow__, __rpow__ = _operators(Opcode.Pow)
+    __and__, __rand__ = _operators(Opcode.And)
+    __or__, __ror__ = _operators(Opcode.Or)
+    __xor__, __rxor__ = _operators(Opcode.Xor)
+    __lshift__, __rlshift__ = _operators(Opcode.Shl)
+    __rshift__, __rrshift__ = _operators(Opcode.Shr)
+    __lt__, __gt__ = _operators(Opcode.Lt)
+    __le__, __ge__ = _operators(Opcode.Le)
+    __eq__: Any = _operator(Opcode.Eq)
+    __ne__: Any = _operator(Opcode.Ne)
+    __neg__ = _unary_operator(Opcode.Neg)
+    __invert__ = _unary_operator(Opcode.Not)
+    __abs__ = _unary_operator(Opcode.Abs)
+
+    def __pos__(self) -> Tile:
+        return self
+
+    def __matmul__(self, other: Tile) -> Tile:
+        return Tile(builder().matmul(typed(self), typed(other)))
+
+
+Scalar: TypeAlias = Tile | int | float
+TileLike: TypeAlias = Tile | int | float
+Shape: TypeAlias = int | tuple[int, ...]
+Index: TypeAlias = Tile | int | tuple[Tile | int, ...]

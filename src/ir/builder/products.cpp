@@ -1,0 +1,145 @@
+#include <fmt/format.h>
+
+#include "ir/builder/operations.hpp"
+#include "ir/builder/typing.hpp"
+
+namespace hocket::language {
+namespace {
+
+bool is_fp8(DType dtype) { return dtype == DType::E4M3 || dtype == DType::E5M2; }
+bool is_byte(DType dtype) { return dtype == DType::I8 || dtype == DType::U8; }
+
+// The widest dtype in which products of `dtype` can be summed.
+DType accumulator_of(const Builder& b, DType dtype) {
+  switch (dtype) {
+    case DType::I8:
+    case DType::U8: return DType::I32;
+    case DType::F64: return DType::F64;
+    case DType::F16:
+    case DType::BF16:
+    case DType::F32:
+    case DType::TF32:
+    case DType::E4M3:
+    case DType::E5M2: return DType::F32;
+    default:
+      b.type_error(fmt::format("there is no matrix product of {}", public_name(dtype)),
+                   "convert the operands to a float of 8 bits or more, or to 8-bit integers");
+  }
+}
+
+void check_dtypes(const Builder& b, DType x, DType y, DType acc) {
+  if (x != y && !(is_byte(x) && is_byte(y))) {
+    b.type_error(
+        fmt::format("the operands of mma must have one dtype, but they are {} and {}", public_name(x), public_name(y)),
+        "convert one of them with astype");
+  }
+  const DType widest = accumulator_of(b, x);
+  const bool may_be_half = x == DType::F16 || is_fp8(x);
+  if (acc == widest || (may_be_half && acc == DType::F16)) return;
+  b.type_error(fmt::format("a product of {} accumulates in {}{}, but acc is {}", public_name(x), public_name(widest),
+                           may_be_half ? " or float16" : "", public_name(acc)));
+}
+
+void require_matrix(const Builder& b, Value* x) {
+  if (x->type.rank() == 2 || x->type.rank() == 3) return;
+  b.type_error(fmt::format("a matrix has rank 2, or 3 with a batch axis, but this is {}", describe(x)),
+               "reshape away the axes of extent 1");
+}
+
+Shape batch_of(const Shape& shape) { return {shape.begin(), shape.end() - 2}; }
+std::int64_t rows(const Value* x) { return x->shape().end()[-2]; }
+std::int64_t columns(const Value* x) { return x->shape().back(); }
+
+Shape product_shape(const Builder& b, Value* x, Value* y) {
+  require_matrix(b, x);
+  require_matrix(b, y);
+  if (columns(x) != rows(y)) {
+    b.type_error(fmt::format("cannot multiply {} by {}: the inner extents are {} and {}", show(x->shape()),
+                             show(y->shape()), columns(x), rows(y)));
+  }
+  Shape shape = common_shape(b, batch_of(x->shape()), batch_of(y->shape()));
+  shape.insert(shape.end(), {rows(x), columns(y)});
+  return shape;
+}
+
+bool scales_are_supported(DType dtype, DType scale, std::int64_t block) {
+  if (is_fp8(dtype)) return scale == DType::E8M0 && block == 32;
+  if (dtype != DType::E2M1) return false;
+  if (scale == DType::E4M3) return block == 16;
+  return (scale == DType::E8M0 || scale == DType::E5M3) && (block == 16 || block == 32);
+}
+
+// x times its scales, each of which covers `block` neighbours along `axis`. An element and a scale have at most six
+// significant bits between them, so bfloat16 holds their product.
+Value* apply_scales(Builder& b, Value* x, Value* scales, int axis, std::int64_t block) {
+  Shape expected = x->shape();
+  expected[axis] /= block;
+  if (scales->shape() != expected || x->shape()[axis] % block != 0) {
+    b.type_error(fmt::format("in blocks of {}, an operand of shape {} has scales of shape {}, not {}", block,
+                             show(x->shape()), show(expected), show(scales->shape())));
+  }
+  Shape blocked = expected;
+  blocked.insert(blocked.begin() + axis + 1, block);
+  Value* factors = stretch(b, expand_dims(b, convert(b, scales, DType::BF16), axis + 1), blocked);
+  return binary(b, Opcode::Mul, convert(b, x, DType::BF16), reshaped(b, factors, x->shape()));
+}
+
+}  // namespace
+
+Value* mma(Builder& b, Value* x, Value* y, Value* acc, bool fast) {
+  const Shape shape = product_shape(b, x, y);
+  if (acc->shape() != shape) {
+    b.type_error(fmt::format("the product of {} and {} has shape {}, but acc has shape {}", show(x->shape()),
+                             show(y->shape()), show(shape), show(acc->shape())));
+  }
+  check_dtypes(b, x->dtype(), y->dtype(), acc->dtype());
+  if (fast && !is_fp8(x->dtype())) {
+    b.type_error(fmt::format("use_fast_acc is for 8-bit floats, not {}", public_name(x->dtype())));
+  }
+  const std::int64_t batch = product(batch_of(shape));
+  Values operands{x, y, acc};
+  for (Value*& operand : operands) {
+    operand = batch == 1 ? reshaped(b, operand, {rows(operand), columns(operand)})
+                         : stretch(b, operand, {batch, rows(operand), columns(operand)});
+  }
+  Value* result = b.value(Opcode::Mma, operands, operands[2]->type);
+  result->op->attributes.set_flag("fast", fast);
+  return reshaped(b, result, shape);
+}
+
+Value* matmul(Builder& b, Value* x, Value* y) {
+  const DType dtype = promote(b, x, y);
+  const bool x_is_vector = x->type.rank() == 1;
+  const bool y_is_vector = y->type.rank() == 1;
+  x = convert(b, x_is_vector ? expand_dims(b, x, 0) : x, dtype);
+  y = convert(b, y_is_vector ? expand_dims(b, y, 1) : y, dtype);
+  Shape shape = product_shape(b, x, y);
+  Value* result = convert(b, mma(b, x, y, b.zeros(Type::tile(accumulator_of(b, dtype), shape))), dtype);
+  if (x_is_vector) shape.erase(shape.end() - 2);
+  if (y_is_vector) shape.pop_back();
+  return reshaped(b, result, shape);
+}
+
+Value* mma_scaled(Builder& b, Value* x, Value* x_scale, Value* y, Value* y_scale, Value* acc) {
+  product_shape(b, x, y);
+  require_matrix(b, x_scale);
+  if (x->dtype() != y->dtype() || x_scale->dtype() != y_scale->dtype()) {
+    b.type_error(fmt::format("both sides of mma_scaled must have the same dtypes, not {} by {} and {} by {}",
+                             public_name(x->dtype()), public_name(x_scale->dtype()), public_name(y->dtype()),
+                             public_name(y_scale->dtype())));
+  }
+  if (acc->dtype() != DType::F32) {
+    b.type_error(fmt::format("mma_scaled accumulates in float32, but acc is {}", public_name(acc->dtype())));
+  }
+  const std::int64_t block = columns(x) / columns(x_scale);
+  if (!scales_are_supported(x->dtype(), x_scale->dtype(), block)) {
+    b.type_error(
+        fmt::format("mma_scaled does not take {} with {} scales in blocks of {}", public_name(x->dtype()),
+                    public_name(x_scale->dtype()), block),
+        "fp8 takes e8m0 in blocks of 32; fp4 takes e8m0 or e5m3 in blocks of 16 or 32, or e4m3 in blocks of 16");
+  }
+  Value* left = apply_scales(b, x, x_scale, x->type.rank() - 1, block);
+  return mma(b, left, apply_scales(b, y, y_scale, y->type.rank() - 2, block), acc);
+}
+
+}  // namespace hocket::language

@@ -1,0 +1,214 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "ir/builder/operations.hpp"
+#include "ir/builder/typing.hpp"
+
+namespace hocket::language {
+namespace {
+
+Value* scalar_as(Builder& b, const Operand& x, DType dtype, std::string_view what) {
+  if (!shape_of(x).empty()) b.type_error(fmt::format("{} must be a scalar, not {}", what, describe(x)));
+  return astype(b, x, dtype);
+}
+
+std::int64_t bits_of(const Value* constant) {
+  const Attributes& attributes = constant->op->attributes;
+  if (!is_float(constant->dtype())) return attributes.integer("value");
+  return static_cast<std::int64_t>(encode(float_format(constant->dtype()), attributes.real("value")));
+}
+
+// A scalar stands for a part with one element.
+Shape part_shape(const Builder& b, const Value* x, const Shape& given) {
+  b.check_shape(given);
+  const Shape shape = given.empty() ? Shape(x->shape().size(), 1) : given;
+  const auto divides = [](std::int64_t part, std::int64_t whole) { return whole % part == 0; };
+  if (!std::equal(shape.begin(), shape.end(), x->shape().begin(), x->shape().end(), divides)) {
+    b.type_error(
+        fmt::format("a tile of shape {} does not divide into parts of shape {}", show(x->shape()), show(given)));
+  }
+  return shape;
+}
+
+void append_part_index(Builder& b, Values& operands, const Operands& index, const Shape& whole, const Shape& part) {
+  if (index.size() != whole.size()) {
+    b.type_error(fmt::format("the index has length {}, but the tile has rank {}", index.size(), whole.size()));
+  }
+  for (std::size_t axis = 0; axis < index.size(); ++axis) {
+    require_integer_scalar(b, index[axis], "an index");
+    const std::int64_t parts = whole[axis] / part[axis];
+    if (const std::int64_t known = integer_of(index[axis]).value_or(0); known < 0 || known >= parts) {
+      b.type_error(fmt::format("index {} is out of range along axis {}, which has {} parts", known, axis, parts),
+                   "the index counts parts, not elements");
+    }
+    operands.push_back(convert(b, index[axis], DType::I32));
+  }
+}
+
+DType unsigned_of_width(int bits) {
+  if (bits == 64) return DType::U64;
+  if (bits == 32) return DType::U32;
+  return bits == 16 ? DType::U16 : DType::U8;
+}
+
+// Cuts each unsigned integer of a 1-D tile into `count` fields of `bits` bits, the lowest first. The fields keep the
+// bits above their own.
+Value* split_bits(Builder& b, Value* words, int count, int bits) {
+  Value* shifts = arange(b, count, words->dtype(), 0, bits);
+  return reshape(b, binary(b, Opcode::Shr, expand_dims(b, words, 1), shifts), {-1});
+}
+
+Value* join_bits(Builder& b, Value* fields, int count, int bits) {
+  Value* shifts = arange(b, count, fields->dtype(), 0, bits);
+  return reduce_with(b, Opcode::Or, binary(b, Opcode::Shl, reshape(b, fields, {-1, count}), shifts), Ints{1}, false);
+}
+
+// No integer is four bits wide, so the bits of an e2m1 go by way of float16. Scaled by 2^-14, which is the difference
+// of the two biases, it has its sign in bit 15 and its other bits in 11 to 9, subnormals included.
+constexpr double kNibbleScale = 1 << 14;
+
+Value* field(Builder& b, Value* x, Opcode shift, int count, int mask) {
+  return binary(b, Opcode::And, binary(b, shift, x, count), mask);
+}
+
+Value* to_nibbles(Builder& b, Value* x) {
+  Value* bits = bitcast(b, binary(b, Opcode::Mul, convert(b, x, DType::F16), 1 / kNibbleScale), DType::U16);
+  Value* nibbles = binary(b, Opcode::Or, field(b, bits, Opcode::Shr, 12, 8), field(b, bits, Opcode::Shr, 9, 7));
+  return convert(b, nibbles, DType::U8);
+}
+
+Value* from_nibbles(Builder& b, Value* nibbles) {
+  Value* wide = convert(b, nibbles, DType::U16);
+  Value* bits = binary(b, Opcode::Or, field(b, wide, Opcode::Shl, 12, 8 << 12), field(b, wide, Opcode::Shl, 9, 7 << 9));
+  return convert(b, binary(b, Opcode::Mul, bitcast(b, bits, DType::F16), kNibbleScale), DType::E2M1);
+}
+
+}  // namespace
+
+Value* full(Builder& b, const Shape& shape, const Operand& fill, DType dtype) {
+  const bool is_single = !is_loose(fill) && product(shape_of(fill)) == 1;
+  const Operand scalar = is_single ? reshaped(b, b.typed(fill), {}) : fill;
+  return stretch(b, scalar_as(b, scalar, dtype, "the fill value"), shape);
+}
+
+Value* arange(Builder& b, std::int64_t size, DType dtype, const Operand& start, const Operand& step) {
+  if (dtype == DType::Bool) b.type_error("arange does not make bools");
+  Value* x = astype(b, b.value(Opcode::Iota, {}, Type::tile(DType::I32, {size})), dtype);
+  if (integer_of(step) != 1) x = binary(b, Opcode::Mul, x, scalar_as(b, step, dtype, "step"));
+  if (integer_of(start) != 0) x = binary(b, Opcode::Add, x, scalar_as(b, start, dtype, "start"));
+  return x;
+}
+
+// A table of the constants, with each of the other elements selected into its place.
+Value* from_elements(Builder& b, const Operands& elements, const Shape& shape, DType dtype) {
+  b.check_shape(shape);
+  Values scalars;
+  Ints table;
+  for (const Operand& element : elements) {
+    scalars.push_back(scalar_as(b, element, dtype, "an element"));
+    table.push_back(number_of(scalars.back()) ? bits_of(scalars.back()) : 0);
+  }
+  if (scalars.size() == 1) return stretch(b, scalars[0], shape);
+  const std::int64_t size = std::ssize(scalars);
+  Value* tile = b.value(Opcode::Table, {}, Type::tile(dtype, {size}), {{"values", std::move(table)}});
+  Value* places = arange(b, size, DType::I32);
+  for (std::int64_t place = 0; place < size; ++place) {
+    if (!number_of(scalars[place])) tile = where(b, binary(b, Opcode::Eq, places, place), scalars[place], tile);
+  }
+  return reshape(b, tile, shape);
+}
+
+Value* reshape(Builder& b, Value* x, Shape shape) {
+  const Shape given = shape;
+  if (std::count(shape.begin(), shape.end(), -1) > 1) {
+    b.type_error(fmt::format("only one extent can be -1, but the shape is {}", show(given)));
+  }
+  const auto open = std::find(shape.begin(), shape.end(), -1);
+  if (open != shape.end()) *open = 1;
+  b.check_shape(shape);
+  if (open != shape.end()) *open = x->type.size() / product(shape);
+  if (product(shape) != x->type.size()) {
+    b.type_error(
+        fmt::format("cannot reshape {}, which has {} elements, to {}", show(x->shape()), x->type.size(), show(given)));
+  }
+  return reshaped(b, x, shape);
+}
+
+Value* expand_dims(Builder& b, Value* x, std::int64_t axis) {
+  Shape shape = x->shape();
+  shape.insert(shape.begin() + checked_axis(b, axis, x->type.rank() + 1), 1);
+  return reshaped(b, x, shape);
+}
+
+Value* broadcast_to(Builder& b, Value* x, const Shape& shape) { return stretch(b, x, shape); }
+
+Value* permute(Builder& b, Value* x, const Ints& axes) {
+  const Ints order = checked_permutation(b, axes, x->type.rank());
+  if (std::is_sorted(order.begin(), order.end())) return x;
+  Shape shape;
+  for (const std::int64_t axis : order) shape.push_back(x->shape()[axis]);
+  return b.value(Opcode::Permute, {x}, x->type.with(shape), {{"axes", order}});
+}
+
+Value* swap_axes(Builder& b, Value* x, std::int64_t first, std::int64_t second) {
+  const int rank = x->type.rank();
+  Ints axes = all_axes(rank);
+  std::swap(axes[checked_axis(b, first, rank)], axes[checked_axis(b, second, rank)]);
+  return permute(b, x, axes);
+}
+
+Value* cat(Builder& b, Value* x, Value* y, std::int64_t axis) {
+  if (x->type != y->type) {
+    b.type_error(fmt::format("cat joins tiles of one dtype and shape, not {} and {}", describe(x), describe(y)));
+  }
+  const std::int64_t along = checked_axis(b, axis, x->type.rank());
+  Type type = x->type;
+  type.shape[along] *= 2;
+  return b.value(Opcode::Cat, {x, y}, type, {{"axis", along}});
+}
+
+Value* extract(Builder& b, Value* x, const Operands& index, const Shape& shape) {
+  const Shape part = part_shape(b, x, shape);
+  Values operands{x};
+  append_part_index(b, operands, index, x->shape(), part);
+  return reshaped(b, part == x->shape() ? x : b.value(Opcode::Extract, operands, x->type.with(part)), shape);
+}
+
+Value* insert(Builder& b, Value* x, const Operands& index, Value* part) {
+  if (part->dtype() != x->dtype()) {
+    b.type_error(fmt::format("cannot insert {} into {}", describe(part), describe(x)), "convert it with astype");
+  }
+  part = reshaped(b, part, part_shape(b, x, part->shape()));
+  Values operands{x, part};
+  append_part_index(b, operands, index, x->shape(), part->shape());
+  return part->type == x->type ? part : b.value(Opcode::Insert, operands, x->type);
+}
+
+Value* pack_to_bytes(Builder& b, Value* x) {
+  if (x->dtype() == DType::Bool)
+    b.type_error("pack_to_bytes does not take bools", "convert them with astype(ct.uint8)");
+  const int bits = bit_width(x->dtype());
+  x = reshape(b, x, {-1});
+  if (bits == 4) {
+    if (x->type.size() % 2 != 0) b.type_error(fmt::format("{} does not fill whole bytes", describe(x)));
+    return join_bits(b, to_nibbles(b, x), 2, 4);
+  }
+  Value* words = bitcast(b, x, unsigned_of_width(bits));
+  return bits == 8 ? words : convert(b, split_bits(b, words, bits / 8, 8), DType::U8);
+}
+
+Value* unpack_from_bytes(Builder& b, Value* bytes, DType dtype) {
+  if (bytes->dtype() != DType::U8 || bytes->type.rank() != 1) {
+    b.type_error(fmt::format("unpack_from_bytes takes a 1-D tile of uint8, not {}", describe(bytes)));
+  }
+  if (dtype == DType::Bool) b.type_error("unpack_from_bytes does not make bools", "use astype");
+  const int bits = bit_width(dtype);
+  if (bits == 4) return from_nibbles(b, split_bits(b, bytes, 2, 4));
+  if (bytes->type.size() % (bits / 8) != 0) {
+    b.type_error(fmt::format("{} bytes are not a whole number of {}", bytes->type.size(), public_name(dtype)));
+  }
+  return bitcast(b, bits == 8 ? bytes : join_bits(b, convert(b, bytes, unsigned_of_width(bits)), bits / 8, 8), dtype);
+}
+
+}  // namespace hocket::language
