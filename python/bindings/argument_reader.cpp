@@ -85,7 +85,7 @@ ArgumentReader::ArgumentReader(nb::handle kernel, const std::vector<Parameter>& 
     : kernel_(kernel), stream_(stream), count_(parameters.size()) {
   if (!PyTuple_Check(values.ptr()) && !PyList_Check(values.ptr())) {
     throw nb::type_error(
-        fmt::format("a kernel's arguments must be in a tuple, not in a {}", nb::inst_name(values).c_str()).c_str());
+        fmt::format("a kernel's arguments must be in a tuple, not {}", nb::inst_name(values).c_str()).c_str());
   }
   const nb::tuple tuple(values);
   if (tuple.size() != count_) {
@@ -165,13 +165,17 @@ void ArgumentReader::read_list(nb::handle list, const ArrayOptions& options) {
   for (const nb::handle item : nb::tuple(list)) {
     if (std::optional<Array> array = array_by_exchange(item)) {
       arrays.push_back(std::move(*array));
-    } else if (const nb::handle converted = convert(item); nb::isinstance<Array>(converted)) {
-      arrays.push_back(nb::cast<const Array&>(converted));
-    } else {
-      throw nb::type_error(fmt::format("a list may hold only arrays, not a {}; pass other values in a tuple",
-                                       nb::inst_name(item).c_str())
-                               .c_str());
+      continue;
     }
+    const bool is_plain =
+        item.is_none() || PyLong_Check(item.ptr()) || PyTuple_Check(item.ptr()) || PyList_Check(item.ptr());
+    const nb::handle converted = is_plain ? item : convert(item);
+    if (!nb::isinstance<Array>(converted)) {
+      throw nb::type_error(
+          fmt::format("a list may hold only arrays, not {}; pass other values in a tuple", nb::inst_name(item).c_str())
+              .c_str());
+    }
+    arrays.push_back(nb::cast<const Array&>(converted));
   }
   nodes_.push_back({Node::Kind::Array, {}, std::ssize(arguments_.arrays())});
   arguments_.add_list(name_, std::move(arrays), options);

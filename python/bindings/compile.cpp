@@ -25,6 +25,12 @@ std::string run_passes(std::string_view text, const std::vector<std::string>& pa
   return print(kernel, locations);
 }
 
+Compiled compile_text(std::string source, const std::string& architecture, std::optional<double> timeout,
+                      int entry_registers) {
+  return compile_cuda({.cuda = std::move(source), .entry_registers = entry_registers}, architecture,
+                      deadline_after(timeout));
+}
+
 void bind_results(nb::module_& module) {
   nb::class_<Report::Role>(module, "Role")
       .def_ro("name", &Report::Role::name)
@@ -75,13 +81,8 @@ void bind_compile(nb::module_& module) {
         return compile(kernel, options, {.timeout = timeout});
       },
       "kernel"_a, "options"_a, "timeout"_a, WithoutGil());
-  module.def(
-      "compile_cuda",
-      [](std::string source, const std::string& architecture, std::optional<double> timeout) {
-        return compile_cuda({.cuda = std::move(source)}, architecture, deadline_after(timeout));
-      },
-      "source"_a, "architecture"_a, "timeout"_a, WithoutGil(),
-      "Compiles any CUDA C++, with the flags and the disk cache of kernels.");
+  module.def("compile_cuda", compile_text, "source"_a, "architecture"_a, "timeout"_a, "entry_registers"_a = 0,
+             WithoutGil(), "Compiles any CUDA C++, with the flags and the disk cache of kernels.");
   module.def("run_passes", run_passes, "text"_a, "passes"_a, "target"_a, "locations"_a,
              "Runs passes by name on IR text.");
 }

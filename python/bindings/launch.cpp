@@ -36,7 +36,7 @@ Grid read_grid(nb::handle extents) {
   if (!PyTuple_Check(extents.ptr()) && !PyList_Check(extents.ptr())) throw nb::type_error(problem(kForm).c_str());
   const nb::tuple tuple(extents);
   Grid grid = {1, 1, 1};
-  if (tuple.size() == 0 || tuple.size() > grid.size()) throw std::invalid_argument(problem(kForm));
+  if (tuple.empty() || tuple.size() > grid.size()) throw std::invalid_argument(problem(kForm));
   for (std::size_t axis = 0; axis < tuple.size(); ++axis) {
     PyObject* item = PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(axis));
     if (PyIndex_Check(item) == 0) throw nb::type_error(problem(kForm).c_str());
@@ -61,6 +61,9 @@ void handle_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
+// For each hardware launch, the total with no name and then each role.
+using CountersByRole = std::vector<std::pair<std::optional<std::string>, emulate::Counters>>;
+
 // The part of a ct.kernel that every launch goes through. It holds no Python object, and is given the kernel each time.
 class Dispatcher {
  public:
@@ -76,25 +79,25 @@ class Dispatcher {
     run(kernel, reader, executor_for(reader.arguments().device()), launch);
   }
 
-  // Gives the counters of each hardware launch: in all, and by role.
-  nb::list emulate(nb::handle kernel, nb::handle grid, nb::handle values, const std::optional<std::string>& target,
-                   std::optional<std::uint32_t> sms, std::optional<std::uint64_t> seed) {
+  CountersByRole emulate(nb::handle kernel, nb::handle grid, nb::handle values,
+                         const std::optional<std::string>& target, std::optional<std::uint32_t> sms,
+                         std::optional<std::uint64_t> seed) {
     ArgumentReader reader(kernel, parameters_, values, 0);
     if (reader.arguments().device() >= 0)
       throw std::invalid_argument("the emulator takes host arrays, but these are on a GPU");
-    nb::list counted;
+    CountersByRole counted;
     const auto observe = [&](const emulate::Launch& launch, const emulate::Statistics& statistics) {
-      const nb::gil_scoped_acquire gil;
-      counted.append(nb::make_tuple(nb::none(), counters(statistics.total)));
+      counted.emplace_back(std::nullopt, statistics.total);
       for (std::size_t i = 0; i < launch.roles.size(); ++i)
-        counted.append(nb::make_tuple(launch.roles[i].name, counters(statistics.roles[i])));
+        counted.emplace_back(launch.roles[i].name, statistics.roles[i]);
     };
     run(kernel, reader, emulator_executor(target),
         {.grid = read_grid(grid), .print = print_to_stdout, .sms = sms, .seed = seed, .observe = observe});
     return counted;
   }
 
-  [[nodiscard]] std::pair<nb::tuple, int> describe(nb::handle kernel, nb::handle values) const {
+  [[nodiscard]] std::pair<nb::typed<nb::tuple, nb::any, nb::ellipsis>, int> describe(nb::handle kernel,
+                                                                                     nb::handle values) const {
     ArgumentReader reader(kernel, parameters_, values, 0);
     return {reader.describe(), reader.arguments().device()};
   }
@@ -106,18 +109,6 @@ class Dispatcher {
   [[nodiscard]] std::size_t specializations() const { return cache_.size(); }
 
  private:
-  static nb::dict counters(const emulate::Counters& counters) {
-    nb::dict named;
-    named["instructions"] = counters.instructions;
-    named["shared_requests"] = counters.shared_requests;
-    named["bank_conflicts"] = counters.bank_conflicts;
-    named["global_requests"] = counters.global_requests;
-    named["global_sectors"] = counters.global_sectors;
-    named["bulk_copies"] = counters.bulk_copies;
-    named["products"] = counters.products;
-    return named;
-  }
-
   void run(nb::handle kernel, ArgumentReader& reader, const Executor& executor, const Launch& launch) {
     Arguments& arguments = reader.arguments();
     executor.add_to_key(arguments);

@@ -29,7 +29,7 @@ class DeviceArray:
     """
 
     def __init__(self, host: npt.ArrayLike, gpu: int | None = None) -> None:
-        dense = np.require(host, requirements="CW")
+        dense = np.require(host, requirements=["C_CONTIGUOUS", "WRITEABLE"])
         self._shape: tuple[int, ...] = dense.shape
         self._dtype: np.dtype[Any] = dense.dtype
         self._gpu = _core.current_gpu() if gpu is None else gpu

@@ -2,28 +2,20 @@
 
 #include <fmt/format.h>
 
-#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <random>
 #include <sstream>
 
+#include "compile/environment.hpp"
 #include "compile/record.hpp"
 
 namespace hocket {
-namespace {
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
-}  // namespace
 
 DiskCache DiskCache::from_environment() {
-  if (const std::string folder = variable("HOCKET_CACHE_DIR"); !folder.empty()) return DiskCache(folder);
-  if (const std::string caches = variable("XDG_CACHE_HOME"); !caches.empty()) return DiskCache(caches + "/hocket");
-  const std::string home = variable("HOME");
+  if (const std::string folder(variable("HOCKET_CACHE_DIR")); !folder.empty()) return DiskCache(folder);
+  if (const std::string caches(variable("XDG_CACHE_HOME")); !caches.empty()) return DiskCache(caches + "/hocket");
+  const std::string home(variable("HOME"));
   return DiskCache(home.empty() ? "" : home + "/.cache/hocket");
 }
 

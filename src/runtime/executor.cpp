@@ -3,23 +3,16 @@
 #include <fmt/format.h>
 
 #include <charconv>
-#include <cstdlib>
 #include <limits>
 #include <stdexcept>
 
+#include "compile/environment.hpp"
 #include "runtime/device.hpp"
 
 namespace hocket {
 namespace {
 
 constexpr std::uint32_t kDefaultEmulatedSms = 4;
-constexpr std::uint32_t kMaxEmulatedSms = 1024;
-
-// Empty if it is not set.
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
 
 [[noreturn]] void refuse(const char* name, std::string_view expected) {
   throw std::invalid_argument(fmt::format("{} is {:?}, but must be {}", name, variable(name), expected));
@@ -85,7 +78,9 @@ CompileOptions compile_options_for(int device, const std::optional<std::string>&
   return options_for(device < 0 && !forced ? current_gpu_or_host() : device, forced);
 }
 
-std::uint32_t emulated_sms() { return number("HOCKET_EMULATED_SMS", kDefaultEmulatedSms, 1, kMaxEmulatedSms); }
+std::uint32_t emulated_sms() {
+  return number("HOCKET_EMULATED_SMS", kDefaultEmulatedSms, 1, std::numeric_limits<std::int32_t>::max());
+}
 
 std::uint64_t emulator_seed() {
   return number("HOCKET_EMULATOR_SEED", 0, 0, std::numeric_limits<std::uint64_t>::max());

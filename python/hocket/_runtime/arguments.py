@@ -8,7 +8,6 @@ import functools
 import itertools
 import struct
 import types
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -36,15 +35,15 @@ def convert(value: Any, stream: int) -> object:
         return dlpack_capsule(value, stream)
     if hasattr(value, "__cuda_array_interface__"):
         return interface_array(value.__cuda_array_interface__)
-    if _is_dataclass_instance(value):
-        return _fields(type(value))
+    if _is_frozen_dataclass(value):
+        return _fields(value.__class__)
     if isinstance(value, str | enum.Enum) or find_dtype(value) is not None:
         raise TypeError(f"{value!r} has no form at run time; annotate the parameter as ct.Constant")
-    raise TypeError(f"a kernel cannot take a {type(value).__name__}; pass arrays, numbers, tuples or dataclasses")
+    raise TypeError(f"a kernel takes arrays, numbers, tuples and frozen dataclasses, not {type(value).__name__}")
 
 
-def _is_dataclass_instance(value: object) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+def _is_frozen_dataclass(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_params__") and value.__dataclass_params__.frozen
 
 
 @functools.cache
@@ -72,14 +71,14 @@ class ConstantTable:
     """Gives a number to each distinct constant that `_core` cannot put in a key by itself."""
 
     def __init__(self) -> None:
-        self._numbers: dict[Hashable, int] = {}
+        self._numbers: dict[object, int] = {}
         self._unused = itertools.count()
 
     def number_of(self, value: object) -> int:
         return self._numbers.setdefault(_identity(value), next(self._unused))
 
 
-def _identity(value: Any) -> Hashable:
+def _identity(value: Any) -> object:
     """Stricter than `==`: it tells 1 from 1.0 and True, and 0.0 from -0.0, at any depth."""
     if isinstance(value, np.generic):
         return _identity(value.item())
@@ -87,13 +86,13 @@ def _identity(value: Any) -> Hashable:
         return type(value), struct.pack("d", value)
     if isinstance(value, tuple):
         return type(value), *map(_identity, value)
-    if _is_dataclass_instance(value) and value.__dataclass_params__.frozen:
+    if _is_frozen_dataclass(value):
         return type(value), *(_identity(getattr(value, field.name)) for field in dataclasses.fields(value))
     if value is None or isinstance(value, int | str | enum.Enum | type | types.FunctionType) or find_dtype(value):
         return type(value), value
     raise TypeError(
-        f"a {type(value).__name__} cannot be a constant; "
-        "pass numbers, None, strings, enums, dtypes, functions, tuples or frozen dataclasses"
+        "a constant is a number, None, a string, an enum, a dtype, a function, a tuple or a frozen dataclass, "
+        f"not {type(value).__name__}"
     )
 
 

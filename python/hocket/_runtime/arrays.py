@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -40,8 +41,8 @@ def dlpack_capsule(value: Any, stream: int) -> object:
     # Given the launch's stream, the producer makes it wait for the array's contents.
     consumer = (stream or _LEGACY_STREAM) if value.__dlpack_device__()[0] in _DLPACK_GPU_DEVICES else None
     try:
-        return value.__dlpack__(stream=consumer, max_version=(1, 0))
-    except TypeError:  # the protocol's own way to tell a producer from before version 1
+        with contextlib.suppress(TypeError):  # the protocol's own way to tell a producer from before version 1
+            return value.__dlpack__(stream=consumer, max_version=(1, 0))
         return value.__dlpack__(stream=consumer)
     except BufferError as error:
         raise TypeError(f"it cannot be shared through DLPack: {error}") from None

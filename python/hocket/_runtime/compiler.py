@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hocket import _core
 from hocket._runtime.kernel import dispatcher_of, kernel
+
+_NVRTC = "libnvrtc.so.13"
 
 _timeout: contextvars.ContextVar[float | None] = contextvars.ContextVar("compiler_timeout", default=None)
 
@@ -140,7 +143,14 @@ def prepare() -> float | None:
 @functools.cache
 def _load_nvrtc() -> None:
     """Loads NVRTC from wherever it is installed. If it is nowhere, `_core` says so when it looks for it."""
-    from cuda import pathfinder  # slow to import, and the interpreter does without it
+    # These are slow to import, and the interpreter does without them.
+    import importlib.metadata
 
-    with contextlib.suppress(pathfinder.DynamicLibNotFoundError):
-        pathfinder.load_nvidia_dynamic_lib("nvrtc")
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+    with contextlib.suppress(DynamicLibNotFoundError, importlib.metadata.PackageNotFoundError):
+        if _NVRTC not in (load_nvidia_dynamic_lib("nvrtc").abs_path or ""):
+            # It gives any NVRTC that is already loaded, such as that of a PyTorch built for CUDA 12.
+            for file in importlib.metadata.files("nvidia-cuda-nvrtc") or ():
+                if file.name == _NVRTC:
+                    ctypes.CDLL(str(file.locate()))

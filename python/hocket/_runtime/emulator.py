@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
+from hocket import _core
 from hocket._runtime.kernel import Grid, dispatcher_of, kernel
-
-_MAX_SMS = 1024
 
 
 @dataclass(frozen=True)
@@ -63,10 +62,14 @@ def emulate(
         sms: How many blocks are resident at once. The default is HOCKET_EMULATED_SMS.
         seed: Chooses the order in which warps and copies take turns. The default is HOCKET_EMULATOR_SEED.
     """
-    if sms is not None and not 1 <= sms <= _MAX_SMS:
-        raise ValueError(f"sms must be from 1 to {_MAX_SMS}, not {sms}")
-    sums: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
+    if sms is not None and sms < 1:
+        raise ValueError(f"sms must be at least 1, not {sms}")
+    parts: defaultdict[str | None, list[_core.PtxCounters]] = defaultdict(list)
     for role, counted in dispatcher_of(kernel).emulate(kernel, grid, args, target, sms, seed):
-        sums[role].update(counted)
-    total = Counters(**sums[None])
-    return Statistics(total, {role: Counters(**counted) for role, counted in sums.items() if role is not None})
+        parts[role].append(counted)
+    total = _sum(parts[None])
+    return Statistics(total, {role: _sum(counted) for role, counted in parts.items() if role is not None})
+
+
+def _sum(parts: list[_core.PtxCounters]) -> Counters:
+    return Counters(*(sum(getattr(part, field.name) for part in parts) for field in fields(Counters)))

@@ -1,0 +1,186 @@
+"""What a launch tells the compiler of its arguments, and when it compiles anew."""
+
+import dataclasses
+import enum
+from typing import Annotated
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.lib.stride_tricks import as_strided
+
+import hocket as ct
+from hocket._frontend.signature import (
+    ConstantArgument,
+    DataclassArgument,
+    Dimension,
+    ScalarArgument,
+    TupleArgument,
+)
+
+UNIT = Dimension(1)
+
+
+@ct.kernel
+def takes_anything(value):
+    pass
+
+
+@ct.kernel
+def takes_a_constant(value: ct.Constant):
+    pass
+
+
+def describe(value, kernel=takes_anything):
+    (description,), _ = kernel._dispatcher.describe(kernel, (value,))
+    return description
+
+
+def specializations(values, kernel=takes_anything):
+    kernel = kernel.replace_hints()
+    for value in values:
+        ct.launch(None, (1,), kernel, (value,))
+    return kernel._dispatcher.specializations
+
+
+def aligned(shape, dtype=np.float32, offset=0):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    storage = np.zeros(size + 128, np.uint8)
+    return storage[-storage.ctypes.data % 64 + offset :][:size].view(dtype).reshape(shape)
+
+
+class Mode(enum.IntEnum):
+    ONE = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    scale: object
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    weight: object
+    count: int
+    tile: ct.Constant[int]
+
+
+def test_constants_differ_by_type_and_bits():
+    numbers = [1, 1.0, True, Mode.ONE, 0, 0.0, -0.0, False, None, float("nan"), 2**70, 2**70 + 1, "1", ct.int8]
+    values = [*numbers, *((number,) for number in numbers), *map(Options, numbers), (), ((), ()), (((),),)]
+    assert specializations(values * 2, takes_a_constant) == len(values)
+
+
+def test_numpy_scalars_are_python_numbers():
+    assert type(describe(np.int64(3), takes_a_constant).value) is int
+    scalars = describe((np.int64(3), np.float64(2), np.float16(2), np.bool_(True)))
+    assert [scalar.dtype for scalar in scalars.items] == [ct.int32, ct.float32, ct.float32, ct.bool_]
+
+
+def test_scalars_are_specialized_on_divisibility_alone():
+    assert describe(-32) == ScalarArgument(ct.int32, 16)
+    assert specializations([1, 2, 3, -7]) == specializations([0, 16, 4096]) == specializations([True, False]) == 1
+    assert specializations([1, 16, 1.0, 16.0, True, None]) == 5
+
+
+def test_exact_sizes_share_a_kernel():
+    assert specializations(aligned((16 * rows, 16 * columns)) for rows in (1, 2, 9) for columns in (1, 3, 4)) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "divisors"),
+    [
+        (np.int8, {32: 16, 8: 4, 2: 1}),
+        (ml_dtypes.bfloat16, {32: 16, 24: 8, 4: 2, 3: 1}),
+        (np.float32, {16: 16, 8: 4, 2: 1}),
+        (np.float64, {16: 16, 6: 2, 3: 1}),
+    ],
+)
+def test_divisibility_by_16_elements_16_bytes_or_4_bytes(dtype, divisors):
+    for columns, divisor in divisors.items():
+        array = describe(aligned((3, columns), dtype))
+        assert array.extents[1] == array.strides[0] == Dimension(None, divisor)
+        assert array.strides[1] == UNIT
+
+
+def test_alignment_is_16_bytes_4_bytes_or_the_elements():
+    assert [describe(aligned(8, np.int8, offset)).alignment for offset in (32, 8, 4, 2, 1)] == [16, 4, 4, 1, 1]
+    assert [describe(aligned(8, dtype, 8)).alignment for dtype in (np.float16, np.float64)] == [4, 8]
+    assert specializations(aligned(16, np.float32, offset) for offset in (0, 16, 4, 8)) == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "unit_axis"),
+    [
+        ((1, 37), (37, 1), 1),
+        ((1, 37), (1, 1), 1),
+        ((37, 1), (1, 1), 0),
+        ((37, 1), (16, 5), 1),
+        ((1, 1), (3, 3), 1),
+        ((5, 1, 32), (32, 7, 1), 2),
+        ((0, 37), (0, 0), 1),
+    ],
+)
+def test_axes_of_extent_one_leave_the_array_fit_for_tma(shape, strides, unit_axis):
+    described = describe(as_strided(aligned(1024), shape, [4 * stride for stride in strides])).strides
+    assert described == tuple(UNIT if axis == unit_axis else Dimension(None, 16) for axis in range(len(shape)))
+
+
+def test_an_extent_of_zero_is_constant():
+    assert describe(np.zeros((0, 3), np.int32)).extents == (Dimension(0), Dimension())
+
+
+def test_a_list_has_the_facts_that_all_its_arrays_share():
+    element = describe([aligned((16, 32)), aligned((0, 16)), aligned((1, 4), offset=4), aligned((4, 1))[:1]]).element
+    assert (element.alignment, element.strides) == (4, (Dimension(None, 16), UNIT))
+    assert element.extents == (Dimension(), Dimension())
+    assert specializations([aligned(16)] * length for length in (1, 2, 16)) == 1
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 6)), min_size=1, max_size=2), max_size=6))
+def test_alias_classes_are_the_components_of_overlap(groups):
+    memory = np.zeros(48, np.int16)
+    described = describe(tuple([memory[start : start + size] for start, size in group] for group in groups))
+
+    covered = [{i for start, size in group for i in range(start, start + size)} for group in groups]
+    labels = list(range(len(groups)))
+    for i, j in np.ndindex(len(groups), len(groups)):
+        if covered[i] & covered[j]:
+            labels = [labels[i] if label == labels[j] else label for label in labels]
+    order = list(dict.fromkeys(labels))
+    assert [item.element.alias for item in described.items] == [order.index(label) for label in labels]
+
+
+def test_overlap_compiles_anew():
+    x, y = aligned(32), aligned(32)
+    assert specializations([(x[:16], y[:16]), (y[:16], x[:16]), (x[:16], x[16:])]) == 1
+    assert specializations([(x, y), (x, x), (y, y)]) == 2
+
+
+def test_annotations_reach_into_tuples_and_dataclasses():
+    @ct.kernel
+    def mixed(value: tuple[ct.Constant[int], tuple[ct.ScalarInt64, ...]]):
+        pass
+
+    wide = TupleArgument((ScalarArgument(ct.int64, 16), ScalarArgument(ct.int64)))
+    assert describe((3, (2**40, 1)), mixed) == TupleArgument((ConstantArgument(3), wide))
+    fields = ConstantArgument(None), ScalarArgument(ct.int32), ConstantArgument(8)
+    assert describe(Layer(None, 3, 8)) == DataclassArgument(Layer, fields)
+    assert specializations([Layer(None, 3, 8), Layer(None, 5, 8), Layer(None, 3, 4), (None, 3, 8)]) == 3
+
+
+def test_static_axes_are_constants():
+    annotation = ct.ArrayAnnotation(index_dtype=ct.int64, static_shape_dims=(-1,), static_stride_dims=(0,))
+
+    @ct.kernel
+    def fixed(value: Annotated[ct.Array, annotation]):
+        pass
+
+    array = describe(aligned((1, 5)), fixed)
+    assert (array.index_dtype, array.extents[1], array.strides[0]) == (ct.int64, Dimension(5), Dimension(5))
+    assert specializations([aligned((3, 5)), aligned((5, 5)), aligned((3, 7))], fixed) == 2
+    with pytest.raises(ValueError, match="`value` has rank 0, but its annotation names axis -1"):
+        describe(np.zeros(()), fixed)
