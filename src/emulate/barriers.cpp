@@ -41,6 +41,7 @@ MbarrierUse::MbarrierUse(Warp& warp, uint64_t generic, Purpose purpose)
   if (found == place_.block->mbarriers.end() || std::memcmp(place_.data(), &kLiveMbarrier, kMbarrierSize) != 0) {
     fail("is not initialized, or has been overwritten");
   }
+  if (purpose == Purpose::Wait && place_.block != &warp.block) fail("only that block can wait on");
   barrier_ = &found->second;
   Access access = warp.access({.writes = purpose != Purpose::Wait, .atomic = true});
   // The copy touches the barrier, not its issuer: nothing need be ordered after this check.

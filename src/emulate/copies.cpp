@@ -28,12 +28,8 @@ int64_t load_pieces(Block& block, const Pieces& pieces, const Access& access, co
 void reduce_into(std::byte* target, const std::byte* source, uint32_t size, BulkReduction how) {
   const uint32_t element = how.type.size();
   for (uint32_t offset = 0; offset < size; offset += element) {
-    uint64_t old = 0;
-    uint64_t operand = 0;
-    std::memcpy(&old, target + offset, element);
-    std::memcpy(&operand, source + offset, element);
-    const uint64_t value = reduce(how.reduction, how.type, old, operand);
-    std::memcpy(target + offset, &value, element);
+    const uint64_t old = load_bits(target + offset, element);
+    store_bits(target + offset, reduce(how.reduction, how.type, old, load_bits(source + offset, element)), element);
   }
 }
 

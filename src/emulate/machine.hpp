@@ -93,6 +93,7 @@ class Warp {
   uint64_t* operator[](Row row) { return &registers_[size_t{row} * kLanes]; }
   bool holds(Condition condition, int lane) { return (((*this)[condition.row][lane] & 1) != 0) != condition.negated; }
   Lanes where(Condition condition, Lanes among);
+  void set_predicate(Row row, Lanes holding);  // in the active lanes
   std::byte* local_memory(int lane);
 
   // What an instruction may do with its active lanes. Those that it leaves alone go on to the next one.
@@ -244,7 +245,7 @@ class Machine {
   size_t last_buffer = 0;  // a cache for the search of buffers
 
   uint64_t time = 0;      // in instructions
-  uint64_t progress = 0;  // counts what can end a spin loop: writes to global memory or to flags, and exits
+  uint64_t progress = 0;  // counts what can end a spin loop: changes to global memory or to flags, and exits
   uint64_t signals = 0;   // counts what can end a wait: operations on mbarriers
 
  private:

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <string>
+#include <cstring>
 
 #include "emulate/decoder.hpp"
 #include "emulate/machine.hpp"
@@ -19,6 +19,24 @@ struct SharedPlace {
   std::byte* data() const { return block->shared.data() + offset; }
   bool operator==(const SharedPlace&) const = default;
 };
+
+// Little-endian values of 1, 2, 4 or 8 bytes. A copy of constant size is one host instruction, and any other a call.
+inline void store_bits(std::byte* data, uint64_t value, uint32_t size) {
+  switch (size) {
+    case 1: std::memcpy(data, &value, 1); break;
+    case 2: std::memcpy(data, &value, 2); break;
+    case 4: std::memcpy(data, &value, 4); break;
+    default: std::memcpy(data, &value, 8);
+  }
+}
+
+inline uint64_t load_bits(const std::byte* data, uint32_t size) {
+  const auto load = [=]<typename T>(T value) -> uint64_t {
+    std::memcpy(&value, data, sizeof value);
+    return value;
+  };
+  return size == 4 ? load(uint32_t{}) : size == 2 ? load(uint16_t{}) : size == 8 ? load(uint64_t{}) : load(uint8_t{});
+}
 
 // The generic address that a lane names.
 uint64_t generic_address(Warp& warp, const Address& address, int lane);

@@ -143,6 +143,11 @@ Lanes Warp::where(Condition condition, Lanes among) {
   return lanes;
 }
 
+void Warp::set_predicate(Row row, Lanes holding) {
+  uint64_t* values = (*this)[row];
+  for (const int lane : active) values[lane] = holding.bits >> lane;
+}
+
 std::byte* Warp::local_memory(int lane) { return local_.data() + size_t{machine.kernel.local_bytes} * lane; }
 
 void Warp::jump(Lanes lanes, uint32_t target) {

@@ -110,6 +110,9 @@ uint64_t encode(FloatFormat format, double value, Rounding rounding, bool satura
     constexpr double kLargest = std::numeric_limits<double>::max();
     return std::bit_cast<uint64_t>(saturate ? std::clamp(value, -kLargest, kLargest) : value);
   }
+  if (format == FloatFormat::F32 && rounding == Rounding::NearestEven && !saturate) {
+    return std::bit_cast<uint32_t>(static_cast<float>(value));
+  }
   if ((!fields.is_signed && value < 0) || (!fields.has_zero() && value == 0)) return saturate ? 0 : nan;
 
   const bool negative = fields.is_signed && std::signbit(value);

@@ -1,7 +1,4 @@
 // Loads, stores, atomics and fences.
-#include <cmath>
-#include <cstring>
-
 #include "emulate/instructions/ordering.hpp"
 #include "emulate/instructions/reduction.hpp"
 #include "emulate/memory.hpp"
@@ -32,10 +29,11 @@ struct Form {
   bool has_policy = false;
 };
 
-uint64_t load_bits(const std::byte* data, uint32_t size) {
-  uint64_t value = 0;
-  std::memcpy(&value, data, size);
-  return value;
+// Returns whether the bytes changed.
+bool overwrite(std::byte* data, uint64_t value, uint32_t size) {
+  const uint64_t old = load_bits(data, size);
+  store_bits(data, value, size);
+  return load_bits(data, size) != old;
 }
 
 // Strong accesses to a flag in shared memory order others, as barriers do.
@@ -87,10 +85,9 @@ Action store(Decoder& d) {
       std::byte* data = touch(warp, generic, lane, size, {.writes = true, .atomic = form.is_strong()});
       request.add(lane, generic);
       if (form.is_strong()) synchronize(warp, generic, form.ordering, false, true);
-      if (form.is_strong() || !(is_in(Window::Shared, generic) || is_in(Window::Local, generic)))
-        ++warp.machine.progress;
+      const bool is_watched = form.is_strong() || !(is_in(Window::Shared, generic) || is_in(Window::Local, generic));
       for (const Row source : sources) {
-        std::memcpy(data, &warp[source][lane], element);
+        if (overwrite(data, warp[source][lane], element) && is_watched) ++warp.machine.progress;
         data += element;
       }
     }
@@ -125,8 +122,7 @@ class Atomic {
       for (size_t i = 0; i < operands_.size(); ++i, data += element) {
         const uint64_t old = load_bits(data, element);
         const uint64_t value = updated(warp, lane, old, warp[operands_[i]][lane], is_in(Window::Shared, generic));
-        std::memcpy(data, &value, element);
-        if (load_bits(data, element) != old) ++warp.machine.progress;
+        if (overwrite(data, value, element)) ++warp.machine.progress;
         if (!results_.empty()) warp[results_[i]][lane] = old;
       }
     }

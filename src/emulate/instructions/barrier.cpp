@@ -65,7 +65,7 @@ Action wait(Decoder& d, Space space) {
     }
     const bool gives_up = std::exchange(warp.times_out, false);
     if (barrier && passed.empty() && !gives_up) return warp.stall({Wait::Kind::Mbarrier, barrier->place().offset});
-    for (const int lane : warp.active) warp[result][lane] = passed.has(lane);
+    warp.set_predicate(result, passed);
   };
 }
 

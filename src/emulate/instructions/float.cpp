@@ -1,7 +1,5 @@
 // Floating-point arithmetic. The approximate instructions are as exact as the host's library.
-#include <algorithm>
 #include <cmath>
-#include <type_traits>
 
 #include "emulate/instructions/float_mode.hpp"
 #include "emulate/instructions/lanewise.hpp"
@@ -11,24 +9,23 @@ namespace {
 
 using Bits = uint64_t;
 
-constexpr Bits kFloatNan = 0x7fffffff;
+Bits bits_of(float value) { return std::isnan(value) ? 0x7fffffff : std::bit_cast<uint32_t>(value); }
 
 // An operation is a generic lambda of a rounding and its operands, which are all floats or all doubles. The 16-bit
 // types go through double: it holds their products exactly, and is wide enough that rounding a sum, quotient or root
 // twice does no harm.
 template <size_t kSources, typename Operation>
 Action arithmetic(Decoder& d, Type type, const FloatMode& mode, Operation operation) {
-  if (type.format != FloatFormat::F32) {
-    const auto scalar = [=](auto... bits) {
-      return mode.write(type, operation(mode.rounding, mode.read(type, bits)...));
-    };
-    return lanewise<kSources>(d, [=](auto... bits) { return elementwise(type, scalar, bits...); });
+  const auto in_float = [=](auto... bits) {
+    const auto flush = [=](float x) { return mode.ftz && std::abs(x) < 0x1p-126F ? std::copysign(0.0F, x) : x; };
+    return flush(operation(mode.rounding, flush(as_float(bits))...));
+  };
+  if (type.format == FloatFormat::F32 && type.count == 1 && !mode.sat) {
+    return lanewise<kSources>(d, [=](auto... bits) { return bits_of(in_float(bits...)); });
   }
-  const auto flush = [ftz = mode.ftz](float x) { return ftz && std::abs(x) < 0x1p-126F ? std::copysign(0.0F, x) : x; };
-  const auto scalar = [=](auto... bits) -> Bits {
-    const float value = flush(operation(mode.rounding, flush(std::bit_cast<float>(static_cast<uint32_t>(bits)))...));
-    if (mode.sat) return mode.write(type, value);
-    return std::isnan(value) ? kFloatNan : std::bit_cast<uint32_t>(value);
+  const auto scalar = [=](auto... bits) {
+    return mode.write(
+        type, type.format == FloatFormat::F32 ? in_float(bits...) : operation(mode.rounding, mode.read(type, bits)...));
   };
   return lanewise<kSources>(d, [=](auto... bits) { return elementwise(type, scalar, bits...); });
 }
@@ -42,12 +39,12 @@ Action operation(Decoder& d) {
 
 Action fused_multiply_add(Decoder& d) {
   const Type type = d.type();
-  return arithmetic<3>(d, type, FloatMode(d),
-                       [narrow = type.bits == 16]<typename T>(Rounding rounding, T a, T b, T c) -> T {
-                         const T result = rounded_fma(a, b, c, rounding);
-                         if (!narrow || result == 0) return result;
-                         return round_to_odd(rounded_fma(a, b, c, Rounding::Down), rounded_fma(a, b, c, Rounding::Up));
-                       });
+  return arithmetic<3>(
+      d, type, FloatMode(d), [narrow = type.bits == 16]<typename T>(Rounding rounding, T a, T b, T c) -> T {
+        const T result = rounding == Rounding::NearestEven ? std::fma(a, b, c) : rounded_fma(a, b, c, rounding);
+        if (!narrow || result == 0) return result;
+        return round_to_odd(rounded_fma(a, b, c, Rounding::Down), rounded_fma(a, b, c, Rounding::Up));
+      });
 }
 
 template <bool kLargest>

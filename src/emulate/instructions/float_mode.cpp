@@ -14,8 +14,7 @@ FloatMode::FloatMode(Decoder& decoder)
   rounding = static_cast<Rounding>(integral.value_or(decoder.take_any({"rn", "rz", "rm", "rp", "rna"}).value_or(0)));
 }
 
-double FloatMode::flush(Type type, double value) const {
-  if (!ftz) return value;
+double FloatMode::flush(Type type, double value) {
   const double smallest = type.format == FloatFormat::F64   ? 0x1p-1022
                           : type.format == FloatFormat::F16 ? 0x1p-14
                                                             : 0x1p-126;

@@ -8,14 +8,19 @@
 
 namespace hocket::emulate {
 
+inline float as_float(uint64_t bits) { return std::bit_cast<float>(static_cast<uint32_t>(bits)); }
+
 struct FloatMode {
   // Takes whichever of these modifiers are there.
   explicit FloatMode(Decoder& decoder);
 
-  double read(Type type, uint64_t bits) const { return flush(type, decode(type.format, bits)); }
+  double read(Type type, uint64_t bits) const {
+    const double value = type.format == FloatFormat::F32 ? as_float(bits) : decode(type.format, bits);
+    return ftz ? flush(type, value) : value;
+  }
   uint64_t write(Type type, double value) const;
-  // Zero in place of a subnormal, under .ftz.
-  double flush(Type type, double value) const;
+  // Zero in place of a subnormal.
+  static double flush(Type type, double value);
 
   Rounding rounding = Rounding::NearestEven;
   bool to_integer = false;  // .rni and the like

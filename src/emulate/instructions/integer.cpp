@@ -55,8 +55,9 @@ Action add(Decoder& d) {
           std::clamp<Wide>(widen(type, a) + kSign * widen(type, b), type.smallest(), type.largest()));
     });
   }
-  return lanewise<2>(
-      d, [=](Bits a, Bits b) { return elementwise(type, [](Bits x, Bits y) { return x + kSign * y; }, a, b); });
+  constexpr auto kSum = [](Bits a, Bits b) { return a + kSign * b; };
+  if (type.count == 1) return lanewise<2>(d, kSum);
+  return lanewise<2>(d, [=](Bits a, Bits b) { return elementwise(type, kSum, a, b); });
 }
 
 Part part(Decoder& d) { return static_cast<Part>(d.choose({"lo", "hi", "wide"})); }

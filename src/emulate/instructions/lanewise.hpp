@@ -9,21 +9,26 @@
 
 namespace hocket::emulate {
 
+// `function` is a copy, so that the compiler knows that writing a result does not change it.
+template <typename Function, typename... Values>
+[[gnu::flatten]] void map_lanes(Lanes lanes, const Function function, uint64_t* out, const Values*... in) {
+  if (lanes == Lanes::first(kLanes)) {
+    for (int lane = 0; lane < kLanes; ++lane) out[lane] = function(in[lane]...);
+  } else {
+    for (const int lane : lanes) out[lane] = function(in[lane]...);
+  }
+}
+
 // Takes a result and `kSources` sources from the decoder. `function` maps the sources' bits to the result's.
 template <size_t kSources, typename Function>
 Action lanewise(Decoder& decoder, Function function) {
   const Row result = decoder.result();
   std::array<Row, kSources> sources{};
   for (Row& source : sources) source = decoder.source();
-  return std::apply(
-      [=](auto... rows) -> Action {
-        return [=](Warp& warp) {
-          [&](uint64_t* out, const auto*... in) {
-            for (const int lane : warp.active) out[lane] = function(in[lane]...);
-          }(warp[result], warp[rows]...);
-        };
-      },
-      sources);
+  const auto bind = [&](auto... rows) -> Action {
+    return [=](Warp& warp) { map_lanes(warp.active, function, warp[result], warp[rows]...); };
+  };
+  return std::apply(bind, sources);
 }
 
 // Applies `function` to each element of packed operands.

@@ -73,22 +73,33 @@ class Comparison {
 
   const Type& type() const { return type_; }
 
-  bool compare(Warp& warp, int lane, int element) const {
-    const Bits a = type_.element(warp[a_][lane], element);
-    const Bits b = type_.element(warp[b_][lane], element);
-    if (!type_.is_float()) return (relation_ >> (type_.less(a, b) ? 0 : a == b ? 1 : 2) & 1) != 0;
-    const double x = mode_.read(type_, a);
-    const double y = mode_.read(type_, b);
-    return (relation_ >> (x < y ? 0 : x == y ? 1 : x > y ? 2 : 3) & 1) != 0;
+  // The active lanes in which the relation holds for an element.
+  Lanes compare(Warp& warp, int element) const {
+    const Type type = type_;
+    const uint64_t* as = warp[a_];
+    const uint64_t* bs = warp[b_];
+    Lanes holding;
+    for (const int lane : warp.active) {
+      const Bits a = type.element(as[lane], element);
+      const Bits b = type.element(bs[lane], element);
+      const int outcome = type.is_float()   ? outcome_of(mode_.read(type, a), mode_.read(type, b))
+                          : type.less(a, b) ? 0
+                          : a == b          ? 1
+                                            : 2;
+      holding.bits |= (relation_ >> outcome & 1) << lane;
+    }
+    return holding;
   }
 
-  bool combine(Warp& warp, int lane, bool outcome) const {
-    if (!combiner_) return outcome;
-    const bool third = warp.holds(third_, lane);
-    return std::array{outcome && third, outcome || third, outcome != third}[*combiner_];
+  Lanes combine(Warp& warp, Lanes holding) const {
+    if (!combiner_) return holding;
+    const uint32_t third = warp.where(third_, warp.active).bits;
+    return {std::array{holding.bits & third, holding.bits | third, holding.bits ^ third}[*combiner_]};
   }
 
  private:
+  static int outcome_of(double a, double b) { return a < b ? 0 : a == b ? 1 : a > b ? 2 : 3; }
+
   FloatMode mode_;
   size_t relation_ = 0;
   std::optional<size_t> combiner_;
@@ -104,15 +115,14 @@ Action set_predicate(Decoder& d) {
   const std::vector<Row> results = d.results();
   comparison.take_operands(d);
   return [=](Warp& warp) {
-    for (const int lane : warp.active) {
-      const bool first = comparison.compare(warp, lane, 0);
-      const Bits result = comparison.combine(warp, lane, first);
-      if (results.size() > 1) {
-        const bool second = comparison.type().count == 2 ? comparison.compare(warp, lane, 1) : !first;
-        warp[results[1]][lane] = comparison.combine(warp, lane, second);
-      }
-      warp[results[0]][lane] = result;
+    const Lanes holding = comparison.compare(warp, 0);
+    const Lanes first = comparison.combine(warp, holding);
+    if (results.size() > 1) {
+      const bool is_packed = comparison.type().count == 2;
+      warp.set_predicate(results[1],
+                         comparison.combine(warp, is_packed ? comparison.compare(warp, 1) : warp.active - holding));
     }
+    warp.set_predicate(results[0], first);
   };
 }
 
@@ -124,13 +134,10 @@ Action set_value(Decoder& d) {
   const int count = comparison.type().count;
   const Bits truth = type.is_float() ? encode(type.format, 1) : count == 2 ? 0xffff : ~Bits{0};
   return [=](Warp& warp) {
-    for (const int lane : warp.active) {
-      Bits value = 0;
-      for (int i = 0; i < count; ++i) {
-        if (comparison.combine(warp, lane, comparison.compare(warp, lane, i))) value |= truth << 16 * i;
-      }
-      warp[result][lane] = value;
-    }
+    const Lanes low = comparison.combine(warp, comparison.compare(warp, 0));
+    const Lanes high = count == 2 ? comparison.combine(warp, comparison.compare(warp, 1)) : Lanes{};
+    for (const int lane : warp.active)
+      warp[result][lane] = (low.has(lane) ? truth : 0) | (high.has(lane) ? truth << 16 : 0);
   };
 }
 

@@ -17,14 +17,10 @@ struct Thread {
   Warp& warp;
   int lane;
 
-  uint64_t load(uint64_t generic, uint32_t size) const {
-    uint64_t value = 0;
-    std::memcpy(&value, touch(warp, generic, lane, size, {}), size);
-    return value;
-  }
+  uint64_t load(uint64_t generic, uint32_t size) const { return load_bits(touch(warp, generic, lane, size, {}), size); }
 
   uint64_t argument(Parameter slot) const {
-    return load(address_in(Window::Local, slot.offset), std::min(slot.size, 8U));
+    return load(address_in(Window::Local, slot.offset), slot.size >= 8 ? 8 : 4);
   }
 
   std::string string_at(uint64_t address) const {

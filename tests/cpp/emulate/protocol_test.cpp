@@ -196,6 +196,13 @@ TEST(Locks, WorkBetweenBlocksAndWithinAWarp) {
   expect_fault(edited(sound, "[%out], 0;", "[%out], 1;"), Deadlock, {"spins"}, 1);
 }
 
+TEST(Locks, ThatAWholeBlockSpinsOnCanDeadlock) {
+  expect_fault({R"(
+    TRY: @%first ld.acquire.gpu.global.u32 %r0, [%out]; @%first st.shared.u32 [%smem], %r0; bar.sync 0;
+    ld.shared.u32 %r0, [%smem]; bar.sync 0; setp.eq.u32 %p0, %r0, 0; @%p0 bra TRY;)"},
+               Deadlock, {"spins"}, 1);
+}
+
 TEST(Waits, ThatDoNotLoopReturnFalse) {
   Snippet snippet{kInit + R"(mbarrier.test_wait.parity.shared.b64 %p0, [%smem+2048], 0;
     selp.u32 %r0, 1, 2, %p0; st.global.u32 [%out], %r0;)"};

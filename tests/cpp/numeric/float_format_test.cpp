@@ -2,7 +2,8 @@
 
 #include <gtest/gtest.h>
 
-#include <bit>
+#include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <random>
 
@@ -55,7 +56,8 @@ TEST(FloatFormat, AgreesWithTheHostOnFloat) {
   std::mt19937_64 random(1);
   for (int i = 0; i < 100000; ++i) {
     const double value = std::ldexp(static_cast<double>(static_cast<int64_t>(random())), (i % 330) - 240);
-    ASSERT_EQ(encode(F32, value), std::bit_cast<uint32_t>(static_cast<float>(value)));
+    ASSERT_EQ(decode(F32, encode(F32, value, NearestEven, true)),
+              std::clamp(static_cast<float>(value), -FLT_MAX, FLT_MAX));
   }
 }
 

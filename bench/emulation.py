@@ -1,6 +1,6 @@
 """Times the emulator, with all its checks, on cubic bf16 products by a warp-specialized kernel.
 
-python bench/emulator.py [SIZE ...]
+python bench/emulation.py [SIZE ...]
 """
 
 import argparse
