@@ -1,0 +1,96 @@
+"""Runs one program on the interpreter and on another backend, and says how they differ."""
+
+import contextlib
+import io
+import os
+import re
+import runpy
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import hocket as ct
+
+from ..conftest import mirrored
+from .arrays import SENTINEL, Array, make_arguments
+
+INVALID = "the interpreter refuses it"
+
+
+@dataclass
+class Outcome:
+    """`failure` is None if the backends agree. Up to its first colon, it says what kind of failure it is."""
+
+    failure: str | None = None
+    has_roles: bool = False
+    ops: frozenset[str] = frozenset()
+
+
+@contextlib.contextmanager
+def loaded(source):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "program.py")
+        path.write_text(source)
+        yield runpy.run_path(str(path), {"Array": Array})
+
+
+def ops_in(kernel, arguments):
+    described, _ = kernel._dispatcher.describe(kernel, arguments)
+    text = str(kernel._trace(described, "sm_90a"))
+    return frozenset(re.findall(r"^ +(?:%[^=]*= )?(\w+)", text, re.MULTILINE))
+
+
+def execute(module, backend, **settings):
+    """The memory of each array after a launch, and the lines that were printed."""
+    arguments, memories = make_arguments(module["ARGUMENTS"])
+    if backend != "gpu":
+        settings["HOCKET_BACKEND"] = backend
+    with (
+        mock.patch.dict(os.environ, settings),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+        mirrored(arguments) if backend == "gpu" else contextlib.nullcontext(arguments) as placed,
+    ):
+        ct.launch(None, module["GRID"], module["kernel"], placed)
+    return memories, [line.replace("-0.0", "0.0") for line in printed.getvalue().splitlines()]
+
+
+def difference(name, expected, actual):
+    wrong = np.flatnonzero(expected != actual)
+    if wrong.size == 0:
+        return None
+    strays = np.count_nonzero(expected[wrong] == np.array(SENTINEL).astype(expected.dtype))
+    return (
+        f"wrong values: {wrong.size} in the memory of {name}, {strays} of them over sentinels; "
+        f"at {wrong[:6].tolist()} it has {actual[wrong[:6]].tolist()}, not {expected[wrong[:6]].tolist()}"
+    )
+
+
+def compare(source, backend, target):
+    """`backend` may be "interpreter", to learn only whether the program is valid."""
+    outcome = Outcome()
+    with contextlib.ExitStack() as stack:
+        try:
+            module = stack.enter_context(loaded(source))
+            arguments, _ = make_arguments(module["ARGUMENTS"])
+            outcome.ops = ops_in(module["kernel"], arguments)
+            expected, expected_lines = execute(module, "interpreter", HOCKET_STRICT="1")
+        except (ct.TileError, SyntaxError) as error:
+            return Outcome(f"{INVALID}: {error}")
+        if backend == "interpreter":
+            return outcome
+        try:
+            settings = {"HOCKET_TARGET": target, "HOCKET_BOUNDED_WAITS": str(int(backend == "gpu"))}
+            with mock.patch.dict(os.environ, settings):
+                outcome.has_roles = bool(ct.compile(module["kernel"], arguments).report.roles)
+            actual, lines = execute(module, backend, **settings)
+        except ct.TileError as error:
+            outcome.failure = f"{type(error).__name__}: {error}"
+            return outcome
+    differences = [difference(name, expected[name], actual[name]) for name in expected]
+    if backend != "gpu" and lines != expected_lines:  # a GPU prints past Python
+        differences.append(f"wrong text: {lines}, not {expected_lines}")
+    outcome.failure = next(filter(None, differences), None)
+    return outcome

@@ -1,0 +1,24 @@
+"""From a seed to a program."""
+
+from .control import store_unused
+from .draft import Draft
+from .products import ProductLoop, surroundings
+
+SHARE_WITH_PRODUCT_LOOPS = 0.5
+HINTS = ("occupancy=2", "num_worker_warps=4", "num_worker_warps=8", "num_ctas=2")
+
+
+def generate(seed):
+    draft = Draft(seed)
+    draft.program.hints = draft.maybe(0.15, draft.choose(HINTS))
+    if draft.chance(SHARE_WITH_PRODUCT_LOOPS):
+        draft.statements(draft.choose((0, 0, 0, 1)))
+        with surroundings(draft) as (row, rows):
+            known = len(draft.values)
+            ProductLoop(draft, row, rows).write()
+            draft.statements(draft.between(0, 2))
+            store_unused(draft, known)
+    else:
+        draft.statements(draft.between(3, 7))
+    store_unused(draft)
+    return draft.program

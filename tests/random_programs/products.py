@@ -1,0 +1,150 @@
+"""Loops of tensor-core-sized products on loaded operands: the programs that get roles."""
+
+import contextlib
+
+from .accesses import ZERO, hints, picked_rows, ragged, store_value
+from .computations import ACCUMULATORS
+from .control import loop_of, maybe_jump
+from .draft import Value, spelled
+
+DTYPES = ("float16", "bfloat16") * 6 + ("tfloat32", "int8", "float8_e4m3fn", "float8_e5m2")
+OPERAND_BOUND = 2
+MAX_TRIPS = 9
+FORMS = ("plain",) * 10 + ("order", "order", "transpose", "batched", "batched", "slice", "paged", "gather", "widened")
+
+
+def operand(draft, dtype, shape, index, counts):
+    """Loads the tile at `index` of a matrix that has `counts` tiles, in one of the ways that real kernels do."""
+    form = draft.choose(FORMS)
+    stored = "float32" if dtype == "tfloat32" else "int8" if form == "widened" else dtype
+    extents = [ragged(draft, count * tile, tile) for count, tile in zip(counts, shape, strict=True)]
+    options = ZERO + hints(draft)
+
+    def array(extents):
+        return draft.array(stored, extents, low=-OPERAND_BOUND, high=OPERAND_BOUND, tidy=0.9)
+
+    if form == "order":
+        text = f"ct.load({array(extents[::-1])}, {spelled(index)}, {shape}, order=(1, 0){options})"
+    elif form == "transpose":
+        text = f"ct.transpose(ct.load({array(extents[::-1])}, {spelled(index[::-1])}, {shape[::-1]}{options}))"
+    elif form == "batched":
+        place = spelled((draft.scalar(0, 1), index[0], 1, index[1]))
+        batches = array((2, extents[0], 2, extents[1]))
+        text = f"ct.load({batches}, {place}, {(1, shape[0], 1, shape[1])}{options}).reshape({shape})"
+    elif form == "slice":
+        start = draft.scalar(0, 3)
+        rows = f"{array((extents[0] + 8, extents[1]))}.slice(0, {start}, {start} + {extents[0]})"
+        text = f"ct.load({rows}, {spelled(index)}, {shape}{options})"
+    elif form == "paged":
+        pages = draft.array("int32", (max(counts[0], 1),), low=0, high=counts[0])
+        page = f"ct.load({pages}, {index[0]}, (){ZERO})"
+        text = f"ct.load({array(extents)}, ({page}, {index[1]}), {shape}{options})"
+    elif form == "gather":
+        indices = picked_rows(draft, shape[0], extents[0]), f"ct.Slice({index[1]} * {shape[1]}, {shape[1]})"
+        text = f"ct.load_advanced_indexing({array(extents)}, {spelled(indices)}{options})"
+    else:
+        text = f"ct.load({array(extents)}, {spelled(index)}, {shape}{options})"
+    return draft.named(draft.convert(Value(text, shape, stored, OPERAND_BOUND), dtype))
+
+
+class ProductLoop:
+    """One output tile: an accumulator, a loop or two over K, and whatever else happens in the steps."""
+
+    def __init__(self, draft, row, rows):
+        self.draft, self.row, self.rows = draft, row, rows
+        self.dtype = draft.choose(DTYPES)
+        self.m = draft.choose((64, 64, 64, 64, 128, 128, 192))
+        self.n = draft.choose((8, 16, 32, 32, 48, 64, 64, 64, 128) if self.m < 192 else (16, 32))
+        self.k = draft.choose((16, 32, 64, 64) if self.dtype in ("float16", "bfloat16", "tfloat32") else (32, 64))
+        self.trips = draft.choose((0, 1, 2, 2, 3, 3, 3, 4, 4, 5, 5, 6, MAX_TRIPS))
+        self.acc = self.accumulator((self.m, self.n))
+
+    def accumulator(self, shape):
+        # No step adds more than a product of 64 columns of elements up to 12, and there are at most two loops.
+        bound = 2 * MAX_TRIPS * 2 * 64 * 12 * OPERAND_BOUND
+        dtype = ACCUMULATORS[self.dtype]
+        return self.draft.named(Value(f"ct.zeros({shape}, ct.{dtype})", shape, dtype, bound))
+
+    def left(self, k):
+        return operand(self.draft, self.dtype, (self.m, self.k), (self.row, k), (self.rows, self.trips))
+
+    def right(self, k, shape=None):
+        counts = self.trips, self.draft.program.grid[1]
+        return operand(self.draft, self.dtype, shape or (self.k, self.n), (k, "ct.bid(1)"), counts)
+
+    def write(self):
+        draft = self.draft
+        steps = [self.plain] * 6 + [self.twice, self.paired, self.scaled, self.summed, self.stored, self.guarded]
+        if self.dtype in ("float16", "bfloat16"):
+            steps += [self.chained, self.chained, self.computed]
+        step = draft.choose(steps)
+        shape = {self.paired: self.acc.shape, self.summed: (self.m, 1)}.get(step)
+        self.other = self.accumulator(shape) if shape else None
+        for _ in range(2 if draft.chance(0.1) else 1):
+            stop = draft.choose((self.trips, draft.parameter("n", self.trips), draft.scalar(0, self.trips)))
+            with loop_of(draft, stop, self.trips) as k:
+                maybe_jump(draft, 0.04)
+                step(k)
+        for value in filter(None, (self.acc, self.other)):
+            draft.offer(value)
+
+    def add(self, a, b, acc=None):
+        acc = acc or self.acc
+        self.draft.emit(f"{acc} = ct.mma({a}, {b}, {acc})")
+
+    # ---- The kinds of step
+
+    def plain(self, k):
+        self.add(self.left(k), self.right(k))
+
+    def twice(self, k):
+        self.plain(k)
+        self.plain(k)
+
+    def guarded(self, k):
+        early = self.left(k) if self.draft.chance(0.5) else None
+        with self.draft.inside(f"if {self.draft.condition()}:"):
+            self.add(early or self.left(k), self.right(k))
+
+    def paired(self, k):
+        a = self.left(k)
+        self.add(a, self.right(k))
+        self.add(a, self.right(k), self.other)
+
+    def summed(self, k):
+        a = self.left(k)
+        self.add(a, self.right(k))
+        self.draft.emit(f"{self.other} += ct.sum({self.draft.convert(a, self.other.dtype)}, 1, keepdims=True)")
+
+    def scaled(self, k):
+        product = f"ct.mma({self.left(k)}, {self.right(k)}, ct.zeros({self.acc.shape}, ct.{self.acc.dtype}))"
+        self.draft.emit(f"{self.acc} += {product} * {self.draft.scalar(-2, 2)}")
+
+    def stored(self, k):
+        self.plain(k)
+        store_value(self.draft, self.acc)
+
+    def computed(self, k):
+        self.add(f"{self.left(k)} * 2 + 1", self.right(k))
+
+    def chained(self, k):
+        """A product of a product, with the accumulator rescaled in between."""
+        draft, inner = self.draft, self.draft.choose((16, 32, 64))
+        text = f"ct.mma({self.left(k)}, {self.right(k, (self.k, inner))}, ct.zeros({(self.m, inner)}, ct.float32))"
+        scores = draft.named(Value(text, (self.m, inner), "float32", self.k * OPERAND_BOUND**2))
+        top = draft.named(scores.like(f"ct.max({scores}, 1, keepdims=True)", shape=(self.m, 1)))
+        weights = draft.convert(scores.like(f"ct.maximum({scores} - {top} + 12, 0)", bound=12), self.dtype)
+        draft.emit(f"{self.acc} *= ct.where({top} > 12, -1.0, 1.0)")
+        self.add(weights, self.right(k, (inner, self.n)))
+
+
+@contextlib.contextmanager
+def surroundings(draft):
+    """Gives the row of the output tile and the number of rows, perhaps inside a persistent loop or a branch."""
+    if draft.chance(0.15):
+        row, rows = draft.name("row"), draft.between(1, 5)
+        with draft.inside(f"for {row} in range(ct.bid(0), {rows}, ct.num_blocks(0)):", trips=rows, counter=row):
+            yield row, rows
+    else:
+        with draft.inside(f"if {draft.condition()}:") if draft.chance(0.08) else contextlib.nullcontext():
+            yield "ct.bid(0)", draft.program.grid[0]

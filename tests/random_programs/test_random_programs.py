@@ -1,0 +1,34 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from .comparison import compare
+from .generator import generate
+from .program import Program, Statement
+
+
+@pytest.mark.backends("emulator", "gpu")
+@pytest.mark.parametrize("seed", range(24))
+def test_a_backend_agrees_with_the_interpreter(backend, seed, request):
+    target = request.config.getoption("target") or ("sm_80" if seed % 3 == 2 else "sm_90a")
+    source = generate(seed).source()
+    failure = compare(source, backend, target).failure
+    assert failure is None, f"{source}\n{failure}"
+
+
+def test_programs_are_valid_and_use_every_op():
+    table = (Path(__file__).parents[2] / "src/ir/ops.def").read_text()
+    missing = set(re.findall(r'^OP\(\w+, "(\w+)"', table, re.MULTILINE)) - {"fma"}  # only the compiler makes that
+    for seed in range(300):
+        outcome = compare(generate(seed).source(), "interpreter", None)
+        assert outcome.failure is None, seed
+        missing -= outcome.ops
+    assert not missing
+
+
+def test_shrinking_keeps_what_the_failure_needs():
+    inner = [Statement("k += 1", needed=True), Statement("noise()"), Statement("fail(x)")]
+    body = [Statement("x = hard()", "x = easy()"), Statement("if p:", body=[Statement("while q:", body=inner)])]
+    shrunk = Program((1, 1, 1), body=body).shrunk(lambda program: re.search(r"(?s)x = .*fail", program.source()))
+    assert shrunk.source().endswith("    x = easy()\n    while q:\n        k += 1\n        fail(x)\n")
