@@ -1,13 +1,15 @@
 """Runs programs in another process."""
 
+import contextlib
 import multiprocessing
 
 from .comparison import Outcome, compare
 
 
 def serve(connection, backend, target):
-    while True:
-        connection.send(compare(connection.recv(), backend, target))
+    with contextlib.suppress(EOFError):  # the parent has ended
+        while True:
+            connection.send(compare(connection.recv(), backend, target))
 
 
 class Worker:
