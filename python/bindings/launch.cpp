@@ -92,7 +92,12 @@ class Dispatcher {
         counted.emplace_back(launch.roles[i].name, statistics.roles[i]);
     };
     run(kernel, reader, emulator_executor(target),
-        {.grid = read_grid(grid), .print = print_to_stdout, .sms = sms, .seed = seed, .observe = observe});
+        {.grid = read_grid(grid),
+         .print = print_to_stdout,
+         .poll = handle_signals,
+         .sms = sms,
+         .seed = seed,
+         .observe = observe});
     return counted;
   }
 

@@ -8,6 +8,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -111,6 +112,7 @@ struct Launch {
   uint32_t sms = 2;
   uint32_t blocks_per_sm = 1;
   uint64_t seed = 0;
+  std::function<void()> poll;  // called now and then; may throw, to end the run
 };
 
 // A request is one instruction of one warp.

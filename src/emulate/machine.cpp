@@ -14,6 +14,7 @@ namespace {
 // How often every wait on an mbarrier gives up, with nothing coming of it, before that counts as a deadlock.
 constexpr uint32_t kIdleRoundLimit = 64;
 constexpr uint32_t kLongestTurnLog2 = 12;
+constexpr uint64_t kInstructionsPerPoll = 100'000;
 
 // An opcode without its types and hints: enough to recognize it.
 std::string_view short_opcode(std::string_view opcode) {
@@ -50,7 +51,11 @@ Statistics Machine::run() {
 
   // Under some seeds copies are prompt, and under others they wait until almost no warp can run.
   const uint64_t lateness = uint64_t{2} << random(8);
-  while (live_clusters_ > 0) {
+  for (uint64_t last_poll = 0; live_clusters_ > 0;) {
+    if (launch.poll && time - last_poll >= kInstructionsPerPoll) {
+      last_poll = time;
+      launch.poll();
+    }
     if (!runnable_.empty()) {
       if (random(lateness) == 0) complete_some_work();
       run_some_warp();

@@ -26,7 +26,7 @@ struct Launch {
 
   // On the host:
   std::function<void(std::string_view)> print;
-  std::function<void()> poll;  // may throw, to end a run of the interpreter
+  std::function<void()> poll;  // may throw, to end a run of the interpreter or the emulator
 
   // In the emulator:
   std::optional<std::uint32_t> sms;  // these two win over the environment

@@ -134,6 +134,7 @@ class Emulated final : public Executable {
         .buffers = memory_of<emulate::Buffer>(arguments),
         .sms = launch.sms ? *launch.sms : emulated_sms(),
         .seed = launch.seed ? *launch.seed : emulator_seed(),
+        .poll = launch.poll,
     };
     for (std::size_t i = 0; i < parameter_bytes_.size(); ++i)
       emulated.parameters.push_back(bytes_of(&arguments.words()[i], parameter_bytes_[i]));

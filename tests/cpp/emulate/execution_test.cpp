@@ -123,6 +123,11 @@ TEST(Seeds, ReplayAndDiffer) {
   EXPECT_GT(orders.size(), kSeeds / 2);
 }
 
+TEST(Launches, CanBeInterrupted) {
+  const Program endless(".entry endless() { AGAIN: bra AGAIN; }");
+  EXPECT_THROW(endless.run({.poll = [] { throw std::range_error("enough"); }}), std::range_error);
+}
+
 TEST(Statistics, CountBankConflictsAndSectors) {
   const auto shared = [](const std::string& stride, const std::string& access) {
     return Snippet{"mad.lo.u32 %r0, %t, " + stride + ", %smem; ld.shared." + access + ", [%r0];", 32}.run().total;
