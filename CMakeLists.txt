@@ -30,6 +30,7 @@ hocket_component(emit USES target)
 hocket_component(compile USES simplify schedule lower emit)
 hocket_component(emulate USES numeric)
 hocket_component(runtime USES compile interpret emulate)
+include(cmake/Prelude.cmake)
 target_link_libraries(hocket_compile PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(hocket_runtime SYSTEM PUBLIC ${HOCKET_CUDA_INCLUDE})
 

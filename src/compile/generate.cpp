@@ -1,13 +1,155 @@
 #include "compile/generate.hpp"
 
-namespace hocket {
+#include <fmt/format.h>
 
-Generated generate(const Kernel& kernel, const CompileOptions& options) {
-  throw Error(ErrorKind::UnsupportedFeature, kernel.location, "there is no code generator for " + options.target);
+#include <algorithm>
+#include <functional>
+#include <map>
+
+#include "compile/describe.hpp"
+#include "compile/environment.hpp"
+#include "emit/emit.hpp"
+#include "ir/rewrite.hpp"
+#include "ir/text.hpp"
+#include "ir/verify.hpp"
+#include "lower/lower.hpp"
+#include "schedule/schedule.hpp"
+#include "simplify/simplify.hpp"
+
+namespace hocket {
+namespace {
+
+// One way of compiling a kernel: the passes, and what they share.
+class Pipeline {
+ public:
+  Pipeline(Kernel kernel, const Target& target, const Schedule& schedule, Remarks remarks)
+      : kernel(std::move(kernel)), remarks(std::move(remarks)), target_(target), schedule_(schedule) {}
+
+  // From tile IR to temporal IR.
+  void schedule() {
+    run("adapt-products");
+    run("fuse-multiplies");
+    if (schedule_.specialize) run("start-loads-early");
+    const bool has_producer = !all_ops(*kernel.body, Opcode::LoadAsync).empty();
+    if (schedule_.persistent && has_producer) run("add-block-loop");
+    run("start-products-early");  // while the program is still one, so that releases can follow the waits
+    run("partition");
+  }
+
+  // From temporal IR to machine IR, unless that needs more shared memory than there is.
+  bool lower() {
+    const std::int64_t spare = deepen_rings_to_fit();
+    run("lower");
+    run("simplify");
+    run("plan-shared");
+    kernel.attributes.set("blocks_per_sm", blocks_per_sm_);
+    run("trade-registers");
+    return spare >= 0;
+  }
+
+  void run(std::string_view name) {
+    const std::map<std::string_view, std::function<void()>> passes{
+        {"simplify", [&] { simplify(kernel); }},
+        {"fold-accesses", [&] { fold_accesses(kernel); }},
+        {"expand-pieces", [&] { expand_pieces(kernel); }},
+        {"adapt-products", [&] { adapt_products(kernel, schedule_, target_); }},
+        {"fuse-multiplies", [&] { fuse_multiplies(kernel); }},
+        {"start-loads-early", [&] { start_loads_early(kernel, remarks); }},
+        {"add-block-loop", [&] { add_block_loop(kernel, target_, remarks); }},
+        {"start-products-early", [&] { start_products_early(kernel, schedule_, target_); }},
+        {"partition", [&] { partition(kernel, schedule_); }},
+        {"lower", [&] { kernel = hocket::lower(kernel, target_, remarks).machine; }},
+        {"plan-shared", [&] { plan_shared(kernel); }},
+        {"trade-registers", [&] { trade_registers(kernel, target_); }},
+    };
+    const auto found = passes.find(name);
+    if (found == passes.end()) {
+      std::string known;
+      for (const auto& pass : passes) known += fmt::format("{}{}", known.empty() ? "" : ", ", pass.first);
+      throw Error(ErrorKind::Value, {}, fmt::format("there is no pass named '{}'", name), "the passes are " + known);
+    }
+    found->second();
+    if (!variable("HOCKET_DUMP_IR").empty()) fmt::print(stderr, "// after {}\n{}\n", name, print(kernel));
+    verify(kernel);
+  }
+
+  Kernel kernel;
+  Remarks remarks;
+
+ private:
+  // Only the lowering knows what else needs shared memory, so it runs once on trial. Returns the bytes that were spare.
+  std::int64_t deepen_rings_to_fit() {
+    Remarks unheard;
+    Lowered trial = hocket::lower(kernel, target_, unheard);
+    remove_dead_code(trial.machine);
+    plan_shared(trial.machine);
+    const std::int64_t fixed = trial.machine.attributes.integer("shared_bytes");
+    const auto spare = [&](int blocks) { return target_.shared_bytes_each(blocks) - fixed; };
+    std::int64_t one_more_each = 0;
+    for (const std::int64_t bytes : trial.slot_bytes) one_more_each += bytes;
+    if (spare(schedule_.blocks_per_sm) >= one_more_each) blocks_per_sm_ = schedule_.blocks_per_sm;
+    deepen_rings(kernel, schedule_, trial.slot_bytes, spare(blocks_per_sm_));
+    return spare(1);
+  }
+
+  const Target& target_;
+  Schedule schedule_;
+  int blocks_per_sm_ = 1;
+};
+
+// The next simpler schedule, which needs less shared memory. False if there is none.
+bool retreat(Schedule& schedule, const Kernel& kernel, Remarks& remarks) {
+  if (!schedule.specialize) return false;
+  if (schedule.overlap_products) {
+    schedule.overlap_products = false;
+    remarks.fell_back(kernel.location,
+                      "steps do not overlap: two slots of each ring do not fit in shared memory; use smaller tiles");
+  } else {
+    schedule.specialize = false;
+    remarks.fell_back(kernel.location,
+                      "no roles: the loaded tiles do not fit in shared memory together; use smaller tiles");
+  }
+  return true;
 }
 
-void run_pass(Kernel& /*kernel*/, std::string_view name, const CompileOptions& /*options*/) {
-  throw Error(ErrorKind::Value, {}, "there is no pass named " + std::string(name));
+[[noreturn]] void refuse_for_shared_memory(Kernel& machine, const Target& target) {
+  const Op* largest = std::ranges::max(all_ops(*machine.body, Opcode::Buffer), {}, [](const Op* buffer) {
+    return buffer->attributes.integer("slots") * buffer->attributes.integer("slot_bytes");
+  });
+  throw Error(
+      ErrorKind::UnsupportedFeature, largest->location,
+      fmt::format("this needs {} KiB of shared memory, but a block on {} can have {} KiB",
+                  (machine.attributes.integer("shared_bytes") + 1023) / 1024, target.name, target.shared_bytes / 1024),
+      "use smaller tiles");
+}
+
+}  // namespace
+
+Generated generate(const Kernel& kernel, const CompileOptions& options) {
+  const Target& target = target_named(options.target);
+  Pipeline tidy(clone(kernel), target, {}, {});
+  for (const char* pass : {"simplify", "expand-pieces", "simplify", "fold-accesses"}) tidy.run(pass);
+
+  Schedule schedule = choose_schedule(tidy.kernel, target, tidy.remarks);
+  while (true) {
+    Pipeline attempt(clone(tidy.kernel), target, schedule, tidy.remarks);
+    attempt.schedule();
+    if (attempt.lower()) {
+      Generated generated = describe(attempt.kernel, std::move(attempt.remarks));
+      generated.cuda = emit_cuda(attempt.kernel, options.bounded_waits);
+      return generated;
+    }
+    if (!retreat(schedule, kernel, tidy.remarks)) refuse_for_shared_memory(attempt.kernel, target);
+  }
+}
+
+void run_pass(Kernel& kernel, std::string_view name, const CompileOptions& options) {
+  const Target& target = target_named(options.target);
+  Remarks remarks;
+  const Schedule schedule = choose_schedule(kernel, target, remarks);
+  Pipeline pipeline(std::move(kernel), target, schedule, {});
+  pipeline.run(name);
+  kernel = std::move(pipeline.kernel);
 }
 
 }  // namespace hocket

@@ -18,9 +18,9 @@ void collect(Region& region, std::vector<Op*>& ops) {
 // Marks what is needed, starting from the ops that must run, so that a cycle of dead carried values is dead too.
 class Liveness {
  public:
-  explicit Liveness(Region& body) {
+  Liveness(Region& body, const std::function<bool(const Op&)>& wanted) {
     for (Op* op : all_ops(body)) {
-      if (must_run(*op)) need(op);
+      if (wanted(*op)) need(op);
     }
     while (!pending_.empty()) {
       const Value* value = pending_.back();
@@ -185,6 +185,8 @@ void move_before(Op& op, Op& next) {
   op.parent = next.parent;
 }
 
-void remove_dead_code(Kernel& kernel) { Liveness(*kernel.body).sweep(*kernel.body); }
+void remove_dead_code(Kernel& kernel) { keep_only(*kernel.body, must_run); }
+
+void keep_only(Region& region, const std::function<bool(const Op&)>& wanted) { Liveness(region, wanted).sweep(region); }
 
 }  // namespace hocket

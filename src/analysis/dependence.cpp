@@ -1,0 +1,40 @@
+#include "analysis/dependence.hpp"
+
+#include "ir/access.hpp"
+#include "ir/rewrite.hpp"
+
+namespace hocket {
+namespace {
+
+// The operands of an op, without the values that a loop only carries.
+void append_inputs(Op& op, Values& inputs) {
+  const auto count = Loop::matches(op) ? Loop(op).first_initial() : std::ssize(op.operands);
+  inputs.insert(inputs.end(), op.operands.begin(), op.operands.begin() + count);
+  if (op.is(Opcode::While)) inputs.push_back(op.body().yield().operands[0]);
+}
+
+}  // namespace
+
+Slice backward_slice(const Values& roots) {
+  Slice slice;
+  std::unordered_set<const Op*> seen;
+  for (Values pending = roots; !pending.empty();) {
+    const Value* value = pending.back();
+    pending.pop_back();
+    if (!slice.values.insert(value).second) continue;
+    for (Value* source : incoming(value)) pending.push_back(source);
+    Op* op = value->op != nullptr ? value->op : value->region->parent;
+    if (op == nullptr || !seen.insert(op).second) continue;
+    slice.ops.push_back(op);
+    append_inputs(*op, pending);
+  }
+  return slice;
+}
+
+Values controls_of(const Op& op) {
+  Values controls;
+  for (Op* outer = op.parent->parent; outer != nullptr; outer = outer->parent->parent) append_inputs(*outer, controls);
+  return controls;
+}
+
+}  // namespace hocket

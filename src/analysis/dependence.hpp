@@ -1,0 +1,22 @@
+// What a value is computed from.
+#pragma once
+
+#include <unordered_set>
+
+#include "ir/kernel.hpp"
+
+namespace hocket {
+
+struct Slice {
+  std::unordered_set<const Value*> values;
+  std::vector<const Op*> ops;  // each once, in an order that is the same on every run
+};
+
+// The roots and all that decides them: operands, what flows through loops and branches, and the bounds and conditions
+// of those.
+Slice backward_slice(const Values& roots);
+
+// The bounds and conditions that decide whether, and how often, the op runs.
+Values controls_of(const Op& op);
+
+}  // namespace hocket

@@ -1,0 +1,239 @@
+#include "analysis/facts.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "ir/rewrite.hpp"
+
+namespace hocket {
+namespace {
+
+using Wide = __int128;
+constexpr std::int64_t kGridLimit = std::int64_t{1} << 24;
+
+// What the type alone says. A u64 keeps the range of an i64, which is true of its bits.
+Fact unknown(const Type& type) {
+  Fact fact;
+  const int bits = bit_width(type.dtype);
+  if (type.kind == Kind::Pointer) {
+    fact.divisor = byte_width(type.dtype);
+  } else if (is_integer(type.dtype) && bits < 64) {
+    fact.min = is_signed(type.dtype) ? -(std::int64_t{1} << (bits - 1)) : 0;
+    fact.max = fact.min + (std::int64_t{1} << bits) - 1;
+  }
+  for (const std::int64_t extent : type.shape) fact.axes.push_back({extent == 1 ? kAnyDivisor : 1, 0});
+  return fact;
+}
+
+// Narrows the range of `fact`, which is its type's, to the hull of `bounds`, unless that overflows.
+void narrow(Fact& fact, std::initializer_list<Wide> bounds) {
+  const auto [low, high] = std::minmax(bounds);
+  if (low < fact.min || high > fact.max) return;
+  fact.min = static_cast<std::int64_t>(low);
+  fact.max = static_cast<std::int64_t>(high);
+}
+
+std::int64_t times(std::int64_t a, std::int64_t b) { return std::min(a * b, kAnyDivisor); }
+
+void derive_binary(Opcode opcode, const Fact& x, const Fact& y, Fact& fact) {
+  const std::int64_t common = std::min(x.divisor, y.divisor);
+  const bool positive = x.min >= 0 && y.min >= 0;
+  switch (opcode) {
+    case Opcode::Add:
+      fact.divisor = common;
+      narrow(fact, {Wide{x.min} + y.min, Wide{x.max} + y.max});
+      break;
+    case Opcode::Sub:
+      fact.divisor = common;
+      narrow(fact, {Wide{x.min} - y.max, Wide{x.max} - y.min});
+      break;
+    case Opcode::Mul:
+      fact.divisor = times(x.divisor, y.divisor);
+      narrow(fact, {Wide{x.min} * y.min, Wide{x.min} * y.max, Wide{x.max} * y.min, Wide{x.max} * y.max});
+      break;
+    case Opcode::Shl:
+      if (y.min >= 0) fact.divisor = times(x.divisor, std::int64_t{1} << std::min<std::int64_t>(y.min, 30));
+      break;
+    case Opcode::Shr:
+      if (positive) narrow(fact, {0, x.max});
+      break;
+    case Opcode::FloorDiv:
+    case Opcode::CeilDiv:
+      if (positive) narrow(fact, {0, (Wide{x.max} / std::max<std::int64_t>(y.min, 1)) + (y.min > 1 ? 1 : 0)});
+      break;
+    case Opcode::Mod:
+      fact.divisor = common;
+      if (y.min >= 0) narrow(fact, {0, y.max});
+      break;
+    case Opcode::Min:
+      fact.divisor = common;
+      narrow(fact, {std::min(x.min, y.min), std::min(x.max, y.max)});
+      break;
+    case Opcode::Max:
+      fact.divisor = common;
+      narrow(fact, {std::max(x.min, y.min), std::max(x.max, y.max)});
+      break;
+    case Opcode::And:
+      fact.divisor = std::max(x.divisor, y.divisor);
+      if (y.min >= 0) narrow(fact, {0, y.max});
+      break;
+    default: break;
+  }
+}
+
+// The runs within which a ramp stays on one side of a bound, as in `ramp < bound`.
+std::int64_t runs_below(const Fact& ramp, const Fact& bound, int axis) {
+  return std::min({ramp.along(axis).ramp, bound.along(axis).constant, bound.divisor, kLongestRun});
+}
+
+// A ramp stays one when something that is constant over whole runs is added to it.
+std::int64_t shifted_ramp(const Fact& ramp, const Fact& shift, int axis) {
+  return shift.along(axis).constant < kLongestRun ? 0 : std::min(ramp.along(axis).ramp, shift.divisor);
+}
+
+Fact::Along derive_along(const Op& op, const std::vector<const Fact*>& in, int axis) {
+  Fact::Along along{kAnyDivisor, 0};
+  for (const Fact* operand : in) along.constant = std::min(along.constant, operand->along(axis).constant);
+  if (!is_integer(op.operands[0]->dtype())) return along;
+  const Fact& x = *in[0];
+  switch (op.opcode) {
+    case Opcode::Add: along.ramp = std::max(shifted_ramp(x, *in[1], axis), shifted_ramp(*in[1], x, axis)); break;
+    case Opcode::Sub: along.ramp = shifted_ramp(x, *in[1], axis); break;
+    case Opcode::Lt: along.constant = std::max(along.constant, runs_below(x, *in[1], axis)); break;
+    case Opcode::Le: along.constant = std::max(along.constant, runs_below(*in[1], x, axis)); break;
+    case Opcode::Assume: along.ramp = x.along(axis).ramp; break;
+    case Opcode::Cast: {
+      const bool may_wrap = x.along(axis).ramp < kLongestRun && x.max == unknown(op.operands[0]->type).max;
+      if (is_integer(op.result()->dtype()) && bit_width(op.result()->dtype()) >= 32 && !may_wrap) {
+        along.ramp = x.along(axis).ramp;
+      }
+      break;
+    }
+    default: break;
+  }
+  return along;
+}
+
+void derive_elementwise(const Op& op, const std::vector<const Fact*>& in, Fact& fact) {
+  for (int axis = 0; axis < std::ssize(fact.axes); ++axis) fact.axes[axis] = derive_along(op, in, axis);
+  const DType from = op.operands.back()->dtype();
+  const DType to = op.result()->dtype();
+  if (!is_integer(from) || !is_integer(to) || from == DType::U64) return;
+  const Fact& x = *in[0];
+  if (op.is(Opcode::Cast) || op.is(Opcode::Assume)) {
+    fact.divisor = std::max(x.divisor, power_of_two_in(op.attributes.integer("divisible_by", 1)));
+    narrow(fact, {x.min, x.max});
+  } else if (op.is(Opcode::Select)) {
+    fact.divisor = std::min(in[1]->divisor, in[2]->divisor);
+    narrow(fact, {in[1]->min, in[1]->max, in[2]->min, in[2]->max});
+  } else if (in.size() == 2) {
+    derive_binary(op.opcode, x, *in[1], fact);
+  }
+}
+
+// The facts along the axes of a broadcast, permute or reshape.
+void derive_rearranged(const Op& op, const Fact& x, Fact& fact) {
+  const Shape& from = op.operands[0]->shape();
+  const Shape& to = op.result()->shape();
+  for (int axis = 0; axis < std::ssize(to); ++axis) {
+    if (op.is(Opcode::Permute)) {
+      fact.axes[axis] = x.along(static_cast<int>(op.attributes.ints("axes")[axis]));
+    } else if (op.is(Opcode::Broadcast)) {
+      fact.axes[axis] = from.empty() || from[axis] == 1 ? Fact::Along{kAnyDivisor, 0} : x.axes[axis];
+    } else {  // an axis survives a reshape if it keeps its extent and the number of elements before it
+      const std::int64_t before = product(Shape(to.begin(), to.begin() + axis));
+      std::int64_t passed = 1;
+      for (int old = 0; old < std::ssize(from); passed *= from[old++]) {
+        if (passed == before && from[old] == to[axis]) fact.axes[axis] = x.axes[old];
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::int64_t power_of_two_in(std::int64_t value) {
+  return std::int64_t{1} << std::countr_zero(static_cast<std::uint64_t>(value | kAnyDivisor));
+}
+
+Facts::Facts(const Kernel& kernel) {
+  for (const Value* parameter : kernel.body->arguments.all()) {
+    const Attributes& promised = kernel.promises[parameter->index];
+    Fact& fact = facts_[parameter] = unknown(parameter->type);
+    fact.divisor = std::max(fact.divisor, power_of_two_in(promised.integer("divisible_by", 1)));
+    if (promised.has("nonnegative")) fact.min = 0;
+  }
+  // A carried value starts with the divisor of its initial value, and loses what an iteration does not keep.
+  for (bool changed = true; changed;) {
+    changed = false;
+    for (const Op& op : kernel.body->ops) changed |= visit(op);
+  }
+}
+
+bool Facts::merge(const Value* value) {
+  Fact fact = unknown(value->type);
+  const Values sources = incoming(value);
+  if (!sources.empty()) fact.divisor = kAnyDivisor;
+  bool complete = true;
+  for (const Value* source : sources) {
+    complete &= facts_.contains(source);
+    if (facts_.contains(source)) fact.divisor = std::min(fact.divisor, divisor(source));
+  }
+  const bool changed = !complete || (facts_.contains(value) && divisor(value) != fact.divisor);
+  facts_[value] = std::move(fact);
+  return changed;
+}
+
+bool Facts::visit(const Op& op) {
+  bool changed = false;
+  for (const auto& region : op.regions) {
+    for (const Value* argument : region->arguments.all()) {
+      if (op.is(Opcode::Blocks)) {
+        facts_[argument] = {.min = 0, .max = kGridLimit - 1};
+      } else if (op.is(Opcode::For) && argument->index == 0) {
+        const Fact& start = of(op.operands[0]);
+        const std::int64_t last = std::max(of(op.operands[1]).max, start.min + 1) - 1;
+        facts_[argument] = {start.min, last, std::min(start.divisor, divisor(op.operands[2])), {}};
+      } else {
+        changed |= merge(argument);
+      }
+    }
+    for (const Op& inner : region->ops) changed |= visit(inner);
+  }
+  if (op.regions.empty() && op.results.size() == 1) {
+    facts_[op.result()] = derive(op);
+  } else {
+    for (const Value* result : op.results.all()) changed |= merge(result);
+  }
+  return changed;
+}
+
+Fact Facts::derive(const Op& op) const {
+  Fact fact = unknown(op.result()->type);
+  std::vector<const Fact*> in;
+  for (const Value* operand : op.operands) in.push_back(&of(operand));
+  switch (op.opcode) {
+    case Opcode::Constant:
+      if (const auto value = constant_integer(op.result())) fact = {*value, *value, power_of_two_in(*value), {}};
+      break;
+    case Opcode::Iota:
+      narrow(fact, {0, op.result()->type.size() - 1});
+      fact.axes[0].ramp = kAnyDivisor;
+      break;
+    case Opcode::BlockId: narrow(fact, {0, kGridLimit - 1}); break;
+    case Opcode::NumBlocks: narrow(fact, {1, kGridLimit}); break;
+    case Opcode::ToPointer: fact.divisor = op.attributes.integer("divisible_by", fact.divisor); break;
+    case Opcode::Broadcast:
+    case Opcode::Reshape:
+    case Opcode::Permute:
+      narrow(fact, {in[0]->min, in[0]->max});
+      fact.divisor = in[0]->divisor;
+      derive_rearranged(op, *in[0], fact);
+      break;
+    default:
+      if (op.has(kElementwise)) derive_elementwise(op, in, fact);
+  }
+  return fact;
+}
+
+}  // namespace hocket

@@ -1,0 +1,54 @@
+// What is known of each integer, bool and pointer before the kernel runs.
+//
+// Integers wrap, so a range that may overflow says nothing, and only powers of two survive as divisors.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <unordered_map>
+
+#include "ir/kernel.hpp"
+
+namespace hocket {
+
+inline constexpr std::int64_t kAnyDivisor = std::int64_t{1} << 30;  // stands for every larger one, and divides 0
+
+// The longest run of elements that the facts along an axis speak of. It is the most that one access can move.
+inline constexpr std::int64_t kLongestRun = 16;
+
+struct Fact {
+  // How the elements go along one axis of a tile. Runs start at multiples of their length.
+  struct Along {
+    std::int64_t constant = 1;  // elements are equal within runs of this length; kAnyDivisor if along the whole axis
+    std::int64_t ramp = 0;      // if not 0, elements count up by one within runs, from a multiple of this
+    bool operator==(const Along&) const = default;
+  };
+
+  std::int64_t min = std::numeric_limits<std::int64_t>::min();
+  std::int64_t max = std::numeric_limits<std::int64_t>::max();
+  std::int64_t divisor = 1;  // of every element; of a pointer, in bytes
+  std::vector<Along> axes;
+
+  [[nodiscard]] Along along(int axis) const { return axes.empty() ? Along{kAnyDivisor, 0} : axes[axis]; }
+};
+
+class Facts {
+ public:
+  explicit Facts(const Kernel& kernel);
+
+  [[nodiscard]] const Fact& of(const Value* value) const { return facts_.at(value); }
+  [[nodiscard]] std::int64_t divisor(const Value* value) const { return of(value).divisor; }
+  [[nodiscard]] bool nonnegative(const Value* value) const { return of(value).min >= 0; }
+
+ private:
+  bool visit(const Op& op);
+  bool merge(const Value* value);
+  [[nodiscard]] Fact derive(const Op& op) const;
+
+  std::unordered_map<const Value*, Fact> facts_;
+};
+
+// The largest power of two that divides `value`, up to kAnyDivisor.
+std::int64_t power_of_two_in(std::int64_t value);
+
+}  // namespace hocket

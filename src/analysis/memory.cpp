@@ -1,0 +1,163 @@
+#include "analysis/memory.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "ir/access.hpp"
+#include "ir/rewrite.hpp"
+
+namespace hocket {
+namespace {
+
+std::set<std::int64_t> alias_classes(const Kernel& kernel, Value* pointer) {
+  std::set<std::int64_t> classes;
+  std::unordered_set<const Value*> seen;
+  for (Values pending{pointer}; !pending.empty();) {
+    const Value* value = pending.back();
+    pending.pop_back();
+    if (!seen.insert(value).second) continue;
+    if (kernel.is_parameter(value)) {
+      classes.insert(kernel.promises[value->index].integer("alias"));
+    } else if (const Op* cast = value->made_by(Opcode::ToPointer)) {
+      classes.insert(cast->attributes.integer("alias"));
+    } else {
+      for (Value* source : value->made_by(Opcode::Select) != nullptr ? value->op->operands : incoming(value)) {
+        if (source->type.kind == Kind::Pointer) pending.push_back(source);
+      }
+    }
+  }
+  return classes;
+}
+
+// Whether each run of a store gives an element to the same thread: its tiles then coincide or are disjoint.
+bool keeps_owners(const Op& op, const Facts& facts, const Op& loop) {
+  if (!op.is(Opcode::Store)) return false;
+  const Access access(op);
+  const auto steady = [&](const Value* part) { return !loop.body().encloses(part->scope()); };
+  if (!std::ranges::all_of(access.view.op->operands, steady)) return false;
+  for (int k = 0; k < access.rank(); ++k) {
+    const std::int64_t extent = access.tile_axis(k) < 0 ? 1 : access.tile().shape[access.tile_axis(k)];
+    if (!access.index(k)->type.is_scalar() || facts.divisor(access.index(k)) % extent != 0) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool acquires(const Op& op) { return op.attributes.text("order").starts_with("acq"); }
+bool releases(const Op& op) {
+  return op.attributes.text("order") == "release" || op.attributes.text("order") == "acq_rel";
+}
+
+Memory::Memory(const Kernel& kernel) {
+  const Uses uses(*kernel.body);
+  bool acquired = false;
+  for (Op* op : all_ops(*kernel.body)) {
+    acquired = acquired || (Loop::matches(*op) && contains(*op, acquires));
+    if (acquired) after_acquire_.insert(op);
+    acquired = acquired || acquires(*op);
+    awaits_previous_grid_ |= op->is(Opcode::AwaitPreviousGrid);
+    if (!Access::matches(*op)) continue;
+
+    const Classes& classes = classes_[op] = alias_classes(kernel, Access(*op).view.base());
+    if (op->has(kWrites)) written_.insert(classes.begin(), classes.end());
+    const bool only_adds_up =
+        op->is(Opcode::Atomic) && uses.of(op->result()).empty() && !acquires(*op) && !releases(*op);
+    if (communication_ == nullptr && !Access(*op).is_weak() && !only_adds_up) communication_ = op;
+  }
+}
+
+bool Memory::may_be_written(const Op& access) const {
+  return std::ranges::any_of(classes_.at(&access), [&](std::int64_t id) { return written_.contains(id); });
+}
+
+// The accesses that some thread may have made since the threads last met. A loop is walked once, starting with all of
+// its own accesses pending, which covers every earlier iteration.
+class Memory::Pending {
+ public:
+  Pending(const Memory& memory, const Facts& facts, std::unordered_set<const Op*>& points)
+      : memory_(&memory), facts_(&facts), points_(&points) {}
+
+  void walk(Region& region) {
+    for (Op& op : region.ops) {
+      if (Access::matches(op)) {
+        if (conflicts(op)) meet(op);
+        add(op, nullptr);
+      } else if (op.is(Opcode::Blocks)) {
+        Pending(*this).walk(op.body());  // blocks are not ordered with each other
+        add_all(op.body(), nullptr);
+      } else if (Loop::matches(op)) {
+        add_all(op.body(), &op);
+        Pending(*this).walk(op.body());
+      } else if (op.is(Opcode::If)) {
+        Pending other(*this);
+        other.walk(*op.regions[1]);
+        walk(*op.regions[0]);
+        merge(other);
+      }
+    }
+  }
+
+ private:
+  void meet(const Op& op) {
+    points_->insert(&op);
+    *this = Pending(*memory_, *facts_, *points_);
+  }
+
+  // `loop`, if given, is one around the op, and the op is pending from its earlier iterations.
+  void add(const Op& op, const Op* loop) {
+    acquired_ |= acquires(op);
+    for (const std::int64_t id : memory_->classes_.at(&op)) {
+      if (!op.has(kWrites)) {
+        read_.insert(id);
+      } else {
+        add_write(id, loop != nullptr && keeps_owners(op, *facts_, *loop) ? &op : nullptr);
+      }
+    }
+  }
+
+  void add_write(std::int64_t id, const Op* harmless_to) {
+    const auto [entry, fresh] = written_.emplace(id, harmless_to);
+    if (!fresh && entry->second != harmless_to) entry->second = nullptr;
+  }
+
+  void add_all(Region& region, const Op* loop) {
+    for (const Op* op : all_ops(region)) {
+      if (Access::matches(*op)) add(*op, loop);
+    }
+  }
+
+  void merge(const Pending& other) {
+    acquired_ |= other.acquired_;
+    read_.insert(other.read_.begin(), other.read_.end());
+    for (const auto& [id, harmless_to] : other.written_) add_write(id, harmless_to);
+  }
+
+  [[nodiscard]] bool conflicts(const Op& op) const {
+    if (acquired_ || (releases(op) && !(read_.empty() && written_.empty()))) return true;
+    return std::ranges::any_of(memory_->classes_.at(&op), [&](std::int64_t id) {
+      return (written_.contains(id) && written_.at(id) != &op) || (op.has(kWrites) && read_.contains(id));
+    });
+  }
+
+  const Memory* memory_;
+  const Facts* facts_;
+  std::unordered_set<const Op*>* points_;
+  Classes read_;
+  std::map<std::int64_t, const Op*> written_;  // each class, and the one op, if any, that need not wait for its writes
+  bool acquired_ = false;
+};
+
+std::unordered_set<const Op*> Memory::meeting_points(Region& region, const Facts& facts) const {
+  std::unordered_set<const Op*> points;
+  Pending(*this, facts, points).walk(region);
+  return points;
+}
+
+std::string array_name(const Kernel& kernel, const Op& access) {
+  const Value* base = Access(access).view.base();
+  if (!kernel.is_parameter(base)) return "an array";
+  return "`" + std::string(kernel.promises[base->index].text("array", base->name)) + "`";
+}
+
+}  // namespace hocket

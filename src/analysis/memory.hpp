@@ -1,0 +1,51 @@
+// Which accesses to global memory can meet.
+#pragma once
+
+#include <set>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "analysis/facts.hpp"
+#include "ir/kernel.hpp"
+
+namespace hocket {
+
+bool acquires(const Op& op);
+bool releases(const Op& op);
+
+class Memory {
+ public:
+  explicit Memory(const Kernel& kernel);
+
+  // Whether any op of the kernel may write what this access touches.
+  [[nodiscard]] bool may_be_written(const Op& access) const;
+
+  // Whether an acquire may run before the op, within a block.
+  [[nodiscard]] bool follows_acquire(const Op& op) const { return after_acquire_.contains(&op); }
+
+  // An op through which blocks may talk: an ordered load or store, an acquire, a release, or an atomic whose result is
+  // used. Null if there is none, and then no block can tell in what order the others run.
+  [[nodiscard]] const Op* communication() const { return communication_; }
+
+  // Whether the kernel may have to see what other blocks, or the previous kernel, write while it runs.
+  [[nodiscard]] bool sees_other_writers() const { return communication_ != nullptr || awaits_previous_grid_; }
+
+  // A block's accesses keep program order, but different threads make them. These are the accesses of the region
+  // before which its threads have to meet.
+  [[nodiscard]] std::unordered_set<const Op*> meeting_points(Region& region, const Facts& facts) const;
+
+ private:
+  using Classes = std::set<std::int64_t>;
+  class Pending;
+
+  std::unordered_map<const Op*, Classes> classes_;  // of each access
+  Classes written_;
+  std::unordered_set<const Op*> after_acquire_;
+  const Op* communication_ = nullptr;
+  bool awaits_previous_grid_ = false;
+};
+
+// The user's name for the array that an access touches, in quotes, or "an array" if that varies.
+std::string array_name(const Kernel& kernel, const Op& access);
+
+}  // namespace hocket

@@ -1,0 +1,51 @@
+#include "compile/describe.hpp"
+
+#include "emit/emit.hpp"
+#include "ir/rewrite.hpp"
+#include "target/target.hpp"
+
+namespace hocket {
+namespace {
+
+int number(const Attributes& attributes, std::string_view name) { return static_cast<int>(attributes.integer(name)); }
+
+LaunchValue at_launch(const Value* value, std::int64_t scale) {
+  if (const auto constant = constant_integer(value)) return {.offset = *constant * scale};
+  return {.parameter = value->index, .scale = scale};
+}
+
+TensorMapPlan tensor_map_plan(const Op& map) {
+  const Value* base = map.operands[0];
+  TensorMapPlan plan{base->index, byte_width(base->dtype()), number(map.attributes, "swizzle"), {}};
+  const Ints& box = map.attributes.ints("box");
+  for (std::size_t k = 0; k < box.size(); ++k) {
+    plan.axes.push_back({at_launch(map.operands[1 + (2 * k)], 1),
+                         at_launch(map.operands[2 + (2 * k)], plan.element_bytes), static_cast<int>(box[k])});
+  }
+  return plan;
+}
+
+}  // namespace
+
+Generated describe(const Kernel& machine, Remarks remarks) {
+  Generated generated{.plan = {.entry = entry_name(machine),
+                               .threads = kLanes * number(machine.attributes, "warps"),
+                               .shared_bytes = number(machine.attributes, "shared_bytes"),
+                               .persistent = machine.attributes.has("persistent")},
+                      .report = {.choices = std::move(remarks.choices), .fallbacks = std::move(remarks.fallbacks)},
+                      .entry_registers = number(machine.attributes, "entry_registers")};
+  for (const Op& op : machine.body->ops) {
+    const Attributes& own = op.attributes;
+    if (op.is(Opcode::TensorMap)) generated.plan.tensor_maps.push_back(tensor_map_plan(op));
+    if (own.has("channel"))
+      generated.report.channels.push_back({op.result()->name, number(own, "slots"), own.integer("slot_bytes")});
+    if (!op.is(Opcode::Role)) continue;
+    const std::string name(own.text("name"));
+    generated.plan.roles.push_back({name, number(own, "first_warp"), number(own, "warps")});
+    generated.report.roles.push_back({name, number(own, "warps"), number(own, "registers")});
+  }
+  if (generated.report.roles.size() == 1) generated.report.roles.clear();
+  return generated;
+}
+
+}  // namespace hocket

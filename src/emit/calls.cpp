@@ -1,0 +1,138 @@
+#include "emit/calls.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "target/target.hpp"
+
+namespace hocket {
+namespace {
+
+class Call {
+ public:
+  Call(const Op& op, const Expressions& expressions) : op_(op), expressions_(expressions) {}
+
+  [[nodiscard]] std::string text(const std::string& grid) const {
+    const std::int64_t axis = number("axis");
+    switch (op_.opcode) {
+      case Opcode::BlockId:
+        return fmt::format("blockIdx.{}{}", "xyz"[axis], axis == 0 ? "" : fmt::format(" + {}.first[{}]", grid, axis));
+      case Opcode::NumBlocks: return fmt::format("{}.extent[{}]", grid, axis);
+      case Opcode::ResidentId: return "blockIdx.x";
+      case Opcode::ResidentCount: return "gridDim.x";
+      case Opcode::Warp: return fmt::format("hk::warp({})", number("first"));
+      case Opcode::ToPointer: return fmt::format("reinterpret_cast<{}>({})", cpp_type(op_.result()->type), scalar(0));
+      case Opcode::SetRegisters: return call(numbers({"count", "grow"}), {});
+      case Opcode::Shuffle:
+        return tile(fmt::format("hk::shuffle_xor<{}>({}, {})", op_.result()->type.size(), each(0), number("xor")));
+      case Opcode::Print:
+        return fmt::format("printf({}{}{})", string_literal(op_.attributes.text("format")),
+                           op_.operands.empty() ? "" : ", ", fmt::join(scalars(), ", "));
+      case Opcode::Assert: return assertion();
+      case Opcode::LoadGlobal:
+      case Opcode::StoreGlobal:
+      case Opcode::AtomicGlobal: return op_.attributes.has("order") ? ordered_access() : weak_access();
+      case Opcode::LoadShared: return tile(call(numbers({"count", "width"}) + result_dtype(), {scalar(0), each(1)}));
+      case Opcode::StoreShared: return call(numbers({"count", "width"}), {scalar(0), each(1), each(2)});
+      case Opcode::LoadMatrices:
+        return tile(call(numbers({"count", "matrices", "transpose"}) + result_dtype(), {scalar(0), each(1)}));
+      case Opcode::StoreMatrices:
+        return call(numbers({"count", "matrices", "transpose"}), {scalar(0), each(1), each(2)});
+      case Opcode::CopyAsync:
+        return call(numbers({"count", "bytes"}), {scalar(0), each(1), scalar(2), each(3), each(4)});
+      case Opcode::Buffer:
+      case Opcode::Barriers: return fmt::format("hk::shared({})", number("offset"));
+      case Opcode::Cursor: return fmt::format("hk::Cursor<{}>()", number("slots"));
+      case Opcode::Advance: return scalar(0) + ".advance()";
+      case Opcode::Slot: return slot();
+      case Opcode::InitBarriers:
+        return call(fmt::format("{}, {}", ring().integer("slots"), ring().integer("arrivals")), scalars());
+      case Opcode::AwaitBarrier:
+        return call("", {slot(), scalar(1) + (op_.attributes.has("previous_lap") ? ".lap ^ 1" : ".lap")});
+      case Opcode::Arrive:
+        return op_.attributes.has("bytes") ? call("", {scalar(0), numbers({"bytes"})}) : call("", scalars());
+      case Opcode::Sync: return call(numbers({"barrier", "warps"}), {});
+      case Opcode::Fence: return fmt::format("hk::fence_{}()", op_.attributes.text("of"));
+      case Opcode::BulkWait: return call(numbers({"pending", "read"}), {});
+      case Opcode::MmaWait: return call(numbers({"pending"}), {});
+      default:
+        return op_.has(kElementwise) || op_.is(Opcode::Take) ? expressions_.definition(op_) : call("", scalars());
+    }
+  }
+
+ private:
+  [[nodiscard]] std::int64_t number(std::string_view name) const { return op_.attributes.integer(name); }
+  [[nodiscard]] std::string scalar(int i) const { return expressions_.element(op_.operands[i]); }
+  [[nodiscard]] std::string each(int i) const { return expressions_.each(op_.operands[i]); }
+  [[nodiscard]] std::string result_dtype() const { return fmt::format(", {}", short_name(op_.result()->dtype())); }
+  [[nodiscard]] const Attributes& ring() const { return op_.operands[0]->op->attributes; }
+
+  [[nodiscard]] std::string numbers(std::initializer_list<std::string_view> names) const {
+    Ints values;
+    for (const std::string_view name : names) values.push_back(number(name));
+    return fmt::format("{}", fmt::join(values, ", "));
+  }
+
+  [[nodiscard]] std::vector<std::string> scalars() const {
+    std::vector<std::string> texts;
+    for (const Value* operand : op_.operands) texts.push_back(expressions_.element(operand));
+    return texts;
+  }
+
+  // The function that has the op's name.
+  [[nodiscard]] std::string call(const std::string& parameters, const std::vector<std::string>& arguments) const {
+    return fmt::format("hk::{}{}({})", op_.name(), parameters.empty() ? "" : "<" + parameters + ">",
+                       fmt::join(arguments, ", "));
+  }
+
+  // The prelude gives a Tile even where the IR has a scalar.
+  [[nodiscard]] std::string tile(const std::string& text) const {
+    return op_.result()->type.rank() == 0 ? text + "[0]" : text;
+  }
+
+  [[nodiscard]] std::string slot() const {
+    if (op_.operands.size() == 1) return scalar(0);
+    return fmt::format("{} + {}.slot * {}", scalar(0), scalar(1), ring().integer("slot_bytes", kBarrierBytes));
+  }
+
+  [[nodiscard]] std::string assertion() const {
+    return fmt::format("hk::check<{}>({}, {}, {}, {})", op_.operands[0]->type.size(), each(0),
+                       string_literal(op_.attributes.text("message")), string_literal(op_.location.file),
+                       op_.location.line);
+  }
+
+  [[nodiscard]] std::string weak_access() const {
+    std::string flags = op_.attributes.has("checked") ? "hk::kChecked" : "";
+    if (op_.attributes.has("read_only")) flags += flags.empty() ? "hk::kReadOnly" : " | hk::kReadOnly";
+    const std::string text = call(numbers({"count", "width"}) + ", " + (flags.empty() ? "0" : flags),
+                                  {scalar(0), each(1), each(2), each(3)});
+    return op_.is(Opcode::LoadGlobal) ? tile(text) : text;
+  }
+
+  [[nodiscard]] std::string ordered_access() const {
+    const auto constant = [&](std::string_view attribute) {
+      const std::string_view word = op_.attributes.text(attribute);
+      return word == "acq_rel" ? "hk::kAcqRel" : fmt::format("hk::k{:c}{}", word[0] - 'a' + 'A', word.substr(1));
+    };
+    const std::vector<std::string> at = scalars();
+    const std::string how = fmt::format("<{}, {}>({} + ({})", constant("order"), constant("scope"), at[0], at[1]);
+    if (op_.is(Opcode::StoreGlobal))
+      return fmt::format("HK_FOR(i, {}) if ({}) hk::store_ordered{}, {})", number("count"), at[2], how, at[3]);
+    const std::string access = op_.is(Opcode::LoadGlobal)
+                                   ? fmt::format("hk::load_ordered{})", how)
+                                   : fmt::format("hk::atomic_{}{}, {})", op_.attributes.text("op"), how,
+                                                 fmt::join(at.begin() + 3, at.end(), ", "));
+    return tile(fmt::format("hk::tile<{}>(EACH({} ? {} : {}))", number("count"), at[2], access, at[3]));
+  }
+
+  const Op& op_;
+  const Expressions& expressions_;
+};
+
+}  // namespace
+
+std::string call_for(const Op& op, const Expressions& expressions, const std::string& grid) {
+  return Call(op, expressions).text(grid);
+}
+
+}  // namespace hocket

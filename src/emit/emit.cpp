@@ -1,0 +1,203 @@
+#include "emit/emit.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "emit/calls.hpp"
+#include "emit/prelude.hpp"
+#include "emit/tensor_cores.hpp"
+#include "ir/access.hpp"
+#include "target/target.hpp"
+
+namespace hocket {
+namespace {
+
+class Emitter {
+ public:
+  explicit Emitter(const Kernel& kernel) : kernel_(kernel), expressions_(*kernel.body) {}
+
+  std::string run(bool bounded_waits) {
+    const std::string head = signature();
+    statements(*kernel_.body);
+    return fmt::format("{}{}{}{} {{\n{}}}\n", bounded_waits ? "#define HK_BOUNDED_WAITS\n" : "", prelude(),
+                       tensor_cores_.definitions(), head, text_);
+  }
+
+ private:
+  std::string signature() {
+    std::vector<std::string> parameters;
+    for (const Value* parameter : kernel_.body->arguments.all()) {
+      parameters.push_back(fmt::format("{} {}", cpp_type(parameter->type), expressions_.declare(parameter)));
+    }
+    grid_ = expressions_.temporary("grid");
+    parameters.push_back("hk::Grid " + grid_);
+    for (const Op* map : all_ops(*kernel_.body, Opcode::TensorMap)) {
+      parameters.push_back("const __grid_constant__ hk::TensorMap " + expressions_.declare(map->result()));
+    }
+    return fmt::format("extern \"C\" __global__ void __launch_bounds__({}, {}) {}(\n    {})",
+                       kLanes * kernel_.attributes.integer("warps"), kernel_.attributes.integer("blocks_per_sm", 1),
+                       entry_name(kernel_), fmt::join(parameters, ",\n    "));
+  }
+
+  void line(const std::string& text, const Location& location = {}) {
+    if (location.known()) {
+      text_ +=
+          fmt::format("#line {}{}\n", location.line, location.file == file_ ? "" : " " + string_literal(location.file));
+      file_ = location.file;
+    }
+    text_ += std::string(2 * depth_, ' ') + text + "\n";
+  }
+
+  void block(const std::string& head, const Location& location, const std::function<void()>& body) {
+    line(head + " {", location);
+    ++depth_;
+    body();
+    --depth_;
+    line("}");
+  }
+
+  // Continues the block that was just closed.
+  void otherwise(const std::string& head, const std::function<void()>& body) {
+    text_.resize(text_.size() - (2 * depth_) - 2);
+    block("} else" + head, {}, body);
+  }
+
+  void statements(const Region& region) {
+    for (const Op& op : region.ops) {
+      if (op.is(Opcode::Yield) || op.is(Opcode::TensorMap) || expressions_.absorb(op)) continue;
+      switch (op.opcode) {
+        case Opcode::Role: role(op); break;
+        case Opcode::If: branch(op); break;
+        case Opcode::For:
+        case Opcode::While: loop(op); break;
+        case Opcode::Join: join(op); break;
+        case Opcode::Pin: line(fmt::format("hk::pin({});", in_place(op)), op.location); break;
+        case Opcode::WarpMma:
+        case Opcode::GroupMma: line(tensor_cores_.statement(op, in_place(op), expressions_), op.location); break;
+        default: call(op);
+      }
+    }
+  }
+
+  void call(const Op& op) {
+    const std::string text = call_for(op, expressions_, grid_);
+    if (op.results.size() == 0 || !expressions_.is_used(op.result())) return line(text + ";", op.location);
+    const Type& type = op.result()->type;
+    const std::string declared = type.is_scalar() ? cpp_type(type) : "auto";
+    line(fmt::format("{} {} = {};", declared, expressions_.declare(op.result()), text), op.location);
+  }
+
+  // A variable for the result that starts out as the first operand.
+  std::string in_place(const Op& op) {
+    if (const std::string* variable = expressions_.reusable(op.operands[0], op)) {
+      expressions_.alias(op.result(), *variable);
+      return *variable;
+    }
+    const std::string initial = expressions_.whole(op.operands[0]);
+    const std::string& variable = expressions_.declare(op.result());
+    line(fmt::format("auto {} = {};", variable, initial), op.location);
+    return variable;
+  }
+
+  void join(const Op& op) {
+    const std::string& variable = expressions_.declare(op.result());
+    line(fmt::format("{} {};", cpp_type(op.result()->type), variable));
+    std::int64_t first = 0;
+    for (const Value* part : op.operands) {
+      line(fmt::format("hk::fill<{}>({}, {}, {});", part->type.size(), variable, first, expressions_.each(part)),
+           op.location);
+      first += part->type.size();
+    }
+  }
+
+  // Assigns all at once: a later value may be computed from an earlier variable.
+  void assign(const std::vector<std::string>& variables, const Op& yield) {
+    std::vector<std::pair<std::string, std::string>> changes;
+    for (std::size_t i = 0; i < variables.size(); ++i) {
+      std::string value = expressions_.whole(yield.operands[i]);
+      if (value != variables[i]) changes.emplace_back(variables[i], std::move(value));
+    }
+    for (std::size_t i = 1; i < changes.size() && Loop::matches(*yield.parent->parent); ++i) {
+      const std::string next = expressions_.temporary("next_" + changes[i].first);
+      line(fmt::format("auto {} = {};", next, std::exchange(changes[i].second, next)), yield.location);
+    }
+    for (const auto& [variable, value] : changes) line(fmt::format("{} = {};", variable, value), yield.location);
+  }
+
+  void branch(const Op& op) {
+    std::vector<std::string> variables;
+    for (const Value* result : op.results.all()) {
+      line(fmt::format("{} {};", cpp_type(result->type), variables.emplace_back(expressions_.declare(result))));
+    }
+    const auto side = [&](const Region& region) {
+      statements(region);
+      assign(variables, region.yield());
+    };
+    block(fmt::format("if ({})", expressions_.element(op.operands[0])), op.location, [&] { side(*op.regions[0]); });
+    if (op.regions[1]->ops.size() > 1 || !variables.empty()) otherwise("", [&] { side(*op.regions[1]); });
+  }
+
+  void loop(const Op& op) {
+    const Loop parts(*op.position);
+    std::vector<std::string> variables;
+    const auto start = [&](const std::string& variable, const Value* initial) {
+      line(fmt::format("{} {} = {};", cpp_type(initial->type), variables.emplace_back(variable),
+                       expressions_.whole(initial)),
+           op.location);
+    };
+    if (op.is(Opcode::While)) start(expressions_.temporary("again"), op.operands[0]);
+    for (int i = 0; i < parts.carried(); ++i) {
+      start(expressions_.declare(parts.argument(i)), parts.initial(i));
+      expressions_.alias(op.results[i], variables.back());
+    }
+    // Unrolling a loop of products costs registers, and can make ptxas serialize them.
+    if (contains(op, [](const Op& inner) { return inner.is(Opcode::AwaitBarrier) || inner.is(Opcode::Sync); }))
+      line("#pragma unroll 1");
+    block(op.is(Opcode::While) ? fmt::format("while ({})", variables[0]) : for_head(op), op.location, [&] {
+      statements(op.body());
+      assign(variables, op.body().yield());
+    });
+  }
+
+  std::string for_head(const Op& op) {
+    const std::string& counter = expressions_.declare(op.body().arguments[0]);
+    const std::string stop = expressions_.element(op.operands[1]);
+    const std::string next =
+        constant_integer(op.operands[2]) == 1
+            ? "++" + counter
+            : fmt::format("{0} = hk::step_toward({1}, {0}, {2})", counter, stop, expressions_.element(op.operands[2]));
+    return fmt::format("for ({0} {1} = {2}; {1} < {3}; {4})", cpp_type(op.operands[0]->type), counter,
+                       expressions_.element(op.operands[0]), stop, next);
+  }
+
+  // setmaxnreg takes effect only if the roles are the branches of one if-else chain.
+  void role(const Op& op) {
+    const std::int64_t first = op.attributes.integer("first_warp");
+    const std::int64_t end = first + op.attributes.integer("warps");
+    const bool is_last = end == kernel_.attributes.integer("warps");
+    const auto named_body = [&] {
+      line("// role " + string_literal(op.attributes.text("name")));
+      statements(op.body());
+    };
+    const std::string test = fmt::format("if (hk::warp(0) < {})", end);
+    if (first == 0 && is_last) return statements(op.body());
+    if (first == 0) return block(test, op.location, named_body);
+    otherwise(is_last ? "" : " " + test, named_body);
+  }
+
+  const Kernel& kernel_;
+  Expressions expressions_;
+  TensorCores tensor_cores_;
+  std::string grid_;
+  std::string file_;
+  std::string text_;
+  std::size_t depth_ = 1;
+};
+
+}  // namespace
+
+std::string emit_cuda(const Kernel& machine, bool bounded_waits) { return Emitter(machine).run(bounded_waits); }
+
+std::string entry_name(const Kernel& kernel) { return "hocket_" + identifier_from(kernel.name); }
+
+}  // namespace hocket

@@ -1,0 +1,96 @@
+#include "emit/expressions.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace hocket {
+namespace {
+
+constexpr int kDeepestExpression = 5;
+
+// A cast that the hardware does for two elements at once.
+bool casts_pairs(const Op& op) {
+  const Type& to = op.result()->type;
+  const bool has_instruction =
+      to.dtype == DType::F16 || to.dtype == DType::BF16 || to.dtype == DType::E4M3 || to.dtype == DType::E5M2;
+  return op.is(Opcode::Cast) && op.attributes.empty() && op.operands[0]->dtype() == DType::F32 && has_instruction &&
+         to.size() % 2 == 0;
+}
+
+std::string function_for(const Op& op) {
+  std::vector<std::string> flags;
+  if (const std::string_view rounding = op.attributes.text("rounding"); !rounding.empty()) {
+    flags.push_back(fmt::format("hk::k{:c}{}", rounding[0] - 'a' + 'A', rounding.substr(1)));
+  }
+  if (op.attributes.has("ftz")) flags.emplace_back("hk::kFtz");
+  if (op.attributes.has("propagate_nan")) flags.emplace_back("hk::kPropagateNan");
+
+  std::vector<std::string> arguments;
+  if (op.is(Opcode::Cast) || op.is(Opcode::Bitcast)) arguments.emplace_back(short_name(op.result()->dtype()));
+  if (!flags.empty()) arguments.push_back(fmt::format("{}", fmt::join(flags, " | ")));
+  const bool is_keyword = op.opcode >= Opcode::And && op.opcode <= Opcode::Not;
+  const std::string name = fmt::format("hk::{}{}", op.name(), is_keyword ? "_" : "");
+  return arguments.empty() ? name : fmt::format("{}<{}>", name, fmt::join(arguments, ", "));
+}
+
+}  // namespace
+
+bool Expressions::absorb(const Op& op) {
+  if (op.is(Opcode::Constant) || op.is(Opcode::Table) || op.is(Opcode::Broadcast)) return true;
+  if (!op.is(Opcode::Take) && !op.has(kElementwise)) return false;
+  int depth = 1;
+  for (const Value* operand : op.operands) depth = std::max(depth, depths_[operand] + 1);
+  if (op.has(kElementwise)) {
+    const Op* user = uses_.only_user(op.result());
+    if (user == nullptr || user->parent != op.parent || user->location.line != op.location.line) return false;
+    const bool feeds_many = user->is(Opcode::Take) || user->is(Opcode::Broadcast) || !user->regions.empty() ||
+                            (op.result()->type.rank() == 0 &&
+                             std::ranges::any_of(user->operands, [](const Value* x) { return x->type.rank() > 0; }));
+    if ((feeds_many && !user->is(Opcode::If)) || !op.result()->name.empty() || casts_pairs(op)) return false;
+  }
+  if (depth > kDeepestExpression) return false;
+  depths_[op.result()] = depth;
+  return true;
+}
+
+const std::string* Expressions::reusable(const Value* value, const Op& op) const {
+  const auto found = variables_.find(value);
+  return found != variables_.end() && uses_.only_user(value) == &op && value->scope() == op.parent ? &found->second
+                                                                                                   : nullptr;
+}
+
+std::string Expressions::element(const Value* value, const std::string& index) const {
+  const auto found = variables_.find(value);
+  if (found == variables_.end()) return computed(*value->op, index);
+  return value->type.rank() == 0 ? found->second : fmt::format("{}[{}]", found->second, index);
+}
+
+std::string Expressions::whole(const Value* value) const {
+  const auto found = variables_.find(value);
+  return found != variables_.end() ? found->second : definition(*value->op);
+}
+
+std::string Expressions::definition(const Op& op) const {
+  const Type& type = op.result()->type;
+  if (type.rank() == 0) return computed(op, "0");
+  if (casts_pairs(op))
+    return fmt::format("hk::narrowed<{}, {}>({})", short_name(type.dtype), type.size(), each(op.operands[0]));
+  return fmt::format("hk::tile<{}>(EACH({}))", type.size(), computed(op, "i"));
+}
+
+std::string Expressions::computed(const Op& op, const std::string& index) const {
+  switch (op.opcode) {
+    case Opcode::Constant: return literal(op.result()->dtype(), *op.attributes.find("value"));
+    case Opcode::Table: return element_of(op.result()->dtype(), op.attributes.ints("values"), index);
+    case Opcode::Broadcast: return element(op.operands[0], "0");
+    case Opcode::Take: return element(op.operands[0], element(op.operands[1], index));
+    default: break;
+  }
+  std::vector<std::string> operands;
+  for (const Value* operand : op.operands) operands.push_back(element(operand, index));
+  return fmt::format("{}({})", function_for(op), fmt::join(operands, ", "));
+}
+
+}  // namespace hocket

@@ -1,0 +1,187 @@
+// Roles, barriers, and the units that work while threads do not: the copy engines and wgmma.
+// HK_BOUNDED_WAITS makes a wait trap after some seconds.
+
+namespace hk {
+
+struct Grid {
+  i32 extent[3];
+  i32 first[3];
+};
+
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+extern __shared__ __align__(1024) u8 shared_memory[];
+HK_FN u32 shared(u32 offset) { return u32(__cvta_generic_to_shared(shared_memory)) + offset; }
+
+HK_FN i32 lane() { return threadIdx.x % 32; }
+// The shuffle tells ptxas that the value is uniform, so that descriptors stay in uniform registers.
+HK_FN i32 warp(int first) {
+  const i32 number = __shfl_sync(0xffffffff, threadIdx.x / 32, 0) - first;
+  __builtin_assume(number >= 0 && number < 32);
+  return number;
+}
+
+HK_FN bool elect() {
+#if __CUDA_ARCH__ >= 900
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+#else
+  return lane() == 0;
+#endif
+}
+
+template <int kCount, bool kGrow>
+HK_FN void set_registers() {
+  if constexpr (kGrow) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+HK_FN void await_previous_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+HK_FN void launch_next_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// ---- Barriers
+
+template <int kSlots>
+struct Cursor {
+  u32 slot = 0;
+  u32 lap = 0;  // its lowest bit
+
+  HK_FN void advance() {
+    if (++slot == kSlots) slot = 0, lap ^= 1;
+  }
+};
+
+template <int kSlots, int kArrivals>
+HK_FN void init_barriers(u32 ring) {
+  HK_FOR(i, kSlots) asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(ring + 8 * i), "n"(kArrivals) : "memory");
+}
+
+HK_FN bool has_completed(u32 barrier, u32 parity) {
+  u32 done;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+#else
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+#endif
+               : "=r"(done)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return done;
+}
+
+HK_FN void await_barrier(u32 barrier, u32 parity) {
+#ifdef HK_BOUNDED_WAITS
+  // brkpt assembles to the same instruction as trap, but with a trap ptxas ignores the registers of setmaxnreg.
+  for (const i64 start = clock64(); !has_completed(barrier, parity);) {
+    if (clock64() - start > 4000000000) asm volatile("brkpt;");
+  }
+#else
+  while (!has_completed(barrier, parity)) {
+  }
+#endif
+}
+
+HK_FN void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+HK_FN void arrive(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+template <int kBarrier, int kWarps>
+HK_FN void sync() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(32 * kWarps) : "memory");
+}
+HK_FN void sync_warp() { __syncwarp(); }
+
+HK_FN void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+HK_FN void fence_all() { asm volatile("fence.proxy.async;" ::: "memory"); }
+HK_FN void fence_barriers() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+}
+
+// ---- Copies
+
+// One instruction of any rank. The operands are %0 the map, %1 the tile, %2 the barrier, and then the coordinates.
+#define HK_BULK_RANK(rank, list, middle, tail)                                                                 \
+  if constexpr (sizeof...(coordinates) == rank)                                                                \
+    asm volatile("cp.async.bulk.tensor." #rank "d" middle " [%0, {" list "}]" tail ";" ::"l"(&map), "r"(tile), \
+                 "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])                      \
+                 : "memory");
+#define HK_BULK(middle, tail)                     \
+  const i32 at[5] = {coordinates...};             \
+  HK_BULK_RANK(1, "%3", middle, tail)             \
+  HK_BULK_RANK(2, "%3, %4", middle, tail)         \
+  HK_BULK_RANK(3, "%3, %4, %5", middle, tail)     \
+  HK_BULK_RANK(4, "%3, %4, %5, %6", middle, tail) \
+  HK_BULK_RANK(5, "%3, %4, %5, %6, %7", middle, tail)
+
+template <class... Coordinates>
+HK_FN void bulk_load(const TensorMap& map, u32 slot, i32 offset, u32 barrier, Coordinates... coordinates) {
+  const u32 tile = slot + offset;
+  HK_BULK(".shared::cluster.global.mbarrier::complete_tx::bytes [%1],", ", [%2]")
+}
+
+template <class... Coordinates>
+HK_FN void bulk_store(const TensorMap& map, u32 slot, i32 offset, Coordinates... coordinates) {
+  const u32 tile = slot + offset;
+  const u32 barrier = 0;
+  HK_BULK(".global.shared::cta.bulk_group", ", [%1]")
+}
+
+HK_FN void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+template <int kPending, bool kRead>
+HK_FN void bulk_wait() {
+  if constexpr (kRead) asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+  else asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+namespace text {
+inline constexpr char kInL2[] = ".cg", kInL1[] = ".ca";
+}
+
+template <int kCount, int kBytes, class T, class Offset, class Source, class Live>
+HK_FN void copy_async(u32 slot, Offset offset, const T* base, Source source, Live live) {
+  HK_FOR(i, kCount) {
+    asm volatile("cp.async%4.shared.global [%0], [%1], %2, %3;" ::"r"(slot + offset(i)),
+                 "l"(__cvta_generic_to_global(base + source(i))), "n"(kBytes), "r"(live(i)),
+                 "C"(kBytes == 16 ? +text::kInL2 : +text::kInL1)
+                 : "memory");
+  }
+}
+
+HK_FN void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+HK_FN void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// ---- wgmma
+
+// The descriptor of the operand that starts `offset` bytes after `address`, in panels kWidth bytes wide.
+template <int kWidth, int kLeading, int kStride>
+HK_FN u64 descriptor(u32 address, u32 offset) {
+  constexpr u64 kSwizzle = kWidth == 128 ? 1 : kWidth == 64 ? 2 : kWidth == 32 ? 3 : 0;
+  return kSwizzle << 62 | u64(kStride / 16) << 32 | ((address & 0x3ffff) / 16 + (offset / 16 + (kLeading / 16 << 16)));
+}
+
+HK_FN void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+HK_FN void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kPending>
+HK_FN void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace hk

@@ -1,0 +1,161 @@
+// Loads and stores that threads make themselves. Each moves kCount elements, in runs of kWidth.
+
+namespace hk {
+
+// clang-format off
+template <int kBytes> struct Vector { using Type = typename Unsigned<kBytes>::Type; };
+template <> struct Vector<8> { using Type = uint2; };
+template <> struct Vector<16> { using Type = uint4; };
+// clang-format on
+
+enum : int { kChecked = 1, kReadOnly = 2 };
+
+template <int kBytes, int kFlags>
+HK_FN Words<(kBytes + 3) / 4> load_run(const void* address) {
+  const auto* typed = static_cast<const typename Vector<kBytes>::Type*>(address);
+  const auto run = kFlags & kReadOnly ? __ldg(typed) : *typed;
+  if constexpr (kBytes == 16) return {run.x, run.y, run.z, run.w};
+  else if constexpr (kBytes == 8) return {run.x, run.y};
+  else return {run};
+}
+
+template <int kBytes>
+HK_FN void store_run(void* address, Words<(kBytes + 3) / 4> run) {
+  auto* typed = static_cast<typename Vector<kBytes>::Type*>(address);
+  if constexpr (kBytes == 16) *typed = {run.at[0], run.at[1], run.at[2], run.at[3]};
+  else if constexpr (kBytes == 8) *typed = {run.at[0], run.at[1]};
+  else *typed = run.at[0];
+}
+
+template <int kWidth, int kFlags, class T, class Mask>
+HK_FN bool moves_at_once(const T* address, Mask mask, int run) {
+  if constexpr (!(kFlags & kChecked)) return mask(run);
+  bool whole = u64(address) % (kWidth * sizeof(T)) == 0;
+  HK_FOR(i, kWidth) whole &= mask(run * kWidth + i);
+  return whole;
+}
+
+template <int kCount, int kWidth, int kFlags, class T, class Offset, class Mask, class Padding>
+HK_FN Tile<T, kCount> load_global(const T* base, Offset offset, Mask mask, Padding padding) {
+  Tile<T, kCount> made;
+  HK_FOR(run, kCount / kWidth) {
+    const T* address = base + offset(run);
+    const int first = run * kWidth;
+    auto packed = words<kWidth>(padding, first);
+    if (moves_at_once<kWidth, kFlags>(address, mask, run)) {
+      packed = load_run<kWidth * sizeof(T), kFlags>(address);
+    } else if constexpr (kFlags & kChecked) {
+      packed = words<kWidth>(EACH(mask(first + i) ? address[i] : padding(first + i)), 0);
+    }
+    fill<kWidth>(made, first, EACH(packed.template element<T>(i)));
+  }
+  return made;
+}
+
+template <int kCount, int kWidth, int kFlags, class T, class Offset, class Mask, class Element>
+HK_FN void store_global(T* base, Offset offset, Mask mask, Element element) {
+  HK_FOR(run, kCount / kWidth) {
+    T* address = base + offset(run);
+    if (moves_at_once<kWidth, kFlags>(address, mask, run)) {
+      store_run<kWidth * sizeof(T)>(address, words<kWidth>(element, run * kWidth));
+    } else if constexpr (kFlags & kChecked) {
+      HK_FOR(i, kWidth) if (mask(run * kWidth + i)) address[i] = element(run * kWidth + i);
+    }
+  }
+}
+
+template <int kCount, int kWidth, class T, class Offset>
+HK_FN Tile<T, kCount> load_shared(u32 slot, Offset offset) {
+  constexpr int kBytes = kWidth * sizeof(T);
+  Tile<T, kCount> made;
+  HK_FOR(run, kCount / kWidth) {
+    const u32 address = slot + offset(run);
+    Words<4> w;
+    if constexpr (kBytes == 16) {
+      asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
+                   : "r"(address)
+                   : "memory");
+    } else if constexpr (kBytes == 8) {
+      asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(w.at[0]), "=r"(w.at[1]) : "r"(address) : "memory");
+    } else {
+      asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(w.at[0]) : "r"(address), "n"(8 * kBytes) : "memory");
+    }
+    fill<kWidth>(made, run * kWidth, EACH(w.template element<T>(i)));
+  }
+  return made;
+}
+
+template <int kCount, int kWidth, class Offset, class Element>
+HK_FN void store_shared(u32 slot, Offset offset, Element element) {
+  constexpr int kBytes = kWidth * sizeof(element(0));
+  HK_FOR(run, kCount / kWidth) {
+    const u32 address = slot + offset(run);
+    const auto w = words<kWidth>(element, run * kWidth);
+    if constexpr (kBytes == 16) {
+      asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(w.at[0]), "r"(w.at[1]), "r"(w.at[2]),
+                   "r"(w.at[3])
+                   : "memory");
+    } else if constexpr (kBytes == 8) {
+      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(w.at[0]), "r"(w.at[1]) : "memory");
+    } else {
+      asm volatile("st.shared.u%2 [%0], %1;" ::"r"(address), "r"(w.at[0]), "n"(8 * kBytes) : "memory");
+    }
+  }
+}
+
+namespace text {
+inline constexpr char kTrans[] = ".trans";
+}
+
+template <int kCount, int kMatrices, bool kTranspose, class T, class Offset>
+HK_FN Tile<T, kCount> load_matrices(u32 slot, Offset offset) {
+  constexpr int kWidth = kMatrices * 4 / sizeof(T);
+  Tile<T, kCount> made;
+  HK_FOR(run, kCount / kWidth) {
+    const u32 address = slot + offset(run);
+    Words<4> w;
+    if constexpr (kMatrices == 4) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4%5.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
+                   : "r"(address), HK_IF(kTranspose, kTrans)
+                   : "memory");
+    } else if constexpr (kMatrices == 2) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x2%3.shared.b16 {%0, %1}, [%2];"
+                   : "=r"(w.at[0]), "=r"(w.at[1])
+                   : "r"(address), HK_IF(kTranspose, kTrans)
+                   : "memory");
+    } else {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x1%2.shared.b16 {%0}, [%1];"
+                   : "=r"(w.at[0])
+                   : "r"(address), HK_IF(kTranspose, kTrans)
+                   : "memory");
+    }
+    fill<kWidth>(made, run * kWidth, EACH(w.template element<T>(i)));
+  }
+  return made;
+}
+
+template <int kCount, int kMatrices, bool kTranspose, class Offset, class Element>
+HK_FN void store_matrices(u32 slot, Offset offset, Element element) {
+  constexpr int kWidth = kMatrices * 4 / sizeof(element(0));
+  HK_FOR(run, kCount / kWidth) {
+    const u32 address = slot + offset(run);
+    const auto w = words<kWidth>(element, run * kWidth);
+    if constexpr (kMatrices == 4) {
+      asm volatile("stmatrix.sync.aligned.m8n8.x4%5.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(w.at[0]),
+                   "r"(w.at[1]), "r"(w.at[2]), "r"(w.at[3]), HK_IF(kTranspose, kTrans)
+                   : "memory");
+    } else if constexpr (kMatrices == 2) {
+      asm volatile("stmatrix.sync.aligned.m8n8.x2%3.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(w.at[0]),
+                   "r"(w.at[1]), HK_IF(kTranspose, kTrans)
+                   : "memory");
+    } else {
+      asm volatile("stmatrix.sync.aligned.m8n8.x1%2.shared.b16 [%0], {%1};" ::"r"(address), "r"(w.at[0]),
+                   HK_IF(kTranspose, kTrans)
+                   : "memory");
+    }
+  }
+}
+
+}  // namespace hk

@@ -1,0 +1,123 @@
+// Arrays of registers. An operand that differs from element to element is passed as EACH(expression in i).
+
+#define EACH(...) [&](int i) { return __VA_ARGS__; }
+
+namespace hk {
+
+// Longer arrays cannot stay in registers anyway, and their loops stay rolled.
+#define HK_PRAGMA(text) _Pragma(#text)
+#define HK_FOR(i, count) HK_PRAGMA(unroll((count) <= 256 ? (count) : 1)) for (int i = 0; i < (count); ++i)
+
+template <int kCount>
+struct Words {
+  u32 at[kCount];
+
+  template <class T>
+  HK_FN T element(int i) const {
+    if constexpr (sizeof(T) == 8) return from_bits<T>(u64(at[2 * i + 1]) << 32 | at[2 * i]);
+    else return from_bits<T>(at[i / (4 / sizeof(T))] >> (i % (4 / sizeof(T)) * 8 * sizeof(T)));
+  }
+};
+
+// The bits of kCount elements, from number `first` on, as memory holds them.
+template <int kCount, class F>
+HK_FN auto words(F element, int first) {
+  using T = decltype(element(0));
+  Words<(kCount * sizeof(T) + 3) / 4> packed{};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const Word<T> bits = to_bits(element(first + i));
+    packed.at[i * sizeof(T) / 4] |= u32(bits) << (i * sizeof(T) % 4 * 8);
+    if constexpr (sizeof(T) == 8) packed.at[2 * i + 1] = bits >> 32;
+  }
+  return packed;
+}
+
+template <class T, int kCount, bool kPacked = (sizeof(T) < 4 && !kSame<T, bool>)>
+struct Tile {
+  T cells[kCount];
+
+  HK_FN T operator[](int i) const { return cells[i]; }
+  HK_FN void set(int i, T value) { cells[i] = value; }
+};
+
+// Narrow elements share registers. They are set in order.
+template <class T, int kCount>
+struct Tile<T, kCount, true> {
+  static constexpr int kPerCell = 4 / sizeof(T);
+  u32 cells[(kCount + kPerCell - 1) / kPerCell];
+
+  HK_FN T operator[](int i) const { return from_bits<T>(cells[i / kPerCell] >> (i % kPerCell * 8 * sizeof(T))); }
+  HK_FN void set(int i, T value) {
+    const u32 lower = i % kPerCell == 0 ? 0 : cells[i / kPerCell];
+    cells[i / kPerCell] = lower | u32(to_bits(value)) << (i % kPerCell * 8 * sizeof(T));
+  }
+};
+
+template <int kCount, class T, int kAll, class F>
+HK_FN void fill(Tile<T, kAll>& tile, int first, F element) {
+  HK_FOR(i, kCount) tile.set(first + i, element(i));
+}
+
+template <int kCount, class F>
+HK_FN auto tile(F element) {
+  Tile<decltype(element(0)), kCount> made;
+  fill<kCount>(made, 0, element);
+  return made;
+}
+
+// A cast from f32, two elements to an instruction.
+template <class T, int kCount, class F>
+HK_FN Tile<T, kCount> narrowed(F element) {
+  Tile<T, kCount> made;
+  HK_FOR(i, kCount / 2) {
+    const u32 pair = pack2<T>(element(2 * i), element(2 * i + 1));
+    if constexpr (sizeof(T) == 2) made.cells[i] = pair;
+    else made.cells[i / 2] = i % 2 == 0 ? pair : made.cells[i / 2] | pair << 16;
+  }
+  return made;
+}
+
+template <class T, Bits<T>... kValues>
+HK_FN T pick(int i) {
+  static constexpr Bits<T> kTable[] = {kValues...};
+  return from_bits<T>(kTable[i]);
+}
+
+// Emits nothing. It keeps the C++ compiler from moving a use or a definition across an asynchronous product.
+template <class T, int kCount>
+HK_FN void pin(Tile<T, kCount>& tile) {
+#pragma unroll
+  for (auto& cell : tile.cells) {
+    if constexpr (kSame<T, f32>) asm volatile("" : "+f"(cell)::"memory");
+    else if constexpr (kSame<T, tf32>) asm volatile("" : "+r"(cell.bits)::"memory");
+    else asm volatile("" : "+r"(cell)::"memory");
+  }
+}
+
+template <int kCount, class F>
+HK_FN auto shuffle_xor(F element, int bits) {
+  Tile<decltype(element(0)), kCount> made;
+  HK_FOR(i, kCount) {
+    auto packed = words<1>(element, i);
+#pragma unroll
+    for (u32& word : packed.at) word = __shfl_xor_sync(0xffffffff, word, bits);
+    made.set(i, packed.template element<decltype(element(0))>(0));
+  }
+  return made;
+}
+
+template <int kCount, class F>
+HK_FN void check(F holds, const char* message, const char* file, int line) {
+  bool all = true;
+  HK_FOR(i, kCount) all &= holds(i);
+  if (!all) __assertfail(message, file, line, "", 1);
+}
+
+// The next value of a loop's counter, which may not overflow.
+template <class T>
+HK_FN T step_toward(T stop, T counter, T step) {
+  return Word<T>(stop) - Word<T>(counter) > Word<T>(step) ? counter + step : stop;
+}
+
+}  // namespace hk

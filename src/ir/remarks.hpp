@@ -1,0 +1,26 @@
+// What the passes tell the user of their decisions.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "ir/diagnostic.hpp"
+
+namespace hocket {
+
+struct Remarks {
+  std::vector<std::string> choices;
+  std::vector<std::string> fallbacks;  // optimizations not taken, each with its reason
+
+  void chose(const Location& location, const std::string& text) { add(choices, location, text); }
+  void fell_back(const Location& location, const std::string& text) { add(fallbacks, location, text); }
+
+ private:
+  static void add(std::vector<std::string>& list, const Location& location, const std::string& text) {
+    const std::string line = location.known() ? location.brief() + ": " + text : text;
+    if (std::ranges::find(list, line) == list.end()) list.push_back(line);
+  }
+};
+
+}  // namespace hocket

@@ -1,0 +1,223 @@
+#include "layout/assignment.hpp"
+
+#include <algorithm>
+
+#include "analysis/contiguity.hpp"
+#include "analysis/dependence.hpp"
+#include "ir/axes.hpp"
+#include "layout/fragments.hpp"
+
+namespace hocket {
+namespace {
+
+constexpr int kDeepestRecomputation = 32;
+
+bool is_product(const Op& op) { return op.is(Opcode::Mma) || op.is(Opcode::MmaAsync); }
+bool is_consumer(const Op& op) { return op.is(Opcode::Reduce) || op.is(Opcode::Store); }
+bool is_rearrangement(const Op& op) {
+  return op.is(Opcode::Broadcast) || op.is(Opcode::Reshape) || op.is(Opcode::Permute);
+}
+
+// The tile that decides what an op costs.
+const Type& main_tile(const Op& op) {
+  if (is_consumer(op)) return op.operands.back()->type;
+  const Values results = op.results.all();
+  return (*std::ranges::max_element(results, {}, [](const Value* value) { return value->type.size(); }))->type;
+}
+
+Layout plain_layout(const Type& type, int warps) {
+  return Layout::blocked(type.shape, type.rank() - 1, type.rank() == 0 ? 1 : 4, warps);
+}
+
+// The carried value, or result of an `if`, that an operand of a loop or of a yield becomes.
+const Value* destination(const Use& use) {
+  Op* owner = use.op->is(Opcode::Yield) ? use.op->parent->parent : use.op;
+  if (owner == nullptr || (owner == use.op && !Loop::matches(*owner))) return nullptr;
+  if (owner->is(Opcode::If)) return owner->results[use.operand];
+  const Loop loop(*owner);
+  return owner->results[use.operand - (owner == use.op ? loop.first_initial() : loop.first_next())];
+}
+
+}  // namespace
+
+std::optional<Layout> operand_layout(const Op& op, const Layout& layout) {
+  const Shape& shape = op.operands[0]->shape();
+  if (op.is(Opcode::Reshape)) return layout.reshaped(shape);
+  if (op.is(Opcode::Permute)) return layout.permuted(renamed_axes(op).value_or(Ints{}));
+  if (op.is(Opcode::Broadcast)) return shape.empty() ? Layout{} : layout.collapsed_to(shape);
+  return layout;
+}
+
+Layout coalesced_layout(const Op& access, const Facts& facts, int warps) {
+  const Shape shape = Access(access).tile().shape;
+  const Contiguity found = contiguity_of(Access(access), facts);
+  // A copy cannot decide on its width as it runs, and an ordered access moves one element at a time.
+  const std::int64_t run = access.is(Opcode::LoadAsync) ? std::min(found.aligned, found.masked)
+                           : Access(access).is_weak()   ? found.widest
+                                                        : 1;
+  return Layout::blocked(shape, found.axis, run, warps);
+}
+
+LayoutAssignment::LayoutAssignment(Region& role, int warps, const Target& target, const Facts& facts)
+    : warps_(warps), target_(target), facts_(facts), uses_(role) {
+  std::vector<Op*> accesses;
+  std::vector<Op*> products;
+  std::vector<Op*> others;
+  std::unordered_map<const Value*, int> depths;
+  Values left_operands;
+  for (Op* op : all_ops(role)) {
+    classify(*op, depths);
+    if (is_product(*op)) left_operands.push_back(op->operands[0]);
+    if (op->results.size() == 0 && !is_consumer(*op)) continue;
+    (is_product(*op) ? products : Access::matches(*op) ? accesses : others).push_back(op);
+  }
+  products_feed_products_ =
+      std::ranges::any_of(backward_slice(left_operands).ops, [](const Op* op) { return is_product(*op); });
+
+  for (const Op* op : accesses) {
+    if (op->is(Opcode::LoadAsync)) assign(op->result(), coalesced(*op));
+  }
+  for (const Op* op : products) anchor_product(*op);
+  spread();
+  for (const Op* op : products) {
+    const ProductShape shape(*op);
+    const std::int64_t steps = shape.k * byte_width(shape.dtype) / kProductStepBytes;
+    if (plan(*op).unit == ProductUnit::WarpGroup) offer(op->operands[0], left_layout(shape, plan(*op), steps));
+  }
+  spread();
+  seed(std::move(accesses));
+  seed(std::move(others));
+}
+
+void LayoutAssignment::classify(const Op& op, std::unordered_map<const Value*, int>& depths) {
+  if (op.is(Opcode::Get) || (renamed_axes(op) && is_borrowed(op.operands[0]))) {
+    for (const Value* result : op.results.all()) {
+      if (result->type.rank() > 0) borrowed_.insert(result);
+    }
+    return;
+  }
+  const bool is_cheap = op.has(kElementwise) || is_rearrangement(op) || op.is(Opcode::Iota) || op.is(Opcode::Table);
+  if (!is_cheap || op.result()->type.rank() == 0) return;
+  int depth = 0;
+  for (const Value* operand : op.operands) {
+    if (operand->type.rank() == 0) continue;
+    if (!is_recomputable(operand)) return;
+    depth = std::max(depth, depths[operand] + 1);
+  }
+  if (depth > kDeepestRecomputation) return;
+  recomputable_.insert(op.result());
+  depths[op.result()] = depth;
+}
+
+void LayoutAssignment::anchor_product(const Op& op) {
+  const ProductPlan chosen = plan(op);
+  assign(op.result(), chosen.unit == ProductUnit::Scalar ? plain_layout(op.result()->type, warps_)
+                                                         : accumulator_layout(ProductShape(op), chosen));
+}
+
+void LayoutAssignment::seed(std::vector<Op*> ops) {
+  std::ranges::stable_sort(ops, std::greater{}, [](const Op* op) { return main_tile(*op).size(); });
+  for (const Op* op : ops) {
+    if (Access::matches(*op)) {
+      offer(*op, coalesced(*op));
+    } else if (is_consumer(*op)) {
+      offer(*op, plain_layout(main_tile(*op), warps_));
+    } else {
+      for (const Value* result : op->results.all()) offer(result, plain_layout(result->type, warps_));
+    }
+    spread();
+  }
+}
+
+void LayoutAssignment::spread() {
+  while (!forward_.empty() || !backward_.empty()) {
+    const bool ahead = !forward_.empty();
+    std::deque<const Value*>& queue = ahead ? forward_ : backward_;
+    const Value* value = queue.front();
+    queue.pop_front();
+    ahead ? flow_forward(value) : flow_back(value);
+  }
+}
+
+void LayoutAssignment::offer(const Value* value, const Layout& layout) {
+  if (value->type.rank() == 0 || values_.contains(value) || is_recomputable(value) || is_borrowed(value)) return;
+  Op* op = value->op != nullptr ? value->op : value->region->parent;
+  if (op->is(Opcode::Reduce)) return;  // its operands decide
+  if (Access::matches(*op) && !is_coalesced(*op, layout, 16)) return;
+  if (Loop::matches(*op)) {
+    const int i = value->index - (value->op != nullptr ? 0 : Loop(*op).first_argument());
+    assign(Loop(*op).argument(i), layout);
+    assign(op->results[i], layout);
+  } else if (op->is(Opcode::Scan)) {
+    for (const Value* result : op->results.all()) assign(result, layout);
+  } else {
+    assign(value, layout);
+  }
+}
+
+void LayoutAssignment::offer(const Op& op, const Layout& layout) {
+  if (!is_consumer(op)) {
+    for (const Value* result : op.results.all()) offer(result, layout);
+    return;
+  }
+  if (!consumers_.emplace(&op, layout).second) return;
+  for (const Value* result : op.results.all()) {
+    assign(result, layout.collapsed(static_cast<int>(op.attributes.integer("axis"))));
+  }
+  for (const Value* operand : op.operands) offer(operand, layout);
+}
+
+void LayoutAssignment::assign(const Value* value, const Layout& layout) {
+  if (value->type.rank() == 0 || !values_.emplace(value, layout).second) return;
+  forward_.push_back(value);
+  backward_.push_back(value);
+}
+
+void LayoutAssignment::flow_forward(const Value* value) {
+  const Layout layout = values_.at(value);
+  for (const Use& use : uses_.of(value)) {
+    const Op& op = *use.op;
+    if (const Value* next = destination(use)) {
+      offer(next, layout);
+    } else if (op.is(Opcode::Reshape)) {
+      if (const auto reshaped = layout.reshaped(op.result()->shape())) offer(op, *reshaped);
+    } else if (op.is(Opcode::Permute)) {
+      offer(op, layout.permuted(op.attributes.ints("axes")));
+    } else if (!op.is(Opcode::Broadcast) && !is_product(op)) {
+      offer(op, layout);
+    }
+  }
+}
+
+void LayoutAssignment::flow_back(const Value* value) {
+  const Layout layout = values_.at(value);
+  const Values sources = incoming(value);
+  for (const Value* source : sources) offer(source, layout);
+  const Op* op = value->op;
+  if (!sources.empty() || op->is(Opcode::Reduce)) return;
+  if (is_product(*op)) {
+    offer(op->operands[2], layout);
+  } else if (const auto wanted = operand_layout(*op, layout)) {
+    for (const Value* operand : op->operands) offer(operand, *wanted);
+  }
+}
+
+Layout LayoutAssignment::of(const Value* value) const {
+  const auto found = values_.find(value);
+  return found != values_.end() ? found->second : plain_layout(value->type, warps_);
+}
+
+Layout LayoutAssignment::at(const Op& op) const { return is_consumer(op) ? consumers_.at(&op) : of(op.result()); }
+
+ProductPlan LayoutAssignment::plan(const Op& product) const {
+  return plan_product(target_, ProductShape(product), warps_, products_feed_products_);
+}
+
+bool LayoutAssignment::is_coalesced(const Op& access, const Layout& layout, std::int64_t bytes) const {
+  const Type tile = Access(access).tile();
+  const int axis = contiguity_of(Access(access), facts_).axis;
+  if (axis < 0 || tile.size() <= std::int64_t{warps_} * kLanes) return true;
+  return layout.warp_run(axis) >= std::min(bytes / byte_width(tile.dtype), coalesced(access).warp_run(axis));
+}
+
+}  // namespace hocket

@@ -1,0 +1,83 @@
+#include "layout/fragments.hpp"
+
+namespace hocket {
+namespace {
+
+// Builds a layout of (batch, rows, columns), numbering registers in the order in which they are added.
+class Fragment {
+ public:
+  static constexpr int kRows = 1;
+  static constexpr int kColumns = 2;
+
+  Fragment(const ProductShape& shape, const ProductPlan& plan) : shape_(shape), plan_(plan) {}
+
+  void registers(int axis, std::int64_t size) { layout_.append(axis, size, Owner::Register, layout_.registers()); }
+  void quad(int axis) { layout_.append(axis, 4, Owner::Lane, 1); }
+  void across_quads(int axis) { layout_.append(axis, 8, Owner::Lane, 4); }
+
+  // The rows above the first 16.
+  void slabs() {
+    layout_.append(kRows, team(), Owner::Warp, 1);
+    registers(kRows, shape_.m / (16 * team() * plan_.down));
+    layout_.append(kRows, plan_.down, Owner::Warp, team());
+  }
+
+  // The columns above the first 8.
+  void columns() {
+    registers(kColumns, shape_.n / (8 * plan_.across));
+    layout_.append(kColumns, plan_.across, Owner::Warp, team() * plan_.down);
+  }
+
+  Layout finish() {
+    registers(0, shape_.batch);
+    if (shape_.batch == 1) layout_.axes.erase(layout_.axes.begin());
+    return layout_;
+  }
+
+  [[nodiscard]] std::int64_t word() const { return 4 / byte_width(shape_.dtype); }
+
+ private:
+  [[nodiscard]] std::int64_t team() const { return plan_.unit == ProductUnit::WarpGroup ? kWarpsPerGroup : 1; }
+
+  const ProductShape& shape_;
+  const ProductPlan& plan_;
+  Layout layout_ = Layout::of_rank(3);
+};
+
+}  // namespace
+
+Layout accumulator_layout(const ProductShape& shape, const ProductPlan& plan) {
+  Fragment fragment(shape, plan);
+  fragment.registers(Fragment::kColumns, 2);
+  fragment.quad(Fragment::kColumns);
+  fragment.across_quads(Fragment::kRows);
+  fragment.registers(Fragment::kRows, 2);
+  fragment.columns();
+  fragment.slabs();
+  return fragment.finish();
+}
+
+Layout left_layout(const ProductShape& shape, const ProductPlan& plan, std::int64_t steps) {
+  Fragment fragment(shape, plan);
+  fragment.registers(Fragment::kColumns, fragment.word());
+  fragment.quad(Fragment::kColumns);
+  fragment.across_quads(Fragment::kRows);
+  fragment.registers(Fragment::kRows, 2);
+  fragment.registers(Fragment::kColumns, 2);
+  fragment.registers(Fragment::kColumns, steps);
+  fragment.slabs();
+  return fragment.finish();
+}
+
+Layout right_layout(const ProductShape& shape, const ProductPlan& plan, std::int64_t steps) {
+  Fragment fragment(shape, plan);
+  fragment.registers(Fragment::kRows, fragment.word());
+  fragment.quad(Fragment::kRows);
+  fragment.registers(Fragment::kRows, 2);
+  fragment.registers(Fragment::kRows, steps);
+  fragment.across_quads(Fragment::kColumns);
+  fragment.columns();
+  return fragment.finish();
+}
+
+}  // namespace hocket

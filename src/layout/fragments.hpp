@@ -1,0 +1,19 @@
+// The layouts that the tensor cores dictate.
+//
+// Both units hold a 16-row slab in each warp. Its rows are [lane 8][register 2]. An accumulator's columns are
+// [register 2][lane 4], and then registers; an operand's K is a word of registers, [lane 4][register 2], and then
+// registers. For 16-bit types the two agree, so one product's result feeds the next with no shuffle.
+#pragma once
+
+#include "layout/layout.hpp"
+#include "target/products.hpp"
+
+namespace hocket {
+
+Layout accumulator_layout(const ProductShape& shape, const ProductPlan& plan);
+
+// For `steps` instructions along K. Only mma.sync takes its right operand from registers.
+Layout left_layout(const ProductShape& shape, const ProductPlan& plan, std::int64_t steps);
+Layout right_layout(const ProductShape& shape, const ProductPlan& plan, std::int64_t steps);
+
+}  // namespace hocket

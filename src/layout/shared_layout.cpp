@@ -1,0 +1,144 @@
+#include "layout/shared_layout.hpp"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "analysis/facts.hpp"
+#include "target/target.hpp"
+
+namespace hocket {
+namespace {
+
+SharedLayout with_panels_of(const Type& tile, int inner, std::int64_t elements) {
+  SharedLayout layout{.tile = tile, .inner = inner, .strides = Ints(tile.rank()), .panel_elements = elements};
+  layout.panel_bytes = layout.width();
+  for (int axis = tile.rank() - 1; axis >= 0; --axis) {
+    layout.strides[axis] = axis == inner ? byte_width(tile.dtype) : layout.panel_bytes;
+    if (axis != inner) layout.panel_bytes *= tile.shape[axis];
+  }
+  layout.bytes = (tile.bytes() + 127) / 128 * 128;
+  return layout;
+}
+
+// Whether the lanes from `stride` up own `count` digits of the axis, starting with number `first`.
+bool has_lanes(const std::vector<Digit>& digits, int first, int count, std::int64_t stride) {
+  for (int i = first; i < first + count; ++i, stride *= 2) {
+    if (i >= std::ssize(digits) || digits[i] != Digit{2, Owner::Lane, stride}) return false;
+  }
+  return true;
+}
+
+// In an 8x8 matrix of 16-bit pairs, a lane holds one word: four lanes lie along the `packed` axis and eight along the
+// other. The instruction moves eight rows of 16 bytes, which lanes 8m to 8m + 7 address for matrix m.
+std::optional<SharedAccess> as_matrices(const SharedLayout& shared, const Layout& layout, int packed, int other) {
+  const int bytes = byte_width(shared.tile.dtype);
+  const int low = bytes == 1 ? 2 : bytes == 2 ? 1 : 0;  // digits within a word
+  const bool transpose = packed != shared.inner;
+  if (bytes > 4 || shared.tile.dtype == DType::Bool || (transpose && (bytes != 2 || other != shared.inner))) return {};
+  if (layout.thread_run(packed) != 4 / bytes || !has_lanes(layout.axes[packed], low, 2, 1)) return {};
+  if (!has_lanes(layout.axes[other], 0, 3, 4)) return {};
+
+  SharedAccess access{.order = layout.in_runs(packed, 4 / bytes), .matrices = 1, .transpose = transpose};
+  access.addresses = access.order;
+  for (int i = 0; i < 3; ++i) access.addresses.axes[transpose ? packed : other][i] = {2, Owner::Lane, 1 << i};
+  for (int i = 0; i < (transpose ? 3 : low + 2); ++i) access.addresses.axes[shared.inner][i].owner = Owner::Nobody;
+  for (bool found = true; found && access.matrices < 4;) {
+    found = false;
+    for (std::vector<Digit>& digits : access.addresses.axes) {
+      const auto next = std::ranges::find(digits, Digit{2, Owner::Register, 4 / bytes * access.matrices});
+      if (found || next == digits.end()) continue;
+      *next = {2, Owner::Lane, 8 * access.matrices};
+      access.matrices *= 2;
+      found = true;
+    }
+  }
+  access.addresses = access.addresses.renumbered();
+  return access;
+}
+
+}  // namespace
+
+SharedLayout SharedLayout::panels(const Type& tile, int inner) {
+  if (inner < 0) return dense(tile, inner);
+  const std::int64_t width = std::min<std::int64_t>(power_of_two_in(tile.shape[inner] * byte_width(tile.dtype)), 128);
+  if (width < 16 || tile.size() / tile.shape[inner] % 8 != 0) return dense(tile, inner);
+  SharedLayout layout = with_panels_of(tile, inner, width / byte_width(tile.dtype));
+  layout.mask = width - 16;
+  return layout;
+}
+
+SharedLayout SharedLayout::dense(const Type& tile, int inner, int shift) {
+  SharedLayout layout = with_panels_of(tile, inner, inner < 0 ? 1 : tile.shape[inner]);
+  if (shift != 0) {
+    layout.mask = 7 << 4;
+    layout.shift = shift;
+  }
+  return layout;
+}
+
+std::int64_t SharedLayout::offset(const Ints& coordinates) const {
+  std::int64_t offset = 0;
+  for (int axis = 0; axis < tile.rank(); ++axis) {
+    const std::int64_t at = coordinates[axis];
+    offset += axis == inner ? (at / panel_elements * panel_bytes) + (at % panel_elements * strides[axis])
+                            : at * strides[axis];
+  }
+  return offset;
+}
+
+SharedLayout SharedLayout::renamed(const Ints& axes, const Shape& shape) const {
+  SharedLayout result = *this;
+  result.tile.shape = shape;
+  result.inner = inner < 0 ? -1 : static_cast<int>(axes[inner]);
+  result.strides.assign(shape.size(), 0);
+  for (int axis = 0; axis < tile.rank(); ++axis) {
+    if (axes[axis] >= 0) result.strides[axes[axis]] = strides[axis];
+  }
+  return result;
+}
+
+SharedAccess plan_shared_access(const SharedLayout& shared, const Layout& layout, bool allow_matrices) {
+  const std::int64_t aligned = std::min<std::int64_t>(power_of_two_in(shared.width()), 16);
+  for (int packed = 0; packed < layout.rank() && allow_matrices && aligned == 16; ++packed) {
+    for (int other = 0; other < layout.rank(); ++other) {
+      if (auto access = packed != other ? as_matrices(shared, layout, packed, other) : std::nullopt) return *access;
+    }
+  }
+  const std::int64_t width = std::min(layout.thread_run(shared.inner), aligned / byte_width(shared.tile.dtype));
+  return {layout.in_runs(shared.inner, width), layout.run_starts(shared.inner, width), width};
+}
+
+std::int64_t wavefronts(const SharedLayout& shared, const SharedAccess& access) {
+  const std::int64_t bytes = access.matrices > 0 ? 16 : access.width * byte_width(shared.tile.dtype);
+  const std::int64_t together = std::min<std::int64_t>(128 / bytes, kLanes);  // lanes that are served at once
+  std::int64_t passes = 0;
+  for (std::int64_t first = 0; first < (access.matrices > 0 ? 8 * access.matrices : kLanes); first += together) {
+    std::array<std::set<std::int64_t>, 32> banks;
+    for (std::int64_t lane = first; lane < first + together; ++lane) {
+      const std::int64_t word = shared.swizzled(shared.offset(access.addresses.coordinates(Owner::Lane, lane))) / 4;
+      banks[word % 32].insert(word);
+    }
+    passes += std::ssize(*std::ranges::max_element(banks, {}, [](const auto& words) { return words.size(); }));
+  }
+  return passes * access.addresses.registers();
+}
+
+SharedLayout layout_between(DType dtype, const Layout& from, const Layout& to, bool has_stmatrix) {
+  const Type tile = Type::tile(dtype, from.shape());
+  SharedLayout best = SharedLayout::dense(tile, -1);
+  std::optional<std::int64_t> least;
+  for (int inner = tile.rank() - 1; inner >= 0; --inner) {
+    for (int shift = 6; tile.shape[inner] > 1 && (shift == 6 || (1 << shift) < tile.bytes()); ++shift) {
+      const SharedLayout shared = SharedLayout::dense(tile, inner, shift == 6 ? 0 : shift);
+      const std::int64_t cost = wavefronts(shared, plan_shared_access(shared, from, has_stmatrix)) +
+                                wavefronts(shared, plan_shared_access(shared, to, true));
+      if (least && cost >= *least) continue;
+      best = shared;
+      least = cost;
+    }
+  }
+  return best;
+}
+
+}  // namespace hocket

@@ -1,0 +1,246 @@
+#include "lower/bulk_copy.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "analysis/contiguity.hpp"
+
+namespace hocket {
+namespace {
+
+constexpr int kMostAxes = 5;
+constexpr std::int64_t kLongestSide = 256;
+constexpr std::int64_t kStagingBytes = 2048;  // of one box of a store
+constexpr std::int64_t kSmallestStoredBox = 512;
+
+// What stands in the way of a tensor map for the access's view.
+std::string obstacle_in_view(const KernelContext& kernel, const Access& access, const Contiguity& found) {
+  const ViewParts& view = access.view;
+  const auto known_at_launch = [&](const Value* x) { return kernel.source.is_parameter(x) || constant_integer(x); };
+  if (!kernel.source.is_parameter(view.base())) return "which array it is, is known only on the device";
+  if (view.rank() > kMostAxes) return fmt::format("the array has more than {} axes", kMostAxes);
+  for (int k = 0; k < view.rank(); ++k) {
+    if (constant_integer(view.origin(k)) != 0 || !known_at_launch(view.extent(k)) || !known_at_launch(view.stride(k))) {
+      return "the array is sliced on the device";
+    }
+    if (constant_integer(view.extent(k)) == 0) return "the array is empty";
+    if (!kernel.facts.nonnegative(view.stride(k))) return "a stride may be negative";
+    if (view.extent(k)->dtype() != DType::I32 || access.index(k)->dtype() != DType::I32) return "it has 64-bit indices";
+    if (!access.index(k)->type.is_scalar()) return "its indices are tiles";
+  }
+  if (found.axis < 0) return "no axis of the tile has stride 1";
+  const int element = byte_width(access.tile().dtype);
+  if (access.tile().shape[found.axis] * element % 16 != 0) return "the tile's rows are not a multiple of 16 bytes";
+  if (found.widest * element < 16) return "the array's address or strides are not multiples of 16 bytes";
+  if (found.aligned * element < 16) return "the tile may not start at a multiple of 16 bytes";
+  return {};
+}
+
+std::string obstacle_to_tma(const KernelContext& kernel, const Access& access, const Contiguity& found) {
+  if (access.op.attributes.has("no_tma")) return "allow_tma is False";
+  if (constant_integer(access.mask()) != 1) return "it has a mask";
+  const Shape shape = access.tile().shape;
+  for (int axis = 0; axis < std::ssize(shape); ++axis) {
+    const auto walkers = std::ranges::count(access.op.attributes.ints("axes"), axis);
+    if (shape[axis] > 1 && walkers != 1) return "its indices are tiles";
+  }
+  return obstacle_in_view(kernel, access, found);
+}
+
+// The axes of the view in the tensor map's order: the contiguous one, the tile's others from the last, and the rest.
+std::vector<int> map_axes(const Access& access, int contiguous) {
+  std::vector<int> axes(access.rank());
+  for (int k = 0; k < access.rank(); ++k) axes[k] = access.rank() - 1 - k;
+  std::ranges::stable_sort(axes, std::greater{},
+                           [&](int k) { return std::pair(k == contiguous, access.tile_axis(k)); });
+  return axes;
+}
+
+// A box is one panel, and cut along the outermost axis if that is too long. Each cut starts on a multiple of 1024 bytes
+// or of 8 rows, as the swizzle and the instruction need.
+Shape box_of(const SharedLayout& shared) {
+  Shape box = shared.tile.shape;
+  box[shared.inner] = shared.panel_elements;
+  for (int axis = 0; axis < std::ssize(box); ++axis) {
+    if (axis == shared.inner || box[axis] == 1) continue;
+    for (std::int64_t side = kLongestSide; side > 0 && box[axis] > kLongestSide; side -= 8) {
+      if (box[axis] % side == 0) box[axis] = side;
+    }
+    break;
+  }
+  return box;
+}
+
+// A tensor map, and the coordinates of the access's tile in it.
+class Boxes {
+ public:
+  Boxes(RoleContext& role, const Op& op, const SharedLayout& shared, const Shape& box)
+      : role_(role), access_(op), axes_(map_axes(access_, contiguity_of(access_, role.kernel.facts).view_axis)) {
+    KernelContext& kernel = role.kernel;
+    const auto at_launch = [&](const Value* x) {
+      return x->op == nullptr ? role.get(x) : kernel.declarations.constant(x->dtype(), constant_integer(x).value_or(0));
+    };
+    Values operands{role.get(access_.view.base())};
+    Ints sides;
+    for (const int k : axes_) {
+      operands.insert(operands.end(), {at_launch(access_.view.extent(k)), at_launch(access_.view.stride(k))});
+      sides.push_back(access_.tile_axis(k) < 0 ? 1 : box[access_.tile_axis(k)]);
+    }
+    map_ = kernel.declarations.value(Opcode::TensorMap, operands, Type::of(Kind::TensorMap),
+                                     {{"box", sides}, {"swizzle", shared.mask == 0 ? 0 : shared.width()}});
+    map_->name = std::string(kernel.source.promises[access_.view.base()->index].text("array")) + "_map";
+  }
+
+  [[nodiscard]] Value* map() const { return map_; }
+
+  // Of the box whose first element has these coordinates in the tile.
+  Values coordinates(const std::function<Value*(int axis)>& origin) {
+    Values coordinates;
+    for (const int k : axes_) {
+      Value* index = role_.get(access_.index(k));
+      coordinates.push_back(access_.tile_axis(k) < 0 ? index : role_.thread.add(index, origin(access_.tile_axis(k))));
+    }
+    return coordinates;
+  }
+
+ private:
+  RoleContext& role_;
+  Access access_;
+  std::vector<int> axes_;
+  Value* map_;
+};
+
+// The largest box that lies within one warp's share and fits a staging buffer, with rows of up to 128 bytes.
+Shape box_for_warp(const Layout& layout, int inner, int element) {
+  Shape box(layout.rank(), 1);
+  box[inner] = std::min<std::int64_t>(layout.warp_run(inner), 128 / element);
+  for (int axis = layout.rank() - 1; axis >= 0; --axis) {
+    if (axis != inner) box[axis] = std::min(layout.warp_run(axis), kStagingBytes / element / product(box));
+  }
+  return box;
+}
+
+std::string obstacle_to_bulk_store(const KernelContext& kernel, const Op& store, const Layout& layout) {
+  const Access access(store);
+  const Contiguity found = contiguity_of(access, kernel.facts);
+  if (!access.is_weak() || kernel.memory.communication() != nullptr) return "blocks may communicate";
+  if (std::string reason = obstacle_to_tma(kernel, access, found); !reason.empty()) return reason;
+
+  const int element = byte_width(access.tile().dtype);
+  if (found.bounded * element < 16)
+    return "the array's rows are not a multiple of 16 bytes, and TMA would write past them";
+  const Shape box = box_for_warp(layout, found.axis, element);
+  if (box[found.axis] * element < 16 || product(box) * element < kSmallestStoredBox ||
+      layout.split(box).value_or(Layout::Parts{}).within.count(Owner::Lane) != layout.count(Owner::Lane)) {
+    return "no warp holds a large enough block of the tile";
+  }
+  for (int k = 0; k < access.rank(); ++k) {  // a negative start is illegal, so such a box has to be wholly outside
+    const std::int64_t side = access.tile_axis(k) < 0 ? 1 : box[access.tile_axis(k)];
+    if (!kernel.facts.nonnegative(access.index(k)) && kernel.facts.divisor(access.index(k)) % side != 0) {
+      return "the tile may start before the array does";
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+std::string obstacle_to_bulk_load(const KernelContext& kernel, const Op& load, const SharedLayout& destination) {
+  const Access access(load);
+  const Contiguity found = contiguity_of(access, kernel.facts);
+  if (!is_zero(access.value())) return "its padding is not zero";
+  if (std::string reason = obstacle_to_tma(kernel, access, found); !reason.empty()) return reason;
+  if (found.axis != destination.inner) return "another put to this channel is contiguous along another axis";
+  if (std::ranges::max(box_of(destination)) > kLongestSide) return "a side of the tile is too long";
+  return {};
+}
+
+void start_bulk_load(RoleContext& role, const Op& load, const SharedTile& destination, Value* barrier) {
+  Thread& thread = role.thread;
+  const SharedLayout& shared = destination.layout;
+  const Shape box = box_of(shared);
+  Boxes boxes(role, load, shared, box);
+  for (const Ints& origin : part_origins(shared.tile.shape, box)) {
+    Values operands{boxes.map(), destination.slot, thread.apply(Opcode::Add, destination.offset, shared.offset(origin)),
+                    barrier};
+    for (Value* coordinate : boxes.coordinates([&](int axis) { return thread.i32(origin[axis]); }))
+      operands.push_back(coordinate);
+    thread.op(Opcode::BulkLoad, operands, {}, {{"bytes", product(box) * byte_width(shared.tile.dtype)}});
+  }
+}
+
+BulkStores::BulkStores(RoleContext& role, Region& body) : role_(role) {
+  KernelContext& kernel = role.kernel;
+  if (!kernel.target.hopper || !kernel.has_channels) return;  // with nothing to overlap, plain stores are as good
+  for (const Op* store : all_ops(body, Opcode::Store)) {
+    const Type tile = Access(*store).tile();
+    if (tile.bytes() < kSmallestStoredBox * role.thread.warps()) continue;
+    const Layout layout = role.layouts.at(*store);
+    const std::string what = "the store to " + array_name(kernel.source, *store);
+    if (const std::string reason = obstacle_to_bulk_store(kernel, *store, layout); !reason.empty()) {
+      kernel.remarks.fell_back(store->location, fmt::format("{} does not use TMA: {}", what, reason));
+      continue;
+    }
+    kernel.remarks.chose(store->location, what + " uses TMA");
+    const Shape box = box_for_warp(layout, contiguity_of(Access(*store), kernel.facts).axis, byte_width(tile.dtype));
+    parts_.emplace(store, layout.split(box).value_or(Layout::Parts{}));
+  }
+  if (parts_.empty()) return;
+  staging_ = kernel.declare_buffer("staging", 2, kStagingBytes * role.thread.warps(), 1024);
+  cursor_ = role.thread.cursor(staging_, "staging_at");
+}
+
+void BulkStores::store(const Op& store) {
+  Thread& thread = role_.thread;
+  const Access access(store);
+  const auto& [within, origins] = parts_.at(&store);
+  const Layout layout = role_.layouts.at(store);
+  const Type box = access.tile().with(within.shape());
+  const SharedLayout shared = SharedLayout::panels(box, contiguity_of(access, role_.kernel.facts).axis);
+  Boxes boxes(role_, store, shared, box.shape);
+  Value* registers = role_.get(access.value(), layout);
+
+  // Bulk stores are not ordered with each other, and a loop may come back to the same place.
+  const Op* outer = store.parent->parent;
+  while (outer != nullptr && !Loop::matches(*outer)) outer = outer->parent->parent;
+  if (outer != nullptr) thread.op(Opcode::BulkWait, {}, {}, {{"pending", 0}});
+
+  for (std::int64_t part = 0; part < origins.registers(); ++part) {
+    const Ints origin = origins.coordinates(Owner::Register, part);
+    thread.op(Opcode::BulkWait, {}, {}, {{"pending", 1}, {"read", 1}});
+    thread.op(Opcode::SyncWarp);
+    const SharedTile stage{thread.slot({staging_, cursor_}), thread.apply(Opcode::Mul, thread.warp(), kStagingBytes),
+                           shared};
+    write_shared(thread, stage, thread.pick(registers, layout, within, origin), within,
+                 thread.is_first(within, Owner::Lane), true);
+    thread.fence("shared");
+    thread.op(Opcode::SyncWarp);
+
+    Values operands{boxes.map(), stage.slot, stage.offset};
+    Value* stores = thread.is_first(layout, Owner::Warp);
+    for (Value* coordinate : boxes.coordinates(
+             [&](int axis) { return thread.apply(Opcode::Add, thread.own_coordinate(origins, axis), origin[axis]); })) {
+      operands.push_back(coordinate);
+      stores = thread.both(stores, thread.apply(Opcode::Le, {thread.i32(0), coordinate}));
+    }
+    thread.when(thread.elect(), [&] {
+      thread.when(stores, [&] { thread.op(Opcode::BulkStore, operands, {}, {{"bytes", box.bytes()}}); });
+      thread.op(Opcode::BulkCommit);
+    });
+    thread.op(Opcode::Advance, {cursor_});
+  }
+  thread.op(Opcode::SyncWarp);  // ptxas keeps descriptors in uniform registers only if it sees the warp converge
+}
+
+void BulkStores::complete() {
+  if (parts_.empty()) return;
+  role_.thread.op(Opcode::BulkWait, {}, {}, {{"pending", 0}});
+  role_.thread.fence("all");
+}
+
+void BulkStores::drain() {
+  if (!parts_.empty()) role_.thread.op(Opcode::BulkWait, {}, {}, {{"pending", 0}, {"read", 1}});
+}
+
+}  // namespace hocket

@@ -1,0 +1,38 @@
+// Loads and stores that the tensor memory accelerator (TMA) makes.
+//
+// The host describes the array in a tensor map, so everything about the view has to be known at launch, and aligned to
+// 16 bytes. One thread then starts the copy of a whole box, and edges are clipped for free.
+#pragma once
+
+#include "lower/context.hpp"
+
+namespace hocket {
+
+// Why TMA cannot make this load; empty if it can.
+std::string obstacle_to_bulk_load(const KernelContext& kernel, const Op& load, const SharedLayout& destination);
+
+// For one thread. The barrier has to expect the tile's bytes.
+void start_bulk_load(RoleContext& role, const Op& load, const SharedTile& destination, Value* barrier);
+
+// Each warp stores its own part of a tile, a box at a time, through two staging buffers of its own. So no warp waits
+// for another, and the stores drain while the next products run.
+class BulkStores {
+ public:
+  BulkStores(RoleContext& role, Region& body);
+
+  [[nodiscard]] bool takes(const Op& store) const { return parts_.contains(&store); }
+  void store(const Op& store);
+
+  // Orders this thread's bulk stores with all accesses across the next sync.
+  void complete();
+  // Before the role ends, since its staging buffers have to outlive their readers.
+  void drain();
+
+ private:
+  RoleContext& role_;
+  std::unordered_map<const Op*, Layout::Parts> parts_;
+  Value* staging_ = nullptr;
+  Value* cursor_ = nullptr;
+};
+
+}  // namespace hocket

@@ -1,0 +1,226 @@
+#include "lower/channels.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "analysis/contiguity.hpp"
+#include "ir/axes.hpp"
+#include "lower/bulk_copy.hpp"
+#include "lower/global_access.hpp"
+#include "lower/products.hpp"
+
+namespace hocket {
+namespace {
+
+using Way = Ring::Way;
+
+const Op& role_of(const Op& op) { return op.is(Opcode::Role) ? op : role_of(*op.parent->parent); }
+int warps_of(const Op& op) { return static_cast<int>(role_of(op).attributes.integer("warps")); }
+
+// A tile lies in the slot as it lay in memory.
+SharedLayout slot_layout(const KernelContext& kernel, const Value* item) {
+  const Type tile = item->type.with(Kind::Tile);
+  const Op* load = item->made_by(Opcode::LoadAsync);
+  int inner = load != nullptr ? contiguity_of(Access(*load), kernel.facts).axis : -1;
+  for (int axis = tile.rank() - 1; axis >= 0 && inner < 0; --axis) inner = tile.shape[axis] > 1 ? axis : -1;
+  return SharedLayout::panels(tile, inner);
+}
+
+Way choose_way(KernelContext& kernel, const Value* item, const SharedLayout& shared) {
+  const Op* load = item->made_by(Opcode::LoadAsync);
+  if (load == nullptr) return Way::Registers;
+  const std::string what = "the load from " + array_name(kernel.source, *load);
+  const auto works = [&](std::string_view means, const std::string& obstacle) {
+    if (obstacle.empty()) kernel.remarks.chose(load->location, fmt::format("{} uses {}", what, means));
+    if (!obstacle.empty())
+      kernel.remarks.fell_back(load->location, fmt::format("{} does not use {}: {}", what, means, obstacle));
+    return obstacle.empty();
+  };
+  if (kernel.target.hopper && works("TMA", obstacle_to_bulk_load(kernel, *load, shared))) return Way::Bulk;
+  const Layout layout = coalesced_layout(*load, kernel.facts, warps_of(*load));
+  return works("cp.async", obstacle_to_async_copy(kernel, *load, layout, shared)) ? Way::Async : Way::Registers;
+}
+
+void declare(KernelContext& kernel, const Op& channel, Ring& ring, std::int64_t writers, std::int64_t readers) {
+  std::int64_t bytes = 0;
+  std::int64_t alignment = 128;
+  for (Ring::Entry& entry : ring.entries) {
+    const std::int64_t own = entry.layout.mask != 0 ? 8 * entry.layout.width() : 128;
+    entry.offset = (bytes + own - 1) / own * own;
+    bytes = entry.offset + entry.layout.bytes;
+    alignment = std::max(alignment, own);
+  }
+  const std::string& name = channel.result()->name;
+  const std::int64_t depth = channel.attributes.integer("depth");
+  kernel.declarations.location = channel.location;
+  ring.buffer = kernel.declare_buffer(name, depth, bytes, alignment);
+  ring.buffer->op->attributes.set_flag("channel");
+
+  const auto barriers = [&](const char* suffix, std::int64_t arrivals) {
+    Value* made = kernel.declarations.value(Opcode::Barriers, {}, Type::of(Kind::Buffer),
+                                            {{"slots", depth}, {"arrivals", arrivals}});
+    made->name = name + suffix;
+    return made;
+  };
+  const std::int64_t arrivals = (ring.is_filled_by(Way::Bulk) ? 1 : 0) +
+                                (ring.is_filled_by(Way::Async) ? writers * kLanes : 0) +
+                                (ring.is_filled_by(Way::Registers) ? writers : 0);
+  ring.full = barriers("_full", std::max<std::int64_t>(arrivals, 1));
+  ring.empty = barriers("_empty", std::max<std::int64_t>(readers, 1));
+}
+
+}  // namespace
+
+Rings plan_rings(KernelContext& kernel) {
+  Rings rings;
+  for (const Op* channel : all_ops(*kernel.source.body, Opcode::Channel)) {
+    Ring& ring = rings[channel->result()];
+    std::int64_t writers = 0;
+    std::int64_t readers = 0;
+    std::unordered_set<const Op*> reading_roles;
+    for (const Use& use : kernel.uses.of(channel->result())) {
+      const Op& op = *use.op;
+      if (op.is(Opcode::Get) && reading_roles.insert(&role_of(op)).second) readers += warps_of(op);
+      if (!op.is(Opcode::Put)) continue;
+      writers = warps_of(op);
+      for (std::size_t i = 0; i + 1 < op.operands.size(); ++i) {
+        if (i == ring.entries.size()) ring.entries.push_back({slot_layout(kernel, op.operands[i + 1]), 0});
+        const Way way = ring.puts[&op].emplace_back(choose_way(kernel, op.operands[i + 1], ring.entries[i].layout));
+        ring.ways |= 1U << static_cast<unsigned>(way);
+      }
+    }
+    declare(kernel, *channel, ring, writers, readers);
+  }
+  return rings;
+}
+
+bool needs_one_thread(const Rings& rings, Region& role) {
+  bool puts = false;
+  for (const Op* op : all_ops(role)) {
+    if (op->is(Opcode::Put)) {
+      const Ring& ring = rings.at(op->operands[0]);
+      if (ring.is_filled_by(Way::Async) || ring.is_filled_by(Way::Registers)) return false;
+      puts = true;
+    } else if (!op->is(Opcode::LoadAsync) && !op->is(Opcode::Blocks) && !op->is(Opcode::AwaitPreviousGrid)) {
+      const auto is_tile = [](const Value* value) { return value->type.rank() > 0; };
+      if (must_run(*op) || std::ranges::any_of(op->results.all(), is_tile)) return false;
+    }
+  }
+  return puts;
+}
+
+ChannelEnds::ChannelEnds(RoleContext& role, Region& body, const Rings& rings, bool one_thread)
+    : role_(role), rings_(rings), one_thread_(one_thread) {
+  for (const Op* op : all_ops(body)) {
+    if (op->operands.empty() || op->operands[0]->type.kind != Kind::Channel) continue;
+    const Value* channel = op->operands[0];
+    Ends& ends = ends_[channel];
+    Value*& cursor = op->is(Opcode::Put) ? ends.put : op->is(Opcode::Get) ? ends.get : ends.consumed;
+    if (cursor == nullptr)
+      cursor = role.thread.cursor(rings.at(channel).buffer, fmt::format("{}_{}", channel->name, op->name()));
+    for (const Value* tile : op->results.all()) note_readers(tile, ends);
+  }
+}
+
+void ChannelEnds::note_readers(const Value* tile, Ends& ends) const {
+  for (const Use& use : role_.kernel.uses.of(tile)) {
+    const Op& op = *use.op;
+    if (renamed_axes(op) && op.result()->type.rank() > 0) {
+      note_readers(op.result(), ends);
+    } else if (is_read_by_wgmma(role_, use)) {
+      ends.read_by_wgmma = true;
+      ends.read_by_threads |= byte_width(tile->dtype()) != 2;  // it may have to be transposed first
+    } else {
+      ends.read_by_threads = true;
+    }
+  }
+}
+
+void ChannelEnds::arrive_as_warp(Value* barrier) {
+  Thread& thread = role_.thread;
+  thread.op(Opcode::SyncWarp);
+  thread.when(thread.apply(Opcode::Eq, thread.lane(), 0), [&] { thread.op(Opcode::Arrive, {barrier}); });
+}
+
+void ChannelEnds::put(const Op& op) {
+  Thread& thread = role_.thread;
+  const Ring& ring = rings_.at(op.operands[0]);
+  const std::vector<Way>& ways = ring.puts.at(&op);
+  Value* cursor = ends_.at(op.operands[0]).put;
+  thread.op(Opcode::AwaitBarrier, {ring.empty, cursor}, {}, {{"previous_lap", 1}});
+  Value* slot = thread.slot({ring.buffer, cursor});
+  Value* full = thread.slot({ring.full, cursor});
+
+  const auto for_each = [&](Way way, const std::function<void(const Value*, const SharedTile&)>& fill) {
+    for (std::size_t i = 0; i < ways.size(); ++i) {
+      const Value* item = op.operands[i + 1];
+      if (ways[i] != way) continue;
+      if (item->made_by(Opcode::LoadAsync) != nullptr) thread.location = item->op->location;
+      fill(item, {slot, thread.i32(ring.entries[i].offset), ring.entries[i].layout});
+    }
+    thread.location = op.location;
+  };
+  if (ring.is_filled_by(Way::Bulk)) {
+    std::int64_t bytes = 0;
+    for_each(Way::Bulk, [&](const Value* item, const SharedTile&) { bytes += item->type.bytes(); });
+    thread.when(one_thread_ ? thread.boolean(true) : thread.is_first(Layout{}), [&] {
+      thread.op(Opcode::Arrive, {full}, {}, {{"bytes", bytes}});
+      for_each(Way::Bulk,
+               [&](const Value* item, const SharedTile& to) { start_bulk_load(role_, *item->op, to, full); });
+    });
+  }
+  if (ring.is_filled_by(Way::Async)) {
+    for_each(Way::Async, [&](const Value* item, const SharedTile& to) {
+      copy_tile_async(role_, *item->op, role_.layouts.of(item), to);
+    });
+    thread.op(Opcode::ArriveAfterCopies, {full});
+    copies_async_ = true;
+  }
+  if (ring.is_filled_by(Way::Registers)) {
+    for_each(Way::Registers, [&](const Value* item, const SharedTile& to) {
+      const Layout layout = role_.layouts.of(item);
+      const Op* load = item->made_by(Opcode::LoadAsync);
+      role_.write(to, load != nullptr ? load_tile(role_, *load, layout) : role_.get(item, layout), layout);
+    });
+    arrive_as_warp(full);
+  }
+  thread.op(Opcode::Advance, {cursor});
+}
+
+void ChannelEnds::get(const Op& op) {
+  Thread& thread = role_.thread;
+  const Ring& ring = rings_.at(op.operands[0]);
+  const Ends& ends = ends_.at(op.operands[0]);
+  thread.op(Opcode::AwaitBarrier, {ring.full, ends.get});
+  // A thread that copies by cp.async never sees its data land, so the fence has to be the reader's.
+  if (ends.read_by_wgmma && (ring.is_filled_by(Way::Async) || ring.is_filled_by(Way::Registers)))
+    thread.fence("shared");
+  Value* slot = thread.slot({ring.buffer, ends.get});
+  slot->name = op.operands[0]->name + "_slot";
+  thread.op(Opcode::Advance, {ends.get});
+  for (const Value* result : op.results.all()) {
+    const Ring::Entry& entry = ring.entries.at(result->index);
+    const SharedTile tile{slot, thread.i32(entry.offset), entry.layout};
+    if (result->type.rank() > 0) {
+      role_.set_borrowed(result, tile);
+    } else {
+      role_.set(result, read_shared(thread, tile, {}));
+    }
+  }
+}
+
+void ChannelEnds::consumed(const Op& op) {
+  Thread& thread = role_.thread;
+  const Ring& ring = rings_.at(op.operands[0]);
+  const Ends& ends = ends_.at(op.operands[0]);
+  if (ends.read_by_threads && ring.is_filled_by(Way::Bulk)) thread.fence("shared");
+  arrive_as_warp(thread.slot({ring.empty, ends.consumed}));
+  thread.op(Opcode::Advance, {ends.consumed});
+}
+
+void ChannelEnds::drain() {
+  if (copies_async_) role_.thread.op(Opcode::AwaitCopies);
+}
+
+}  // namespace hocket

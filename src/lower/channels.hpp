@@ -1,0 +1,69 @@
+// Channels as rings of shared memory, with two barriers for each slot.
+//
+// `full` completes a phase when the slot has been filled, and `empty` when every reading warp has returned it. Each
+// side keeps its own cursor, whose lap says which phase to wait for. The writer waits for the lap before its own, which
+// a fresh barrier has already completed.
+//
+// A tile gets into a slot by the best of three ways that its load allows: TMA, whose bytes the barrier counts;
+// cp.async, where each thread arrives once its copies have landed; or through registers, where each warp arrives.
+#pragma once
+
+#include "lower/context.hpp"
+
+namespace hocket {
+
+struct Ring {
+  enum class Way : std::uint8_t { Bulk, Async, Registers };
+  struct Entry {
+    SharedLayout layout;
+    std::int64_t offset;
+  };
+
+  [[nodiscard]] bool is_filled_by(Way way) const { return (ways & (1U << static_cast<unsigned>(way))) != 0; }
+
+  Value* buffer = nullptr;
+  Value* full = nullptr;
+  Value* empty = nullptr;
+  std::vector<Entry> entries;
+  std::unordered_map<const Op*, std::vector<Way>> puts;
+  unsigned ways = 0;  // of all puts together: each put makes every sort of arrival, so that the count is fixed
+};
+
+using Rings = std::unordered_map<const Value*, Ring>;  // by channel
+
+// Lays out and declares the ring of every channel.
+Rings plan_rings(KernelContext& kernel);
+
+// Whether one thread can be the whole role, as it can if that only works out scalars and starts bulk loads.
+bool needs_one_thread(const Rings& rings, Region& role);
+
+// One role's ends of its channels.
+class ChannelEnds {
+ public:
+  ChannelEnds(RoleContext& role, Region& body, const Rings& rings, bool one_thread);
+
+  void put(const Op& op);
+  void get(const Op& op);
+  void consumed(const Op& op);
+  void drain();  // before the role ends
+
+ private:
+  struct Ends {
+    Value* put = nullptr;
+    Value* get = nullptr;
+    Value* consumed = nullptr;
+    bool read_by_wgmma = false;
+    bool read_by_threads = false;
+  };
+
+  void note_readers(const Value* tile, Ends& ends) const;
+  void arrive_as_warp(Value* barrier);
+
+  RoleContext& role_;
+  const Rings& rings_;
+  bool one_thread_;
+  bool copies_async_ = false;
+  std::unordered_map<const Value*, Ends> ends_;
+};
+
+}  // namespace hocket

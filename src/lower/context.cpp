@@ -1,0 +1,96 @@
+#include "lower/context.hpp"
+
+#include <algorithm>
+
+namespace hocket {
+
+Value* KernelContext::declare_buffer(const std::string& name, std::int64_t slots, std::int64_t slot_bytes,
+                                     std::int64_t alignment) {
+  const std::int64_t padded = (slot_bytes + alignment - 1) / alignment * alignment;
+  Value* buffer = declarations.value(Opcode::Buffer, {}, Type::of(Kind::Buffer),
+                                     {{"slots", slots}, {"slot_bytes", padded}, {"alignment", alignment}});
+  buffer->name = name;
+  return buffer;
+}
+
+RoleContext::RoleContext(KernelContext& kernel, Region& body, const Thread& thread)
+    : kernel(kernel), thread(thread), layouts(body, thread.warps(), kernel.target, kernel.facts) {
+  for (const Value* parameter : kernel.source.body->arguments.all()) {
+    set(parameter, kernel.machine.body->arguments[parameter->index]);
+  }
+}
+
+void RoleContext::set(const Value* value, Value* registers) {
+  if (registers->name.empty() && registers->made_by(Opcode::Constant) == nullptr) registers->name = value->name;
+  versions_[value] = {{layouts.of(value), registers}};
+}
+
+const SharedTile* RoleContext::borrowed(const Value* value) const {
+  const auto found = borrowed_.find(value);
+  return found == borrowed_.end() ? nullptr : &found->second;
+}
+
+Value* RoleContext::get(const Value* value, const Layout& layout) {
+  if (value->type.rank() == 0) return versions_.at(value)[0].registers;
+  for (const Version& version : versions_[value]) {
+    if (version.layout == layout && version.registers->scope()->encloses(&thread.region())) return version.registers;
+  }
+  Value* registers = derive(value, layout);
+  versions_[value].push_back({layout, registers});
+  return registers;
+}
+
+Values RoleContext::get(const Values& values, const Layout& layout) {
+  Values registers;
+  for (const Value* value : values) registers.push_back(get(value, layout));
+  return registers;
+}
+
+bool RoleContext::is_at_hand(const Value* value, const Layout& layout) const {
+  return layouts.is_recomputable(value) || borrowed(value) != nullptr || layouts.of(value).same_threads(layout);
+}
+
+Value* RoleContext::derive(const Value* value, const Layout& layout) {
+  if (const SharedTile* tile = borrowed(value)) return read_shared(thread, *tile, layout);
+  // A broadcast is redone, since converting its operand is cheaper. But a slot may have been returned since.
+  const Op* broadcast = value->made_by(Opcode::Broadcast);
+  if (layouts.is_recomputable(value) || (broadcast != nullptr && borrowed(broadcast->operands[0]) == nullptr)) {
+    return compute(*value->op, layout);
+  }
+  const Version home = versions_.at(value)[0];
+  return convert(home.registers, home.layout, layout);
+}
+
+Value* RoleContext::compute(const Op& op, const Layout& layout) {
+  if (op.has(kElementwise)) return compute_elementwise(op, layout);
+  if (op.is(Opcode::Iota)) return thread.coordinates(layout, 0);
+  if (op.is(Opcode::Table)) {
+    Value* places = thread.coordinates(layout, 0);
+    Value* table = thread.table(op.result()->dtype(), op.attributes.ints("values"));
+    return thread.value(Opcode::Take, {table, places}, places->type.with(table->dtype()));
+  }
+  const Value* x = op.operands[0];
+  const std::optional<Layout> wanted = operand_layout(op, layout);
+  if (!wanted) return pass_through_shared(get(x, layouts.of(x)), layouts.of(x), layout);
+  Value* registers = get(x, *wanted);
+  return op.is(Opcode::Broadcast) ? thread.pick(registers, *wanted, layout) : registers;
+}
+
+Value* RoleContext::compute_elementwise(const Op& op, const Layout& layout) {
+  Values operands = get(op.operands, layout);
+  if (op.is(Opcode::Assume)) return operands[0];
+
+  // Rounding toward minus infinity costs instructions that unsigned division does without.
+  const bool divides = op.is(Opcode::FloorDiv) || op.is(Opcode::Mod) || op.is(Opcode::CeilDiv);
+  const DType dtype = op.result()->dtype();
+  if (!divides || (dtype != DType::I32 && dtype != DType::I64) ||
+      !std::ranges::all_of(op.operands, [&](const Value* x) { return kernel.facts.nonnegative(x); })) {
+    return thread.map(op, operands);
+  }
+  for (Value*& operand : operands) operand = thread.cast(operand, dtype == DType::I32 ? DType::U32 : DType::U64);
+  return thread.cast(thread.apply(op.opcode, operands), dtype);
+}
+
+std::string quoted_name(const Value* value) { return value->name.empty() ? "a tile" : "`" + value->name + "`"; }
+
+}  // namespace hocket

@@ -1,0 +1,87 @@
+// What the parts of the lowering share: one context for the kernel, and one for each role.
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "analysis/facts.hpp"
+#include "analysis/memory.hpp"
+#include "ir/remarks.hpp"
+#include "layout/assignment.hpp"
+#include "lower/shared_access.hpp"
+#include "target/target.hpp"
+
+namespace hocket {
+
+struct KernelContext {
+  // Declares a ring at the top of the machine kernel.
+  Value* declare_buffer(const std::string& name, std::int64_t slots, std::int64_t slot_bytes, std::int64_t alignment);
+
+  const Kernel& source;
+  Kernel& machine;
+  const Target& target;
+  Remarks& remarks;
+  Facts facts;
+  Memory memory;
+  Uses uses;
+  Inserter declarations;
+  bool has_channels;
+};
+
+class RoleContext {
+ public:
+  RoleContext(KernelContext& kernel, Region& body, const Thread& thread);
+
+  // The registers of a tile of the source in this layout, converted or recomputed if need be. Scalars and pointers
+  // take no layout.
+  Value* get(const Value* value, const Layout& layout = {});
+  Values get(const Values& values, const Layout& layout = {});
+  // The same, as exactly as many registers as the layout has, even if they are all equal.
+  Value* get_all(const Value* value, const Layout& layout) {
+    return thread.spread(get(value, layout), layout.registers());
+  }
+  // Whether get() would need no trip through shared memory.
+  [[nodiscard]] bool is_at_hand(const Value* value, const Layout& layout) const;
+
+  void set(const Value* value, Value* registers);
+  void set_borrowed(const Value* value, const SharedTile& tile) { borrowed_.insert_or_assign(value, tile); }
+  [[nodiscard]] const SharedTile* borrowed(const Value* value) const;
+
+  // Applies an elementwise op or a rearrangement, in this layout.
+  Value* compute(const Op& op, const Layout& layout);
+
+  // Moves registers from one layout to another of the same shape.
+  Value* convert(Value* registers, const Layout& from, const Layout& to);
+  // The same, always by way of shared memory, where only the first replica of each element writes. The shapes need
+  // only have equal sizes.
+  Value* pass_through_shared(Value* registers, const Layout& from, const Layout& to);
+
+  // Shared memory to write now and to read after the next sync. It lasts until the next call.
+  Value* scratch(std::int64_t bytes, std::int64_t alignment = 128);
+  void write(const SharedTile& tile, Value* registers, const Layout& layout);  // from the first replicas
+
+  KernelContext& kernel;
+  Thread thread;
+  const LayoutAssignment layouts;
+
+ private:
+  struct Version {
+    Layout layout;
+    Value* registers;
+  };
+
+  Value* derive(const Value* value, const Layout& layout);
+  Value* compute_elementwise(const Op& op, const Layout& layout);
+  Value* convert_in_rounds(Value* registers, const Layout& from, const Layout& to, const Shape& part);
+
+  std::unordered_map<const Value*, std::vector<Version>> versions_;  // the first is where the value was made
+  std::unordered_map<const Value*, SharedTile> borrowed_;
+  Value* common_scratch_ = nullptr;
+  std::int64_t private_scratch_bytes_ = 0;
+};
+
+// "`acc`", or "a tile" if it has no name.
+std::string quoted_name(const Value* value);
+
+}  // namespace hocket

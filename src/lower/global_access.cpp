@@ -1,0 +1,186 @@
+#include "lower/global_access.hpp"
+
+#include <algorithm>
+
+#include "analysis/contiguity.hpp"
+
+namespace hocket {
+namespace {
+
+// One access, as runs of `width` elements.
+class Runs {
+ public:
+  Runs(RoleContext& role, const Op& op, const Layout& layout, int axis, std::int64_t width)
+      : role_(role),
+        thread_(role.thread),
+        access_(op),
+        layout_(layout),
+        width_(width),
+        order_(layout.in_runs(axis, width)),
+        starts_(layout.run_starts(axis, width)) {
+    if (bit_width(access_.tile().dtype) < 8) {
+      throw Error(ErrorKind::UnsupportedFeature, op.location, "arrays of 4-bit elements cannot be accessed on a GPU",
+                  "use a uint8 array, with ct.unpack_from_bytes and ct.pack_to_bytes");
+    }
+  }
+
+  [[nodiscard]] const Layout& order() const { return order_; }
+  [[nodiscard]] const Layout& starts() const { return starts_; }
+  Value* pointer() { return role_.get(access_.view.base()); }
+  Value* in_order(const Value* value) { return operand(value, order_); }
+
+  // What is the same for all of a thread's runs is summed first.
+  Value* offsets() {
+    Value* common = thread_.constant(DType::I64, 0);
+    Value* each = common;
+    for (int k = 0; k < access_.rank(); ++k) {
+      Value* stride = wide(role_.get(access_.view.stride(k)));
+      Value* first = wide(role_.get(access_.view.origin(k)));
+      Value* index = wide(operand(access_.index(k), starts_));
+      Value* steps = index->type.is_scalar() ? thread_.constant(DType::I64, 0) : index;
+      if (index->type.is_scalar()) first = thread_.add(first, index);
+      if (const int axis = access_.tile_axis(k); axis >= 0) {
+        first = thread_.add(first, wide(thread_.own_coordinate(starts_, axis)));
+        steps = thread_.add(steps, thread_.register_coordinates(starts_, axis, DType::I64));
+      }
+      common = thread_.add(common, thread_.mul(first, stride));
+      each = thread_.add(each, thread_.mul(steps, stride));
+    }
+    return thread_.add(common, each);
+  }
+
+  // Which of the elements that `at` holds are live. A negative index is a large unsigned one.
+  Value* live(const Layout& at) {
+    Value* mask = operand(access_.mask(), at);
+    for (int k = 0; k < access_.rank() && !access_.op.attributes.has("in_bounds"); ++k) {
+      Value* where = index(k, at);
+      Value* extent = role_.get(access_.view.extent(k));
+      const DType dtype = where->dtype() == DType::I64 ? DType::U64 : DType::U32;
+      mask = thread_.both(mask, thread_.apply(Opcode::Lt, {thread_.cast(where, dtype), thread_.cast(extent, dtype)}));
+    }
+    return mask;
+  }
+
+  // How many elements of each run lie before the end of the view's axis k.
+  Value* room(int k) {
+    Value* where = index(k, starts_);
+    Value* left = thread_.apply(Opcode::Sub, {thread_.cast(role_.get(access_.view.extent(k)), where->dtype()), where});
+    return thread_.cast(thread_.apply(Opcode::Min, left, width_), DType::I32);
+  }
+
+ private:
+  Value* wide(Value* x) { return thread_.cast(x, DType::I64); }
+  Value* operand(const Value* value, const Layout& at) { return thread_.pick(role_.get(value, layout_), layout_, at); }
+
+  Value* index(int k, const Layout& at) {
+    Value* index = operand(access_.index(k), at);
+    if (access_.view.extent(k)->dtype() == DType::I64) index = wide(index);
+    const int axis = access_.tile_axis(k);
+    if (axis < 0) return index;
+    Value* first = thread_.add(index, thread_.cast(thread_.own_coordinate(at, axis), index->dtype()));
+    return thread_.add(first, thread_.register_coordinates(at, axis, index->dtype()));
+  }
+
+  RoleContext& role_;
+  Thread& thread_;
+  Access access_;
+  Layout layout_;
+  std::int64_t width_;
+  Layout order_;
+  Layout starts_;
+};
+
+struct Transfer {
+  Runs runs;
+  Value* mask;
+  Attributes attributes;
+};
+
+Transfer plan_transfer(RoleContext& role, const Op& op, const Layout& layout, bool first_replica_only) {
+  const Contiguity found = contiguity_of(Access(op), role.kernel.facts);
+  const std::int64_t width = Access(op).is_weak() ? std::min(found.widest, layout.thread_run(found.axis)) : 1;
+  const bool checked = width > std::min({found.aligned, found.bounded, found.masked});
+
+  Runs runs(role, op, layout, found.axis, width);
+  Value* mask = runs.live(checked ? runs.order() : runs.starts());
+  if (first_replica_only) mask = role.thread.both(mask, role.thread.is_first(layout));
+  Attributes attributes{{"count", layout.registers()}};
+  if (!op.is(Opcode::Atomic)) attributes.set("width", width);
+  attributes.set_flag("checked", checked);
+  for (const char* name : {"op", "order", "scope"}) {
+    if (const Attribute* attribute = op.attributes.find(name)) attributes.set(name, *attribute);
+  }
+  return {std::move(runs), mask, std::move(attributes)};
+}
+
+// Other blocks may change memory at any time, so an element is read once, and its replicas are told the result.
+Value* share_with_replicas(RoleContext& role, const Op& op, Value* registers, const Layout& layout) {
+  if (!role.thread.has_replicas(layout) || role.kernel.uses.of(op.result()).empty()) return registers;
+  return role.pass_through_shared(registers, layout, layout);
+}
+
+std::int64_t copy_width(const Contiguity& found, const Layout& layout) {
+  return std::min({found.aligned, found.masked, layout.thread_run(found.axis)});
+}
+
+}  // namespace
+
+Value* load_tile(RoleContext& role, const Op& load, const Layout& layout) {
+  const Access access(load);
+  const Memory& memory = role.kernel.memory;
+  auto [runs, mask, attributes] = plan_transfer(role, load, layout, !access.is_weak());
+  attributes.set_flag("read_only", access.is_weak() && !memory.may_be_written(load) && !memory.sees_other_writers());
+  Value* loaded =
+      role.thread.value(Opcode::LoadGlobal, {runs.pointer(), runs.offsets(), mask, runs.in_order(access.value())},
+                        Thread::registers(access.tile().dtype, layout.registers()), attributes);
+  loaded = role.thread.pick(loaded, runs.order(), layout);
+  return access.is_weak() ? loaded : share_with_replicas(role, load, loaded, layout);
+}
+
+void store_tile(RoleContext& role, const Op& store) {
+  // A warp that writes less than a sector at a time does better to pass the tile through shared memory first.
+  const Layout given = role.layouts.at(store);
+  const Layout layout = role.layouts.is_coalesced(store, given, 32) ? given : role.layouts.coalesced(store);
+  auto [runs, mask, attributes] = plan_transfer(role, store, layout, true);
+  role.thread.op(Opcode::StoreGlobal, {runs.pointer(), runs.offsets(), mask, runs.in_order(Access(store).value())}, {},
+                 attributes);
+}
+
+Value* update_tile(RoleContext& role, const Op& atomic) {
+  const Access access(atomic);
+  const Layout layout = role.layouts.at(atomic);
+  auto [runs, mask, attributes] = plan_transfer(role, atomic, layout, true);
+  Values operands{runs.pointer(), runs.offsets(), mask, runs.in_order(access.value())};
+  if (attributes.text("op") == "cas") operands.push_back(runs.in_order(access.value(1)));
+  Value* old = role.thread.value(Opcode::AtomicGlobal, operands,
+                                 Thread::registers(access.tile().dtype, layout.registers()), attributes);
+  return share_with_replicas(role, atomic, old, layout);
+}
+
+std::string obstacle_to_async_copy(const KernelContext& kernel, const Op& load, const Layout& layout,
+                                   const SharedLayout& destination) {
+  const Contiguity found = contiguity_of(Access(load), kernel.facts);
+  if (!is_zero(Access(load).value())) return "its padding is not zero";
+  const std::int64_t width = found.axis == destination.inner ? copy_width(found, layout) : 1;
+  if (width * byte_width(destination.tile.dtype) < 4) return "it does not come in aligned runs of 4 bytes";
+  return {};
+}
+
+void copy_tile_async(RoleContext& role, const Op& load, const Layout& layout, const SharedTile& destination) {
+  Thread& thread = role.thread;
+  const Contiguity found = contiguity_of(Access(load), role.kernel.facts);
+  const std::int64_t width = found.axis == destination.layout.inner ? copy_width(found, layout) : 1;
+  const int element = byte_width(destination.layout.tile.dtype);
+
+  Runs runs(role, load, layout, found.axis, width);
+  Value* length = found.bounded >= width ? thread.i32(width) : runs.room(found.view_axis);
+  Value* live = thread.apply(Opcode::Select,
+                             {runs.live(runs.starts()), thread.apply(Opcode::Mul, length, element), thread.i32(0)});
+  const Values operands{destination.slot, shared_offsets(thread, destination, runs.starts()), runs.pointer(),
+                        runs.offsets(), live};
+  thread.when(thread.is_first(layout), [&] {
+    thread.op(Opcode::CopyAsync, operands, {}, {{"count", runs.starts().registers()}, {"bytes", width * element}});
+  });
+}
+
+}  // namespace hocket

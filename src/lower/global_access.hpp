@@ -1,0 +1,18 @@
+// Loads, stores and atomics that threads make themselves, at any stride and with any mask.
+#pragma once
+
+#include "lower/context.hpp"
+
+namespace hocket {
+
+// The tile that a load or load_async gives, in this layout.
+Value* load_tile(RoleContext& role, const Op& load, const Layout& layout);
+void store_tile(RoleContext& role, const Op& store);
+Value* update_tile(RoleContext& role, const Op& atomic);
+
+// Why cp.async cannot make this load; empty if it can.
+std::string obstacle_to_async_copy(const KernelContext& kernel, const Op& load, const Layout& layout,
+                                   const SharedLayout& destination);
+void copy_tile_async(RoleContext& role, const Op& load, const Layout& layout, const SharedTile& destination);
+
+}  // namespace hocket

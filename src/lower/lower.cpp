@@ -1,0 +1,230 @@
+#include "lower/lower.hpp"
+
+#include <algorithm>
+
+#include "ir/access.hpp"
+#include "ir/axes.hpp"
+#include "lower/block_order.hpp"
+#include "lower/bulk_copy.hpp"
+#include "lower/channels.hpp"
+#include "lower/global_access.hpp"
+#include "lower/printing.hpp"
+#include "lower/products.hpp"
+#include "lower/reductions.hpp"
+
+namespace hocket {
+namespace {
+
+// Walks one role, and hands each op to the part of the lowering that knows it.
+class RoleLowering {
+ public:
+  RoleLowering(KernelContext& kernel, const Rings& rings, Region& body, const Thread& thread, bool one_thread)
+      : role_(kernel, body, thread),
+        thread_(role_.thread),
+        body_(body),
+        channels_(role_, body, rings, one_thread),
+        bulk_stores_(role_, body),
+        meeting_points_(kernel.memory.meeting_points(body, kernel.facts)),
+        pending_groups_(count_pending_groups(role_, body)) {}
+
+  void run() {
+    for (Op& op : role_.kernel.source.body->ops) {  // each role works out the kernel's common scalars for itself
+      if (!op.is(Opcode::Role) && !op.is(Opcode::Channel) && !op.is(Opcode::Yield)) lower(op);
+    }
+    lower(body_);
+    channels_.drain();
+    bulk_stores_.drain();
+  }
+
+ private:
+  void lower(Region& region) {
+    for (Op& op : region.ops) {
+      if (!op.is(Opcode::Yield)) lower(op);
+    }
+  }
+
+  void set(const Values& values, const Values& registers) {
+    for (std::size_t i = 0; i < values.size(); ++i) role_.set(values[i], registers[i]);
+  }
+
+  void lower(Op& op) {
+    if (op.location.known()) thread_.location = op.location;
+    if (meeting_points_.contains(&op)) {
+      bulk_stores_.complete();
+      thread_.sync();
+    }
+    switch (op.opcode) {
+      case Opcode::View: return;  // its accesses take it apart
+      case Opcode::LoadAsync: return start_load(op);
+      case Opcode::Load: return role_.set(op.result(), load_tile(role_, op, role_.layouts.at(op)));
+      case Opcode::Store: return bulk_stores_.takes(op) ? bulk_stores_.store(op) : store_tile(role_, op);
+      case Opcode::Atomic: return role_.set(op.result(), update_tile(role_, op));
+      case Opcode::Reduce: return set(op.results.all(), reduce(role_, op));
+      case Opcode::Scan: return set(op.results.all(), scan(role_, op));
+      case Opcode::Mma:
+      case Opcode::MmaAsync: return role_.set(op.result(), multiply(role_, op));
+      case Opcode::Ready: return role_.set(op.result(), role_.get(op.operands[0], role_.layouts.at(op)));
+      case Opcode::Wait: return wait(op);
+      case Opcode::Put: return channels_.put(op);
+      case Opcode::Get: return channels_.get(op);
+      case Opcode::Consumed: return channels_.consumed(op);
+      case Opcode::Print: return print_values(role_, op);
+      case Opcode::Assert: return check_assertion(role_, op);
+      case Opcode::For:
+      case Opcode::While:
+      case Opcode::If: return control_flow(op);
+      case Opcode::Blocks:
+        return loop_over_blocks(thread_, op, [&](const Values& place) {
+          set(op.body().arguments.all(), place);
+          lower(op.body());
+        });
+      case Opcode::Constant:
+      case Opcode::BlockId:
+      case Opcode::NumBlocks:
+      case Opcode::ToPointer:
+      case Opcode::AwaitPreviousGrid:
+      case Opcode::LaunchNextGrid: {
+        const Values results = op.results.all();
+        return set(results,
+                   thread_.op(op.opcode, role_.get(op.operands), types_of(results), op.attributes).results.all());
+      }
+      default: return compute(op);
+    }
+  }
+
+  void compute(const Op& op) {
+    const Value* result = op.result();
+    if (role_.layouts.is_borrowed(result)) {
+      SharedTile tile = *role_.borrowed(op.operands[0]);
+      tile.layout = tile.layout.renamed(renamed_axes(op).value_or(Ints{}), result->shape());
+      role_.set_borrowed(result, tile);
+    } else if (!role_.layouts.is_recomputable(result)) {
+      role_.set(result, role_.compute(op, role_.layouts.at(op)));
+    }
+  }
+
+  // A load that only goes into slots is made there. Any other is an ordinary load, which the hardware overlaps anyway.
+  void start_load(const Op& op) {
+    const auto is_put = [](const Use& use) { return use.op->is(Opcode::Put); };
+    if (std::ranges::all_of(role_.kernel.uses.of(op.result()), is_put)) return;
+    role_.set(op.result(), load_tile(role_, op, role_.layouts.at(op)));
+  }
+
+  void wait(const Op& op) {
+    const Value* future = op.operands[0];
+    const Layout layout = role_.layouts.of(future);
+    Value* registers = op.results.size() > 0 ? role_.get_all(future, layout) : nullptr;
+    if (pending_groups_.contains(&op)) registers = await_products(thread_, pending_groups_.at(&op), registers);
+    if (registers != nullptr) role_.set(op.result(), role_.convert(registers, layout, role_.layouts.at(op)));
+  }
+
+  // The values that enter a loop or leave a region: first any controls, then one for each of the op's results.
+  Values passed_on(const Op& op, const Values& values) {
+    const std::size_t controls = values.size() - op.results.size();
+    Values registers;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const bool is_tile = i >= controls && values[i]->type.rank() > 0;
+      registers.push_back(is_tile ? role_.get_all(values[i], role_.layouts.of(op.results[i - controls]))
+                                  : role_.get(values[i]));
+    }
+    return registers;
+  }
+
+  Type machine_type(const Value* value) const {
+    return value->type.kind == Kind::Pointer ? value->type
+                                             : Thread::registers(value->dtype(), role_.layouts.of(value).registers());
+  }
+
+  void control_flow(const Op& op) {
+    Op& lowered = thread_.op(op.opcode, op.is(Opcode::If) ? role_.get(op.operands) : passed_on(op, op.operands));
+    for (const auto& region : op.regions) {
+      Region& inner = lowered.add_region();
+      for (const Value* argument : region->arguments.all())
+        role_.set(argument, inner.add_argument(machine_type(argument)));
+      thread_.fill(inner, [&](const Values&) {
+        lower(*region);
+        return passed_on(op, region->yield().operands);
+      });
+    }
+    for (const Value* result : op.results.all()) role_.set(result, lowered.add_result(machine_type(result)));
+  }
+
+  RoleContext role_;
+  Thread& thread_;
+  Region& body_;
+  ChannelEnds channels_;
+  BulkStores bulk_stores_;
+  std::unordered_set<const Op*> meeting_points_;
+  std::unordered_map<const Op*, std::int64_t> pending_groups_;
+};
+
+void initialize_barriers(Kernel& machine, int warps) {
+  const std::vector<Op*> rings = all_ops(*machine.body, Opcode::Barriers);
+  if (rings.empty()) return;
+  Thread thread(Inserter::before(machine.body->yield()), 0, warps, 0);
+  thread.when(thread.is_first(Layout{}), [&] {
+    for (const Op* ring : rings) thread.op(Opcode::InitBarriers, {ring->result()});
+    thread.fence("barriers");
+  });
+  thread.sync();
+}
+
+void lower_role(KernelContext& kernel, const Rings& rings, const Op& source, int first_warp, int barrier) {
+  const bool one_thread = needs_one_thread(rings, source.body());
+  Op& role = Inserter::before(kernel.machine.body->yield()).op(Opcode::Role, {}, {}, source.attributes);
+  role.attributes.set("first_warp", first_warp);
+  role.attributes.set_flag("single_thread", one_thread);
+  role.location = source.location;
+  Op& end = Inserter::at_end(role.add_region(), source.location).op(Opcode::Yield);
+  Thread thread(Inserter::before(end), first_warp, static_cast<int>(source.attributes.integer("warps")), barrier);
+  const auto run = [&] { RoleLowering(kernel, rings, source.body(), thread, one_thread).run(); };
+  if (!one_thread) return run();
+  thread.when(thread.apply(Opcode::Eq, thread.warp(), 0), [&] { thread.when(thread.elect(), run); });
+}
+
+}  // namespace
+
+Lowered lower(const Kernel& kernel, const Target& target, Remarks& remarks) {
+  Lowered lowered{
+      {.name = kernel.name, .level = kMachine, .location = kernel.location, .attributes = kernel.attributes}, {}};
+  Kernel& machine = lowered.machine;
+  for (const Value* parameter : kernel.body->arguments.all()) {
+    machine.add_parameter(parameter->type, parameter->name, kernel.promises[parameter->index]);
+  }
+  Inserter top = Inserter::at_end(*machine.body, kernel.location);
+  Op& end_of_declarations = *top.i32(0)->op;
+  top.op(Opcode::Yield);
+
+  const std::vector<Op*> channels = all_ops(*kernel.body, Opcode::Channel);
+  KernelContext context{kernel,
+                        machine,
+                        target,
+                        remarks,
+                        Facts(kernel),
+                        Memory(kernel),
+                        Uses(*kernel.body),
+                        Inserter::before(end_of_declarations),
+                        !channels.empty()};
+  const Rings rings = plan_rings(context);
+  for (const Op* channel : channels) {
+    lowered.slot_bytes.push_back(rings.at(channel->result()).buffer->op->attributes.integer("slot_bytes") +
+                                 2 * kBarrierBytes);
+  }
+
+  const std::vector<Op*> roles = all_ops(*kernel.body, Opcode::Role);
+  int warps = 0;
+  for (const Op* role : roles) warps += static_cast<int>(role->attributes.integer("warps"));
+  initialize_barriers(machine, warps);
+  int first_warp = 0;
+  int barrier = roles.size() == 1 ? 0 : 1;  // barrier 0 is the whole block's
+  for (const Op* role : roles) {
+    lower_role(context, rings, *role, first_warp, barrier++);
+    first_warp += static_cast<int>(role->attributes.integer("warps"));
+  }
+
+  machine.attributes.set("warps", warps);
+  machine.attributes.set_flag("persistent", !all_ops(*kernel.body, Opcode::Blocks).empty());
+  return lowered;
+}
+
+}  // namespace hocket

@@ -1,0 +1,276 @@
+#include "lower/products.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+
+#include "layout/fragments.hpp"
+
+namespace hocket {
+namespace {
+
+Value* pin(Thread& thread, Value* registers) {
+  Value* pinned = thread.value(Opcode::Pin, {registers}, registers->type);
+  pinned->name = registers->name;
+  return pinned;
+}
+
+// Where the instructions of one machine op find their operands.
+struct Instructions {
+  Ints a_at, b_at, acc_at;
+
+  [[nodiscard]] Attributes attributes(const Op& product) const {
+    const std::string types =
+        fmt::format("{}.{}", short_name(product.operands[0]->dtype()), short_name(product.operands[1]->dtype()));
+    return {{"types", types}, {"a_at", a_at}, {"b_at", b_at}, {"acc_at", acc_at}};
+  }
+};
+
+class Product {
+ public:
+  Product(RoleContext& role, const Op& op)
+      : role_(role),
+        thread_(role.thread),
+        op_(op),
+        shape_(op),
+        plan_(role.layouts.plan(op)),
+        layout_(role.layouts.of(op.result())),
+        rows_(layout_.rank() - 2),
+        columns_(layout_.rank() - 1),
+        step_(kProductStepBytes / byte_width(shape_.dtype)) {}
+
+  Value* lower() {
+    constexpr std::array<std::string_view, 3> kUnits{"scalar arithmetic", "mma.sync", "wgmma"};
+    const std::string choice =
+        fmt::format("the {}x{}x{} product uses {}", shape_.m, shape_.n, shape_.k, kUnits[static_cast<int>(plan_.unit)]);
+    if (plan_.reason.empty()) role_.kernel.remarks.chose(op_.location, choice);
+    if (!plan_.reason.empty()) role_.kernel.remarks.fell_back(op_.location, choice + ": " + plan_.reason);
+
+    const Value* start = op_.operands[2];
+    const bool chains = plan_.unit == ProductUnit::WarpGroup && role_.layouts.of(start) == layout_;
+    if (start->type.kind == Kind::Future && !chains && role_.kernel.target.hopper) {
+      role_.set(start, await_products(thread_, 0, role_.get_all(start, role_.layouts.of(start))));
+    }
+    Value* acc = role_.get_all(start, layout_);
+    if (plan_.unit == ProductUnit::WarpGroup) return on_warp_groups(acc);
+    return plan_.unit == ProductUnit::Warp ? on_warps(acc) : by_scalars(acc);
+  }
+
+ private:
+  using Operands = std::array<std::optional<SharedTile>, 2>;
+  using Forms = std::array<std::optional<SharedLayout>, 2>;
+
+  [[nodiscard]] int k_axis(int side) const { return side == 0 ? columns_ : rows_; }
+  [[nodiscard]] const Type& type(int side) const { return op_.operands[side]->type; }
+
+  // The coordinates, in an operand, of step `k` for the result at `at`.
+  [[nodiscard]] Ints in_operand(int side, Ints at, std::int64_t k) const {
+    at[k_axis(side)] = k;
+    return at;
+  }
+
+  // The first element of each instruction's result, less what the thread contributes.
+  [[nodiscard]] std::vector<Ints> results_of(std::int64_t columns) const {
+    std::vector<Ints> origins;
+    for (std::int64_t i = 0; i < layout_.registers(); i += columns / 2)
+      origins.push_back(layout_.coordinates(Owner::Register, i));
+    return origins;
+  }
+
+  // Writes the operands that have a form to scratch memory. Returns whether there were any.
+  bool stage(const Forms& forms, Operands& operands, bool for_wgmma) {
+    if (!forms[0] && !forms[1]) return false;
+    std::array<Value*, 2> registers{};
+    std::array<std::int64_t, 3> offsets{};
+    for (int side = 0; side < 2; ++side) {
+      const auto& form = forms[side];
+      if (form) registers[side] = role_.get(op_.operands[side], role_.layouts.of(op_.operands[side]));
+      offsets[side + 1] = offsets[side] + (form ? (form->bytes + 1023) / 1024 * 1024 : 0);
+    }
+    Value* slot = role_.scratch(offsets[2], 1024);
+    for (int side = 0; side < 2; ++side) {
+      const auto& form = forms[side];
+      if (!form) continue;
+      const SharedTile& tile = operands[side].emplace(SharedTile{slot, thread_.i32(offsets[side]), *form});
+      role_.write(tile, registers[side], role_.layouts.of(op_.operands[side]));
+    }
+    if (for_wgmma) thread_.fence("shared");
+    thread_.sync();
+    return true;
+  }
+
+  // Tensor cores transpose only 16-bit operands. Those keep the direction in which their threads hold runs.
+  [[nodiscard]] SharedLayout staged_form(int side) const {
+    const int across = k_axis(1 - side);
+    const Layout layout = role_.layouts.of(op_.operands[side]);
+    const SharedLayout transposed = SharedLayout::panels(type(side), across);
+    const bool keeps =
+        layout.thread_run(across) > layout.thread_run(k_axis(side)) && suits_descriptor(side, transposed);
+    return keeps ? transposed : SharedLayout::panels(type(side), k_axis(side));
+  }
+
+  [[nodiscard]] bool suits_descriptor(int side, const SharedLayout& shared) const {
+    if (shared.inner < rows_ || shared.width() != shared.mask + 16) return false;
+    if (shared.strides[rows_ + columns_ - shared.inner] != shared.width()) return false;
+    if (shared.inner == k_axis(side)) return true;
+    const std::int64_t extent = side == 0 ? 64 : plan_.instruction_n;
+    return byte_width(shape_.dtype) == 2 && extent % shared.panel_elements == 0;
+  }
+
+  // What this warp group adds to the offsets of an operand, and the form of its descriptors.
+  Value* group_shift(int side, const SharedTile& tile) {
+    Layout groups = layout_.collapsed(k_axis(side));
+    for (std::vector<Digit>& digits : groups.axes) {
+      for (Digit& digit : digits) {
+        if (digit.owner != Owner::Warp || digit.stride < kWarpsPerGroup) digit.owner = Owner::Nobody;
+      }
+    }
+    Values origin;
+    for (int axis = 0; axis < groups.rank(); ++axis) origin.push_back(thread_.own_coordinate(groups, axis));
+    return unswizzled_offset(thread_, tile, origin);
+  }
+
+  [[nodiscard]] Ints descriptor_form(int side, const SharedTile& tile) const {
+    const SharedLayout& shared = tile.layout;
+    const bool transposed = shared.inner != k_axis(side);
+    std::int64_t leading = transposed ? shared.panel_bytes : 0;
+    std::int64_t stride = 8 * shared.width();
+    if (transposed && shared.width() == 16) std::swap(leading, stride);
+    const std::int64_t first = constant_integer(tile.offset).value_or(0);
+    return {shared.width(), leading, stride, transposed ? 1 : 0, first, first + shared.bytes};
+  }
+
+  Value* on_warp_groups(Value* acc) {
+    const Layout left = left_layout(shape_, plan_, shape_.k / step_);
+    Operands shared;
+    Forms forms;
+    Value* a = nullptr;
+    for (int side = 0; side < 2; ++side) {
+      const SharedTile* tile = role_.borrowed(op_.operands[side]);
+      if (tile != nullptr && suits_descriptor(side, tile->layout)) {
+        shared[side] = *tile;
+      } else if (side == 0 && role_.is_at_hand(op_.operands[0], left)) {
+        a = role_.get_all(op_.operands[0], left);
+      } else {
+        forms[side] = staged_form(side);
+      }
+    }
+    const bool staged = stage(forms, shared, true);
+    const SharedTile& b = shared[1].value();
+
+    Instructions list;
+    const std::vector<Ints> results = results_of(plan_.instruction_n);
+    for (std::int64_t k = 0; k < shape_.k; k += step_) {
+      for (const Ints& at : results) {
+        const Ints in_a = in_operand(0, at, k);
+        list.a_at.push_back(shared[0] ? shared[0]->layout.offset(in_a) : left.holder(Owner::Register, in_a));
+        list.b_at.push_back(b.layout.offset(in_operand(1, at, k)));
+        list.acc_at.push_back(layout_.holder(Owner::Register, at));
+      }
+    }
+    Attributes attributes = list.attributes(op_);
+    attributes.set("n", plan_.instruction_n);
+    attributes.set("b_form", descriptor_form(1, b));
+    if (shared[0]) attributes.set("a_form", descriptor_form(0, *shared[0]));
+    const bool overwrites = is_zero(op_.operands[2]);
+    if (overwrites) attributes.set("overwrite", std::ssize(results));
+
+    const Values operands{overwrites ? acc : pin(thread_, acc), shared[0] ? shared[0]->slot : pin(thread_, a),
+                          shared[0] ? group_shift(0, *shared[0]) : thread_.i32(0), b.slot, group_shift(1, b)};
+    thread_.op(Opcode::MmaFence);
+    acc = thread_.value(Opcode::GroupMma, operands, acc->type, attributes);
+    thread_.op(Opcode::MmaCommit);
+    // Scratch memory is free for reuse as soon as this returns.
+    return staged || op_.is(Opcode::Mma) ? await_products(thread_, 0, acc) : acc;
+  }
+
+  // A step of K at a time, so that few fragments are live at once.
+  Value* on_warps(Value* acc) {
+    const auto fragment = [&](int side, std::int64_t steps) {
+      return (side == 0 ? left_layout : right_layout)(shape_, plan_, steps);
+    };
+    const std::array<Layout, 2> whole{fragment(0, shape_.k / step_), fragment(1, shape_.k / step_)};
+    const std::array<Layout, 2> slice{fragment(0, 1), fragment(1, 1)};
+    Operands shared;
+    Forms forms;
+    std::array<Value*, 2> held{};
+    for (int side = 0; side < 2; ++side) {
+      if (const SharedTile* tile = role_.borrowed(op_.operands[side])) {
+        shared[side] = *tile;
+      } else if (role_.is_at_hand(op_.operands[side], whole[side])) {
+        held[side] = role_.get(op_.operands[side], whole[side]);
+      } else {
+        forms[side] = staged_form(side);
+      }
+    }
+    stage(forms, shared, false);
+
+    Instructions list;
+    for (const Ints& at : results_of(8)) {
+      list.a_at.push_back(slice[0].holder(Owner::Register, in_operand(0, at, 0)));
+      list.b_at.push_back(slice[1].holder(Owner::Register, in_operand(1, at, 0)));
+      list.acc_at.push_back(layout_.holder(Owner::Register, at));
+    }
+    for (std::int64_t k = 0; k < shape_.k; k += step_) {
+      Values operands{acc};
+      for (int side = 0; side < 2; ++side) {
+        const Ints origin = in_operand(side, Ints(layout_.rank()), k);
+        const auto& tile = shared[side];
+        Value* part = tile ? read_shared(thread_, *tile, slice[side], origin)
+                           : thread_.pick(held[side], whole[side], slice[side], origin);
+        operands.push_back(thread_.spread(part, slice[side].registers()));
+      }
+      acc = thread_.value(Opcode::WarpMma, operands, acc->type, list.attributes(op_));
+    }
+    return acc;
+  }
+
+  // A rolled loop of outer products, with K as the outer axis of both operands.
+  Value* by_scalars(Value* acc) {
+    Operands shared;
+    stage({SharedLayout::dense(type(0), rows_), SharedLayout::dense(type(1), columns_)}, shared, false);
+    return thread_
+        .for_loop(thread_.i32(0), thread_.i32(shape_.k), thread_.i32(1), {acc},
+                  [&](const Values& arguments) {
+                    Values factors;
+                    for (int side = 0; side < 2; ++side) {
+                      SharedTile tile = shared[side].value();
+                      tile.offset = thread_.add(
+                          tile.offset, thread_.apply(Opcode::Mul, arguments[0], tile.layout.strides[k_axis(side)]));
+                      const Layout line = layout_.collapsed(k_axis(side));
+                      factors.push_back(
+                          thread_.pick(thread_.cast(read_shared(thread_, tile, line), acc->dtype()), line, layout_));
+                    }
+                    if (!is_float(acc->dtype()))
+                      return Values{thread_.add(thread_.mul(factors[0], factors[1]), arguments[1])};
+                    return Values{thread_.apply(Opcode::Fma, {factors[0], factors[1], arguments[1]})};
+                  })
+        .result();
+  }
+
+  RoleContext& role_;
+  Thread& thread_;
+  const Op& op_;
+  ProductShape shape_;
+  ProductPlan plan_;
+  Layout layout_;
+  int rows_;
+  int columns_;
+  std::int64_t step_;
+};
+
+}  // namespace
+
+Value* multiply(RoleContext& role, const Op& product) { return Product(role, product).lower(); }
+
+Value* await_products(Thread& thread, std::int64_t pending, Value* registers) {
+  thread.op(Opcode::MmaWait, {}, {}, {{"pending", pending}});
+  return registers != nullptr ? pin(thread, registers) : nullptr;
+}
+
+bool is_read_by_wgmma(const RoleContext& role, const Use& use) {
+  const bool is_factor = (use.op->is(Opcode::Mma) || use.op->is(Opcode::MmaAsync)) && use.operand < 2;
+  return is_factor && role.layouts.plan(*use.op).unit == ProductUnit::WarpGroup;
+}
+
+}  // namespace hocket

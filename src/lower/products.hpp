@@ -1,0 +1,20 @@
+// Matrix products, on wgmma, on mma.sync or by scalar arithmetic.
+#pragma once
+
+#include "lower/context.hpp"
+
+namespace hocket {
+
+// Of an mma or mma_async. Only mma_async on wgmma leaves the result in flight, as one committed group.
+Value* multiply(RoleContext& role, const Op& product);
+
+// Waits until at most `pending` groups are in flight, after which the registers, if any, may be read.
+Value* await_products(Thread& thread, std::int64_t pending, Value* registers = nullptr);
+
+bool is_read_by_wgmma(const RoleContext& role, const Use& use);
+
+// For each wait of a role that may find a wgmma in flight: how many groups may stay in flight. That is the least number
+// committed after the awaited one, over all paths.
+std::unordered_map<const Op*, std::int64_t> count_pending_groups(const RoleContext& role, Region& body);
+
+}  // namespace hocket

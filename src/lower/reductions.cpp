@@ -1,0 +1,164 @@
+#include "lower/reductions.hpp"
+
+#include <algorithm>
+
+namespace hocket {
+namespace {
+
+// The tiles of one reduction or scan, part of the way through.
+class Combiner {
+ public:
+  Combiner(RoleContext& role, const Op& op)
+      : axis(static_cast<int>(op.attributes.integer("axis"))), role_(role), thread_(role.thread), region_(op.body()) {}
+
+  Values combine(const Values& left, const Values& right) {
+    ValueMap registers;
+    for (std::size_t i = 0; i < left.size(); ++i) {
+      registers.set(region_.arguments[i], left[i]);
+      registers.set(region_.arguments[left.size() + i], right[i]);
+    }
+    for (const Op& op : region_.ops) {
+      if (op.is(Opcode::Constant)) clone(op, thread_, registers);
+      if (op.has(kElementwise)) registers.set(op.result(), thread_.map(op, registers(op.operands)));
+    }
+    return registers(region_.yield().operands);
+  }
+
+  static Values each(Values tiles, const std::function<Value*(Value*)>& change) {
+    for (Value*& tile : tiles) tile = change(tile);
+    return tiles;
+  }
+
+  Values select(Value* condition, Values chosen, const Values& others) {
+    for (std::size_t i = 0; i < chosen.size(); ++i)
+      chosen[i] = thread_.apply(Opcode::Select, {condition, chosen[i], others[i]});
+    return chosen;
+  }
+
+  Values shuffled(const Values& tiles, std::int64_t bits) {
+    return each(tiles, [&](Value* x) { return thread_.value(Opcode::Shuffle, {x}, x->type, {{"xor", bits}}); });
+  }
+
+  // The layout without digit i of the axis.
+  [[nodiscard]] Layout without(Layout layout, int i) const {
+    layout.axes[axis].erase(layout.axes[axis].begin() + i);
+    return layout.renumbered();
+  }
+
+  // The tiles at each value of digit i, which belongs to registers, in the layout without it.
+  std::vector<Values> slices(const Values& tiles, const Layout& layout, int i) {
+    const Digit& digit = layout.axes[axis][i];
+    std::vector<Values> found;
+    for (std::int64_t value = 0; value < digit.size; ++value) {
+      found.push_back(each(tiles, [&](Value* x) {
+        return thread_.take(x, layout.registers() / digit.size, [&](std::int64_t r) {
+          return (r % digit.stride) + ((r / digit.stride * digit.size) + value) * digit.stride;
+        });
+      }));
+    }
+    return found;
+  }
+
+  // Gives every warp what the others hold along the lowest `count` digits of the axis, which become registers.
+  void gather_warps(Values& tiles, Layout& layout, std::size_t count) {
+    Layout gathered = layout;
+    for (std::size_t i = 0; i < count; ++i) {
+      Digit& digit = gathered.axes[axis][i];
+      digit = {digit.size, Owner::Register, gathered.registers()};
+    }
+    tiles = each(tiles, [&](Value* x) { return role_.convert(x, layout, gathered); });
+    layout = gathered;
+  }
+
+  void fold_registers(Values& tiles, Layout& layout) {
+    for (int i = static_cast<int>(layout.axes[axis].size()) - 1; i >= 0; --i) {
+      if (layout.axes[axis][i].owner != Owner::Register) continue;
+      const std::vector<Values> parts = slices(tiles, layout, i);
+      tiles = parts[0];
+      for (std::size_t part = 1; part < parts.size(); ++part) tiles = combine(tiles, parts[part]);
+      layout = without(layout, i);
+    }
+  }
+
+  void fold_lanes(Values& tiles, Layout& layout) {
+    for (int i = static_cast<int>(layout.axes[axis].size()) - 1; i >= 0; --i) {
+      if (layout.axes[axis][i].owner != Owner::Lane) continue;
+      tiles = combine(tiles, shuffled(tiles, layout.axes[axis][i].stride));
+      layout = without(layout, i);
+    }
+  }
+
+  int axis;
+
+ private:
+  RoleContext& role_;
+  Thread& thread_;
+  const Region& region_;
+};
+
+}  // namespace
+
+Values reduce(RoleContext& role, const Op& op) {
+  Combiner combiner(role, op);
+  Layout layout = role.layouts.at(op);
+  Values tiles = role.get(op.operands, layout);
+  combiner.fold_registers(tiles, layout);
+  combiner.fold_lanes(tiles, layout);
+  combiner.gather_warps(tiles, layout, layout.axes[combiner.axis].size());
+  combiner.fold_registers(tiles, layout);
+  return tiles;
+}
+
+// From the lowest digit up. Before each, `prefixes` are scanned within groups of elements that share all higher digits,
+// and `totals` has one element for each such group. Each group then takes in the totals of those before it.
+Values scan(RoleContext& role, const Op& op) {
+  Thread& thread = role.thread;
+  Combiner combiner(role, op);
+  const int axis = combiner.axis;
+  const bool reverse = op.attributes.has("reverse");
+  const Layout layout = role.layouts.at(op);
+  Values prefixes = role.get(op.operands, layout);
+  Values totals = prefixes;
+  Layout groups = layout;
+  std::int64_t weight = 1;
+
+  for (const Digit& digit : layout.axes[axis]) {
+    if (digit.owner == Owner::Warp) combiner.gather_warps(totals, groups, 1);
+    const auto of_register = [&](std::int64_t r) { return r / digit.stride % digit.size; };
+    Value* place = digit.owner == Owner::Register ? thread.list(DType::I32, layout.registers(), of_register)
+                                                  : thread.digit_of(digit);
+    if (reverse) place = thread.apply(Opcode::Sub, {thread.i32(digit.size - 1), place});
+    weight *= digit.size;
+
+    std::vector<Values> parts;
+    if (digit.owner == Owner::Lane) {
+      const Values other = combiner.shuffled(totals, digit.stride);
+      Value* is_low = thread.apply(Opcode::Eq, thread.digit_of(digit), 0);
+      parts = {combiner.select(is_low, totals, other), combiner.select(is_low, other, totals)};
+    } else {
+      parts = combiner.slices(totals, groups, 0);
+    }
+    if (reverse) std::ranges::reverse(parts);
+    groups = combiner.without(groups, 0);
+
+    const auto widen = [&](Value* x) {  // from each group to its elements
+      return thread.take(x, layout.registers(), [&](std::int64_t r) {
+        Ints at = layout.coordinates(Owner::Register, r);
+        at[axis] /= weight;
+        return groups.holder(Owner::Register, at);
+      });
+    };
+    totals = parts[0];
+    Values before = Combiner::each(totals, widen);
+    for (std::int64_t part = 1; part < digit.size; ++part) {
+      if (part > 1)
+        before =
+            combiner.select(thread.apply(Opcode::Le, {thread.i32(part), place}), Combiner::each(totals, widen), before);
+      totals = combiner.combine(totals, parts[part]);
+    }
+    prefixes = combiner.select(thread.apply(Opcode::Ne, place, 0), combiner.combine(before, prefixes), prefixes);
+  }
+  return prefixes;
+}
+
+}  // namespace hocket

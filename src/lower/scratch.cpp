@@ -1,0 +1,117 @@
+// The members of RoleContext that pass data between threads through shared memory.
+#include <algorithm>
+
+#include "ir/access.hpp"
+#include "lower/context.hpp"
+
+namespace hocket {
+namespace {
+
+// A small exchange gets space of its own while this lasts, and so need not wait for the readers of the last one.
+constexpr std::int64_t kPrivateScratchBytes = 2048;
+
+// A conversion goes in rounds to stay within this, and so leaves room for rings and for other blocks.
+constexpr std::int64_t kConversionBytes = 16 << 10;
+
+bool is_in_loop(const Region& region) {
+  return region.parent != nullptr && (Loop::matches(*region.parent) || is_in_loop(*region.parent->parent));
+}
+
+// Halves the tile until it is small enough, where possible along an axis that no thread then has to sit out.
+Shape part_for_rounds(DType dtype, const Layout& from, const Layout& to) {
+  Shape part = from.shape();
+  while (product(part) * byte_width(dtype) > kConversionBytes) {
+    Shape best;
+    std::int64_t fewest = 0;
+    for (int axis = 0; axis < from.rank(); ++axis) {
+      for (std::int64_t divisor = 2; divisor <= std::min<std::int64_t>(part[axis], 31); ++divisor) {
+        Shape smaller = part;
+        smaller[axis] /= divisor;
+        const auto writers = part[axis] % divisor == 0 ? from.split(smaller) : std::nullopt;
+        const auto readers = writers ? to.split(smaller) : std::nullopt;
+        if (!writers || !readers) continue;
+        const std::int64_t work = divisor * (writers->within.registers() + readers->within.registers());
+        if (best.empty() || work < fewest) std::tie(best, fewest) = std::pair(smaller, work);
+        break;
+      }
+    }
+    if (best.empty()) break;
+    part = best;
+  }
+  return part;
+}
+
+// Whether this thread holds anything of the part at `origin`.
+Value* takes_part(Thread& thread, const Layout& origins, const Ints& origin) {
+  Value* holds = thread.boolean(true);
+  for (const PlacedDigit& digit : origins.digits()) {
+    if (digit.owner != Owner::Lane && digit.owner != Owner::Warp) continue;
+    holds = thread.both(
+        holds, thread.apply(Opcode::Eq, thread.digit_of(digit), origin[digit.axis] / digit.weight % digit.size));
+  }
+  return holds;
+}
+
+}  // namespace
+
+Value* RoleContext::scratch(std::int64_t bytes, std::int64_t alignment) {
+  if (private_scratch_bytes_ + bytes <= kPrivateScratchBytes) {
+    private_scratch_bytes_ += bytes;
+    if (is_in_loop(thread.region())) thread.sync();
+    return thread.slot({kernel.declare_buffer("exchange", 1, bytes, alignment)});
+  }
+  if (common_scratch_ != nullptr || is_in_loop(thread.region())) thread.sync();
+  if (common_scratch_ == nullptr) common_scratch_ = kernel.declare_buffer("scratch", 1, bytes, alignment);
+  Attributes& size = common_scratch_->op->attributes;
+  if (bytes >= size.integer("slot_bytes")) common_scratch_->op->location = thread.location;
+  size.set("slot_bytes", std::max(size.integer("slot_bytes"), bytes));
+  size.set("alignment", std::max(size.integer("alignment"), alignment));
+  return thread.slot({common_scratch_});
+}
+
+void RoleContext::write(const SharedTile& tile, Value* registers, const Layout& layout) {
+  write_shared(thread, tile, registers, layout, thread.is_first(layout), kernel.target.hopper);
+}
+
+Value* RoleContext::convert(Value* registers, const Layout& from, const Layout& to) {
+  if (from.same_threads(to)) return thread.pick(registers, from, to);
+  return pass_through_shared(registers, from, to);
+}
+
+Value* RoleContext::pass_through_shared(Value* registers, const Layout& from, const Layout& to) {
+  const DType dtype = registers->dtype();
+  if (from.shape() == to.shape()) return convert_in_rounds(registers, from, to, part_for_rounds(dtype, from, to));
+
+  const auto row_major = [&](const Layout& layout) {
+    return SharedLayout::dense(Type::tile(dtype, layout.shape()), layout.rank() - 1);
+  };
+  Value* slot = scratch(row_major(from).bytes);
+  write({slot, thread.i32(0), row_major(from)}, registers, from);
+  thread.sync();
+  return read_shared(thread, {slot, thread.i32(0), row_major(to)}, to);
+}
+
+Value* RoleContext::convert_in_rounds(Value* registers, const Layout& from, const Layout& to, const Shape& part) {
+  const Layout::Parts writers = from.split(part).value_or(Layout::Parts{});
+  const Layout::Parts readers = to.split(part).value_or(Layout::Parts{});
+  const SharedLayout shared = layout_between(registers->dtype(), writers.within, readers.within, kernel.target.hopper);
+  const std::int64_t count = readers.within.registers();
+
+  Values parts(readers.origins.registers());
+  for (const Ints& origin : part_origins(from.shape(), part)) {
+    const SharedTile tile{scratch(shared.bytes), thread.i32(0), shared};
+    write_shared(thread, tile, thread.pick(registers, from, writers.within, origin), writers.within,
+                 thread.both(thread.is_first(from), takes_part(thread, writers.origins, origin)), kernel.target.hopper);
+    thread.sync();
+    Value* read = read_shared(thread, tile, readers.within);
+    Value*& kept = parts[readers.origins.holder(Owner::Register, origin)];
+    if (kept != nullptr) read = thread.apply(Opcode::Select, {takes_part(thread, readers.origins, origin), read, kept});
+    kept = thread.spread(read, count);
+  }
+  return thread.take(thread.join(parts), to.registers(), [&](std::int64_t i) {
+    const Ints at = to.coordinates(Owner::Register, i);
+    return (readers.origins.holder(Owner::Register, at) * count) + readers.within.holder(Owner::Register, at);
+  });
+}
+
+}  // namespace hocket

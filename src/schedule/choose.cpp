@@ -1,0 +1,64 @@
+#include <algorithm>
+#include <bit>
+
+#include "analysis/memory.hpp"
+#include "ir/rewrite.hpp"
+#include "schedule/schedule.hpp"
+#include "target/products.hpp"
+
+namespace hocket {
+namespace {
+
+constexpr std::int64_t kMostAccumulators = 192;  // for each thread, with room for the rest of a step
+
+// A thread should hold 16 elements, so that it has a few wide loads in flight. Past 8 warps it holds up to 64 first,
+// since smaller blocks let an SM overlap the loads of one with the arithmetic of another.
+int warps_for_elements(std::int64_t elements) {
+  const std::int64_t warps = std::max(std::min<std::int64_t>(elements / (16 * kLanes), 8), elements / (64 * kLanes));
+  return static_cast<int>(std::bit_floor(static_cast<std::uint64_t>(std::clamp<std::int64_t>(warps, 1, kMaxWarps))));
+}
+
+int warp_groups_for(const ProductShape& shape, const Target& target) {
+  const std::int64_t results = shape.batch * shape.m * shape.n;
+  if (!target.hopper || shape.m % 64 != 0) return results > 64 * 128 ? 2 : 1;
+  if (shape.m % 128 == 0) return 2;
+  if (shape.m % 192 == 0) return 3;
+  return results > 128 * 128 - 1 && shape.n % 128 == 0 ? 2 : 1;
+}
+
+}  // namespace
+
+Schedule choose_schedule(const Kernel& kernel, const Target& target, Remarks& remarks) {
+  std::int64_t largest_tile = 1;
+  std::int64_t results = 0;
+  const Op* largest_product = nullptr;
+  for (const Op* op : all_ops(*kernel.body)) {
+    for (const Value* result : op->results.all()) largest_tile = std::max(largest_tile, result->type.size());
+    if (!op->is(Opcode::Mma) || !suits_tensor_cores(ProductShape(*op))) continue;
+    results += op->result()->type.size();
+    if (largest_product == nullptr || op->result()->type.size() > largest_product->result()->type.size()) {
+      largest_product = op;
+    }
+  }
+  if (largest_product == nullptr) return {.warps = warps_for_elements(largest_tile)};
+
+  Schedule schedule{.warps = kWarpsPerGroup * warp_groups_for(ProductShape(*largest_product), target)};
+  const std::int64_t threads = std::int64_t{schedule.warps} * kLanes;
+  if (largest_product->result()->type.size() / threads > kMostAccumulators) {
+    remarks.fell_back(largest_product->location,
+                      "no roles: the product's result would fill their registers; use a "
+                      "tile of at most 192x256");
+    return {.warps = warps_for_elements(largest_tile)};
+  }
+  schedule.specialize = true;
+  schedule.blocks_per_sm = schedule.warps == kWarpsPerGroup && results / threads <= 64 ? 2 : 1;
+
+  const Op* communication = Memory(kernel).communication();
+  schedule.persistent = communication == nullptr;
+  if (communication != nullptr) {
+    remarks.fell_back(communication->location, "not persistent: blocks may communicate through this access");
+  }
+  return schedule;
+}
+
+}  // namespace hocket

@@ -1,0 +1,102 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "analysis/dependence.hpp"
+#include "analysis/memory.hpp"
+#include "ir/access.hpp"
+#include "ir/axes.hpp"
+#include "ir/rewrite.hpp"
+#include "schedule/futures.hpp"
+#include "schedule/schedule.hpp"
+#include "target/products.hpp"
+
+namespace hocket {
+namespace {
+
+// The loads of matrices that reach a tensor-core product through elementwise ops and rearrangements.
+std::unordered_set<const Op*> operand_loads(Kernel& kernel) {
+  Values pending;
+  for (const Op* product : all_ops(*kernel.body, Opcode::Mma)) {
+    if (!suits_tensor_cores(ProductShape(*product))) continue;
+    pending.insert(pending.end(), product->operands.begin(), product->operands.begin() + 2);
+  }
+  std::unordered_set<const Op*> seen;
+  std::unordered_set<const Op*> loads;
+  while (!pending.empty()) {
+    const Op* op = pending.back()->op;
+    pending.pop_back();
+    if (op == nullptr || !seen.insert(op).second) continue;
+    if (op->is(Opcode::Load)) {
+      if (std::ranges::count_if(op->result()->shape(), [](std::int64_t extent) { return extent > 1; }) > 1)
+        loads.insert(op);
+    } else if (op->has(kElementwise) || op->is(Opcode::Reshape) || op->is(Opcode::Permute) ||
+               op->is(Opcode::Broadcast)) {
+      pending.insert(pending.end(), op->operands.begin(), op->operands.end());
+    }
+  }
+  return loads;
+}
+
+bool outlives_region(const Value* tile, const Uses& uses) {
+  return std::ranges::any_of(uses.of(tile), [&](const Use& use) {
+    if (renamed_axes(*use.op)) return outlives_region(use.op->result(), uses);
+    return use.op->is(Opcode::Yield) && use.op->parent->encloses(tile->scope());
+  });
+}
+
+class Obstacles {
+ public:
+  Obstacles(Kernel& kernel, const std::unordered_set<const Op*>& candidates)
+      : memory_(kernel), uses_(*kernel.body), candidates_(candidates) {}
+
+  // Why the load cannot run ahead in another role; empty if it can.
+  [[nodiscard]] std::string to(const Op& load) const {
+    if (std::string reason = to_reading(load); !reason.empty()) return reason;
+    if (outlives_region(load.result(), uses_)) return "the tile is carried out of its loop or branch";
+    Values roots = controls_of(load);
+    roots.insert(roots.end(), load.operands.begin(), load.operands.end());
+    for (const Op* op : backward_slice(roots).ops) {
+      const bool is_private = op->is(Opcode::Mma) || op->is(Opcode::Atomic) || candidates_.contains(op);
+      if (is_private || (op->is(Opcode::Load) && !to_reading(*op).empty())) {
+        return fmt::format("where or whether it loads depends on the {} at {}", op->name(), op->location.brief());
+      }
+    }
+    return {};
+  }
+
+ private:
+  [[nodiscard]] std::string to_reading(const Op& load) const {
+    if (!Access(load).is_weak()) return "it has a memory order";
+    if (memory_.follows_acquire(load)) return "it may follow an acquire";
+    if (memory_.may_be_written(load)) return "the kernel writes that array, or one that overlaps it";
+    return {};
+  }
+
+  Memory memory_;
+  Uses uses_;
+  const std::unordered_set<const Op*>& candidates_;
+};
+
+}  // namespace
+
+void start_loads_early(Kernel& kernel, Remarks& remarks) {
+  kernel.level = kTemporal;
+  const std::unordered_set<const Op*> candidates = operand_loads(kernel);
+  const Obstacles obstacles(kernel, candidates);
+  std::vector<Op*> early;
+  for (Op* load : all_ops(*kernel.body, Opcode::Load)) {
+    if (!candidates.contains(load)) continue;
+    const std::string reason = obstacles.to(*load);
+    if (reason.empty()) {
+      early.push_back(load);
+    } else {
+      remarks.fell_back(load->location,
+                        fmt::format("the load from {} does not run ahead: {}", array_name(kernel, *load), reason));
+    }
+  }
+  for (Op* load : early) make_asynchronous(*load, Opcode::LoadAsync);
+}
+
+}  // namespace hocket

@@ -1,0 +1,102 @@
+#include <algorithm>
+
+#include "ir/access.hpp"
+#include "ir/axes.hpp"
+#include "ir/rewrite.hpp"
+#include "schedule/futures.hpp"
+#include "schedule/schedule.hpp"
+#include "target/products.hpp"
+
+namespace hocket {
+namespace {
+
+bool waits_for(const Op* op, Opcode source) {
+  return op != nullptr && op->is(Opcode::Wait) && op->operands[0]->made_by(source) != nullptr;
+}
+
+// Whether the tile will lie in a slot. A product that reads only slots ties up no register but its accumulator.
+bool is_streamed(const Value* tile) {
+  while (tile->op != nullptr && renamed_axes(*tile->op)) tile = tile->op->operands[0];
+  return waits_for(tile->op, Opcode::LoadAsync);
+}
+
+bool is_control_flow(const Op& op) { return Loop::matches(op) || op.is(Opcode::If) || op.is(Opcode::Yield); }
+
+// Moves a wait down to its first user, or removes it if that is a product which can take the future over.
+void sink(Op& wait, const Uses& uses) {
+  auto next = std::next(wait.position);
+  while (!is_control_flow(*next) && std::ranges::count(next->operands, wait.result()) == 0) ++next;
+  if (next->is(Opcode::MmaAsync) && uses.only_user(wait.result()) == &*next && next->operands[2] == wait.result()) {
+    next->operands[2] = wait.operands[0];
+    wait.erase();
+  } else {
+    move_before(wait, *next);
+  }
+}
+
+// Whether carried value i is only ever the accumulator of a chain of products on slots.
+bool only_accumulates(const Loop& loop, int i, const Uses& uses) {
+  const Op* wait = loop.next(i)->op;
+  if (!waits_for(wait, Opcode::MmaAsync) || wait->parent != &loop.op.body() || uses.of(loop.next(i)).size() != 1)
+    return false;
+  const Value* link = wait->operands[0];
+  while (const Op* product = link->made_by(Opcode::MmaAsync)) {
+    if (!is_streamed(product->operands[0]) || !is_streamed(product->operands[1])) return false;
+    link = product->operands[2];
+  }
+  return link == loop.argument(i) && uses.of(link).size() == 1;
+}
+
+// The loop carries futures. Each step issues its first product, and only then waits for those of the step before.
+void overlap_steps(const Loop& loop, Uses& uses) {
+  std::vector<int> carried;
+  for (int i = 0; i < loop.carried(); ++i) {
+    if (only_accumulates(loop, i, uses)) carried.push_back(i);
+  }
+  if (carried.empty()) return;
+
+  Inserter after = Inserter::after(loop.op);
+  for (const int i : carried) {
+    Value* result = loop.op.results[i];
+    const Type tile = result->type;
+    const Type future = tile.with(Kind::Future);
+    loop.initial(i) = Inserter::before(loop.op).value(Opcode::Ready, {loop.initial(i)}, future);
+    Op* wait = loop.next(i)->op;
+    loop.next(i) = wait->operands[0];
+    wait->erase();
+    loop.argument(i)->type = result->type = future;
+    uses.replace(result, after.op(Opcode::Wait, {result}).add_result(tile, result->name));
+  }
+  Op* first = nullptr;
+  Value* last = nullptr;
+  for (Op& op : loop.op.body().ops) {
+    if (first == nullptr && op.is(Opcode::MmaAsync)) first = &op;
+    for (const int i : carried) last = loop.next(i)->op == &op ? loop.argument(i) : last;
+  }
+  Inserter::after(*first).op(Opcode::Wait, {last});
+}
+
+}  // namespace
+
+void start_products_early(Kernel& kernel, const Schedule& schedule, const Target& target) {
+  kernel.level = kTemporal;
+  std::vector<Op*> waits = all_ops(*kernel.body, Opcode::Mma);
+  std::erase_if(waits, [&](const Op* op) {
+    return plan_product(target, ProductShape(*op), schedule.warps).unit != ProductUnit::WarpGroup;
+  });
+  for (Op* op : waits) make_asynchronous(*op, Opcode::MmaAsync);
+  const Uses before(*kernel.body);
+  for (Op* wait : waits) sink(*wait, before);
+  if (!schedule.overlap_products) return;
+
+  // Inner loops first: the wait after one of them hides its result from the loop around it.
+  std::vector<Op*> loops = all_ops(*kernel.body);
+  std::erase_if(loops, [](const Op* op) { return !Loop::matches(*op); });
+  for (auto loop = loops.rbegin(); loop != loops.rend(); ++loop) {
+    if (std::ranges::none_of((*loop)->body().ops, [](const Op& op) { return op.is(Opcode::MmaAsync); })) continue;
+    Uses uses(*(*loop)->parent);
+    overlap_steps(Loop(**loop), uses);
+  }
+}
+
+}  // namespace hocket

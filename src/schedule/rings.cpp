@@ -1,0 +1,48 @@
+#include <algorithm>
+#include <unordered_map>
+
+#include "ir/access.hpp"
+#include "ir/rewrite.hpp"
+#include "schedule/schedule.hpp"
+
+namespace hocket {
+namespace {
+
+bool is_loop(const Op& op) { return Loop::matches(op) || op.is(Opcode::Blocks); }
+
+// How deep a put's ring is worth making: fully if it turns fastest, two slots if it only spans a loop that fills
+// other rings, and one if it is filled once.
+int useful_depth(const Op& put, int max_depth) {
+  Op* loop = put.parent->parent;
+  while (loop != nullptr && !is_loop(*loop)) loop = loop->parent->parent;
+  if (loop == nullptr) return 1;
+  const bool spans_others = std::ranges::any_of(all_ops(loop->body()), [](const Op* inner) {
+    return is_loop(*inner) && contains(*inner, [](const Op& op) { return op.is(Opcode::Put); });
+  });
+  return spans_others ? std::min(2, max_depth) : max_depth;
+}
+
+}  // namespace
+
+void deepen_rings(Kernel& kernel, const Schedule& schedule, const Ints& slot_bytes, std::int64_t spare_bytes) {
+  std::unordered_map<const Op*, int> useful;
+  for (const Op* put : all_ops(*kernel.body, Opcode::Put))
+    useful[put->operands[0]->op] = useful_depth(*put, schedule.max_depth);
+  const std::vector<Op*> channels = all_ops(*kernel.body, Opcode::Channel);
+
+  // A slot at a time for each ring, those that turn fastest first.
+  for (int depth = 2; depth <= schedule.max_depth; ++depth) {
+    for (const bool fastest : {true, false}) {
+      for (std::size_t i = 0; i < channels.size(); ++i) {
+        Attributes& ring = channels[i]->attributes;
+        const int limit = useful[channels[i]];
+        if ((limit == schedule.max_depth) != fastest || depth > limit || ring.integer("depth") != depth - 1) continue;
+        if (slot_bytes[i] > spare_bytes) continue;
+        spare_bytes -= slot_bytes[i];
+        ring.set("depth", depth);
+      }
+    }
+  }
+}
+
+}  // namespace hocket

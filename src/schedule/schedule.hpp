@@ -1,0 +1,56 @@
+// From tile IR to temporal IR: who does what, and when. The passes are listed in the order in which they run.
+#pragma once
+
+#include "ir/kernel.hpp"
+#include "ir/remarks.hpp"
+#include "target/target.hpp"
+
+namespace hocket {
+
+// The decisions that shape a kernel. None of them changes its results, beyond the order of floating-point sums.
+struct Schedule {
+  int warps = 4;                 // that compute
+  bool specialize = false;       // another warp group runs ahead and loads the operands of products
+  bool persistent = false;       // resident blocks loop over the logical ones
+  bool overlap_products = true;  // a loop starts a step's products before those of the last step have ended
+  int blocks_per_sm = 1;         // how many are meant to be resident
+  int max_depth = 8;             // of a ring
+};
+
+// The cost model.
+Schedule choose_schedule(const Kernel& kernel, const Target& target, Remarks& remarks);
+
+// Rewrites the products that their unit cannot take as written: float16 accumulators, fp8 without wgmma, and fp8 sums
+// that have to be exact.
+//
+// Leaves: temporal IR.
+void adapt_products(Kernel& kernel, const Schedule& schedule, const Target& target);
+
+// Turns each load that feeds a tensor-core product, and that nothing the block does can affect, into load_async and
+// its wait.
+void start_loads_early(Kernel& kernel, Remarks& remarks);
+
+// Wraps the body in a loop over logical blocks, so that rings run on from one block into the next.
+//
+// Where some loads ignore one axis of the grid and others another, blocks share data along both. Then they are dealt
+// in bands, of the height at which the blocks that run together read least.
+void add_block_loop(Kernel& kernel, const Target& target, Remarks& remarks);
+
+// Turns each product that wgmma takes into mma_async, and sinks its wait to where the result is first needed. A product
+// that only accumulates is not waited for within its step: the loop carries its future.
+void start_products_early(Kernel& kernel, const Schedule& schedule, const Target& target);
+
+// Splits the program into roles. Each load_async goes to a producer, with whatever its address and its control flow
+// depend on; the rest is the consumer's. Without any load_async there is one role.
+//
+// A product goes on reading its slot after it is issued. A slot is therefore returned just after the wait that retires
+// its last reader, and tiles share a channel only if that is the same point for them.
+//
+// Leaves: one put, one get and one consumed for each slot on every path; rings of the least depth that cannot deadlock.
+void partition(Kernel& kernel, const Schedule& schedule);
+
+// Deepens the rings, as far as `spare_bytes` of shared memory allow. `slot_bytes` is the cost of one more slot, for
+// each channel in order.
+void deepen_rings(Kernel& kernel, const Schedule& schedule, const Ints& slot_bytes, std::int64_t spare_bytes);
+
+}  // namespace hocket

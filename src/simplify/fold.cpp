@@ -1,0 +1,127 @@
+#include "simplify/fold.hpp"
+
+#include <algorithm>
+
+namespace hocket {
+namespace {
+
+std::optional<std::int64_t> evaluate(Opcode opcode, std::int64_t x, std::int64_t y) {
+  const auto a = static_cast<std::uint64_t>(x);
+  const auto b = static_cast<std::uint64_t>(y);
+  switch (opcode) {
+    case Opcode::Add: return a + b;
+    case Opcode::Sub: return a - b;
+    case Opcode::Mul: return a * b;
+    case Opcode::And: return a & b;
+    case Opcode::Or: return a | b;
+    case Opcode::Xor: return a ^ b;
+    case Opcode::Eq: return x == y;
+    case Opcode::Ne: return x != y;
+    default: break;
+  }
+  if (x < 0 || y < 0) return std::nullopt;  // the rest depend on the sign, and a large u64 looks negative
+  switch (opcode) {
+    case Opcode::Lt: return x < y;
+    case Opcode::Le: return x <= y;
+    case Opcode::Min: return std::min(x, y);
+    case Opcode::Max: return std::max(x, y);
+    case Opcode::FloorDiv: return y == 0 ? std::nullopt : std::optional(x / y);
+    case Opcode::CeilDiv: return y == 0 ? std::nullopt : std::optional((x / y) + (x % y != 0 ? 1 : 0));
+    case Opcode::Mod: return y == 0 ? std::nullopt : std::optional(x % y);
+    default: return std::nullopt;
+  }
+}
+
+bool commutes(Opcode opcode) {
+  return opcode == Opcode::Add || opcode == Opcode::Mul || opcode == Opcode::And || opcode == Opcode::Or ||
+         opcode == Opcode::Xor;
+}
+
+// Of integers and bools. The result may be a scalar that stands for a tile.
+Value* fold_binary(Op& op, Inserter& at) {
+  if (commutes(op.opcode) && constant_integer(op.operands[0])) std::swap(op.operands[0], op.operands[1]);
+  Value* x = op.operands[0];
+  Value* y = op.operands[1];
+  const auto left = constant_integer(x);
+  const auto right = constant_integer(y);
+  if (!right) return nullptr;
+  if (const auto value = left ? evaluate(op.opcode, *left, *right) : std::nullopt) {
+    return at.constant(op.result()->dtype(), *value);
+  }
+  const bool is_true = x->dtype() == DType::Bool && right == 1;
+  switch (op.opcode) {
+    case Opcode::Add:
+    case Opcode::Sub:
+    case Opcode::Xor:
+    case Opcode::Shl:
+    case Opcode::Shr: return right == 0 ? x : nullptr;
+    case Opcode::Or: return right == 0 ? x : is_true ? y : nullptr;
+    case Opcode::And: return right == 0 ? y : is_true ? x : nullptr;
+    case Opcode::Mul: return right == 0 ? y : right == 1 ? x : nullptr;
+    case Opcode::FloorDiv:
+    case Opcode::CeilDiv: return right == 1 ? x : nullptr;
+    case Opcode::Mod: return right == 1 ? at.constant(x->dtype(), 0) : nullptr;
+    default: return nullptr;
+  }
+}
+
+Value* fold_cast(const Op& op, Inserter& at) {
+  Value* x = op.operands[0];
+  const DType to = op.result()->dtype();
+  if (x->dtype() == to) return x;
+  if (is_zero(x) && to != DType::E8M0) return at.constant(to, 0);
+  const auto value = constant_integer(x);
+  return value && !is_float(to) ? at.constant(to, *value) : nullptr;
+}
+
+Value* fold_elementwise(Op& op, Inserter& at) {
+  for (Value*& operand : op.operands) {  // a scalar serves for its own broadcast
+    const Op* broadcast = operand->made_by(Opcode::Broadcast);
+    if (broadcast != nullptr && broadcast->operands[0]->type.is_scalar()) operand = broadcast->operands[0];
+  }
+  const auto is_scalar = [](const Value* value) { return value->type.rank() == 0; };
+  const bool only_scalars = !is_scalar(op.result()) && std::ranges::all_of(op.operands, is_scalar);
+
+  Value* folded = nullptr;
+  if (op.is(Opcode::Cast)) {
+    folded = fold_cast(op, at);
+  } else if (op.is(Opcode::Select)) {
+    if (const auto condition = constant_integer(op.operands[0])) folded = op.operands[*condition != 0 ? 1 : 2];
+  } else if (op.is(Opcode::Not)) {
+    const auto value = constant_integer(op.operands[0]);
+    if (value && op.result()->dtype() == DType::Bool) folded = at.boolean(*value == 0);
+  } else if (op.operands.size() == 2) {
+    folded = fold_binary(op, at);
+  }
+  if (folded == nullptr && only_scalars) {
+    folded = at.value(op.opcode, op.operands, Type::scalar(op.result()->dtype()), op.attributes);
+  }
+  return folded != nullptr ? at.broadcast(folded, op.result()->shape()) : nullptr;
+}
+
+Value* fold_rearrangement(Op& op, Inserter& at) {
+  Value*& x = op.operands[0];
+  if (const Op* inner = x->made_by(op.opcode)) {
+    if (op.is(Opcode::Permute)) {
+      Ints axes = op.attributes.ints("axes");
+      for (std::int64_t& axis : axes) axis = inner->attributes.ints("axes")[axis];
+      op.attributes.set("axes", axes);
+    }
+    x = inner->operands[0];
+  }
+  if (x->type == op.result()->type && std::ranges::is_sorted(op.attributes.ints("axes"))) return x;
+  if (op.is(Opcode::Broadcast)) return nullptr;
+  const Op* broadcast = x->made_by(Opcode::Broadcast);
+  Value* source = broadcast != nullptr ? broadcast->operands[0] : x;
+  return source->type.is_scalar() ? at.broadcast(source, op.result()->shape()) : nullptr;
+}
+
+}  // namespace
+
+Value* fold(Op& op, Inserter& at) {
+  if (op.has(kElementwise)) return fold_elementwise(op, at);
+  if (op.is(Opcode::Broadcast) || op.is(Opcode::Reshape) || op.is(Opcode::Permute)) return fold_rearrangement(op, at);
+  return nullptr;
+}
+
+}  // namespace hocket

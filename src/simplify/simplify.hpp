@@ -1,0 +1,25 @@
+// The passes that tidy a kernel without deciding how it runs.
+#pragma once
+
+#include "ir/kernel.hpp"
+
+namespace hocket {
+
+// Folds constants and identities, shares equal pure ops, hoists scalars out of loops and removes dead code.
+// Works at every level, and changes no result.
+void simplify(Kernel& kernel);
+
+// Brings accesses into their plainest form: an index that is a scalar plus an arange becomes a tile axis, and permutes
+// and reshapes that only move or drop axes of extent 1 fold into the load before them or the store after them.
+//
+// Needs: tile IR, simplified.
+void fold_accesses(Kernel& kernel);
+
+// Turns a multiply whose only use is an add with the same options into one fma, which rounds once.
+void fuse_multiplies(Kernel& kernel);
+
+// Rewrites cat, extract and insert as broadcasts, selects and reductions. Those work in any layout, and cost nothing
+// where the pieces already lie in the right threads.
+void expand_pieces(Kernel& kernel);
+
+}  // namespace hocket

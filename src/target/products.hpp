@@ -1,0 +1,40 @@
+// Which unit multiplies a pair of tiles, and how the warps share the result.
+#pragma once
+
+#include "ir/kernel.hpp"
+#include "target/target.hpp"
+
+namespace hocket {
+
+enum class ProductUnit : std::uint8_t {
+  Scalar,     // fused multiply-adds
+  Warp,       // mma.sync: 16 x 8 results, from registers
+  WarpGroup,  // wgmma: 64 x n results, asynchronously, from shared memory
+};
+
+inline constexpr int kProductStepBytes = 32;  // what one tensor-core instruction takes of K
+
+// The dimensions of an mma or mma_async.
+struct ProductShape {
+  explicit ProductShape(const Op& product);
+
+  DType dtype;  // of the left operand
+  std::int64_t batch, m, n, k;
+};
+
+struct ProductPlan {
+  ProductUnit unit = ProductUnit::Scalar;
+  // The result is cut into down x across parts, one for each warp or warp group. Any that are left over repeat them.
+  std::int64_t down = 1;
+  std::int64_t across = 1;
+  std::int64_t instruction_n = 8;
+  std::string reason;  // why no better unit serves; empty if this is the target's best
+};
+
+// Whether tensor cores can take the product, given suitable warps.
+bool suits_tensor_cores(const ProductShape& shape);
+
+// `whole_rows` asks that a warp hold whole rows where it can, as it must to feed the result to another product.
+ProductPlan plan_product(const Target& target, const ProductShape& shape, int warps, bool whole_rows = false);
+
+}  // namespace hocket
