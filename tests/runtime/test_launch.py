@@ -246,6 +246,19 @@ def test_printing_and_faults_reach_python(launch, capsys):
     assert raised.value.location[:2] == (__file__, checked._pyfunc.__code__.co_firstlineno + 3)
 
 
+@pytest.mark.backends("interpreter", "emulator")
+def test_a_stray_access_is_an_error_at_its_line(launch, monkeypatch):
+    @ct.kernel
+    def stray(x, y):
+        beyond = ct.gather(x, ct.arange(16, dtype=ct.int32) + 100_000_000, check_bounds=False)
+        ct.store(y, (0,), beyond)
+
+    monkeypatch.setenv("HOCKET_STRICT", "1")
+    with pytest.raises(ct.TileValueError) as raised:
+        launch((1,), stray, X, X.copy())
+    assert raised.value.location[:2] == (__file__, stray._pyfunc.__code__.co_firstlineno + 2)
+
+
 def test_a_signal_ends_a_long_run_of_the_interpreter():
     def interrupt(*_):
         raise KeyboardInterrupt
