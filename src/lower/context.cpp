@@ -88,7 +88,8 @@ Value* RoleContext::compute_elementwise(const Op& op, const Layout& layout) {
     return thread.map(op, operands);
   }
   for (Value*& operand : operands) operand = thread.cast(operand, dtype == DType::I32 ? DType::U32 : DType::U64);
-  return thread.cast(thread.apply(op.opcode, operands), dtype);
+  if (op.is(Opcode::CeilDiv)) operands[0] = thread.add(operands[0], thread.apply(Opcode::Sub, operands[1], 1));
+  return thread.cast(thread.apply(op.is(Opcode::Mod) ? Opcode::Mod : Opcode::FloorDiv, operands), dtype);
 }
 
 std::string quoted_name(const Value* value) { return value->name.empty() ? "a tile" : "`" + value->name + "`"; }

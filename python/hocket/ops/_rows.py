@@ -1,0 +1,94 @@
+"""Ops that normalize rows: their arguments, and the tiles that they run with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import hocket as ct
+from hocket.ops import _row_kernels as kernels
+from hocket.ops._arrays import empty_like, require_floats, stream_of
+
+_Array = TypeVar("_Array")
+
+_LONGEST_HELD = 32768  # elements of a tile that stays in registers
+_CHUNK = 8192  # elements of a tile that does not
+_SMALLEST_TILE = 2048  # short rows are taken several at a time
+_SECTOR_BYTES = 32
+
+
+def _round_up(extent: int) -> int:
+    return 1 << (extent - 1).bit_length()
+
+
+def _normalize(kernel: ct.kernel, x: Any, first: int, stop: int, *arguments: object) -> Any:
+    """Runs a kernel over the axes of x from `first` up to `stop`."""
+    out = empty_like(x)
+    outer, length, inner = shape = tuple(map(math.prod, (x.shape[:first], x.shape[first:stop], x.shape[stop:])))
+    if 0 in shape:
+        return out
+    across = min(_round_up(inner), max(_SECTOR_BYTES // x.itemsize, _SMALLEST_TILE // _round_up(length)))
+    whole = _round_up(length) * across <= _LONGEST_HELD * 4 // max(x.itemsize, 4)
+    along = _round_up(length) if whole else _CHUNK // across
+    down = max(1, _SMALLEST_TILE // (along * across))
+    grid = ct.cdiv(outer, down), ct.cdiv(inner, across)
+    ct.launch(
+        stream_of(x), grid, kernel, (x.reshape(shape), out.reshape(shape), *arguments, (down, along, across), whole)
+    )
+    return out
+
+
+def _norm(kernel: ct.kernel, x: Any, shape: int | Sequence[int], eps: float, **vectors: Any) -> Any:
+    op = kernel.__name__
+    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    if not shape or tuple(x.shape[-len(shape) :]) != shape:
+        raise ValueError(f"{op}: normalized_shape {shape} must be the last axes of the input's shape {tuple(x.shape)}")
+    for name, vector in vectors.items():
+        if vector is not None:
+            require_floats(op, name, vector)
+            if tuple(vector.shape) != shape:
+                raise ValueError(f"{op}: {name} has shape {tuple(vector.shape)}, but normalized_shape is {shape}")
+    flat = [None if vector is None else vector.reshape(math.prod(shape)) for vector in vectors.values()]
+    return _normalize(kernel, x, x.ndim - len(shape), x.ndim, *flat, float(eps))
+
+
+def softmax(input: _Array, dim: int = -1) -> _Array:
+    """exp(input) over its sum along `dim`, as `torch.softmax`."""
+    x: Any = input
+    require_floats("softmax", "input", x)
+    rank = max(x.ndim, 1)
+    if not -rank <= dim < rank:
+        raise IndexError(f"softmax: dim {dim} is out of range for an input of shape {tuple(x.shape)}")
+    result: _Array = _normalize(kernels.softmax, x, dim % rank, dim % rank + 1)
+    return result
+
+
+def rms_norm(
+    input: _Array, normalized_shape: int | Sequence[int], weight: _Array | None = None, eps: float | None = None
+) -> _Array:
+    """input over its root mean square along its last axes, times `weight`, as `torch.nn.functional.rms_norm`.
+
+    `eps` is added to the mean square. Its default is the machine epsilon of the dtype that the sum is made in.
+    """
+    x: Any = input
+    require_floats("rms_norm", "input", x)
+    default = 2.0**-52 if x.itemsize == 8 else 2.0**-23
+    result: _Array = _norm(kernels.rms_norm, x, normalized_shape, default if eps is None else eps, weight=weight)
+    return result
+
+
+def layer_norm(
+    input: _Array,
+    normalized_shape: int | Sequence[int],
+    weight: _Array | None = None,
+    bias: _Array | None = None,
+    eps: float = 1e-5,
+) -> _Array:
+    """input with mean 0 and variance 1 along its last axes, times `weight` plus `bias`.
+
+    As `torch.nn.functional.layer_norm`.
+    """
+    require_floats("layer_norm", "input", input)
+    result: _Array = _norm(kernels.layer_norm, input, normalized_shape, eps, weight=weight, bias=bias)
+    return result

@@ -1,0 +1,144 @@
+"""Waits, fences and releases follow from dataflow. The emulator reports a race even where the values come out right."""
+
+import numpy as np
+import pytest
+
+import hocket as ct
+
+from .support import Int, Output, assert_specialized, bf16, integers, product
+
+
+@pytest.fixture
+def rounds(backend):
+    """Seeds, and a number of blocks that gives every resident block several."""
+    return (range(20), 500) if backend == "gpu" else (range(1), 10)
+
+
+@ct.kernel
+def sum_tiles(a, c):
+    total = ct.zeros((64,), ct.float32)
+    for k in range(ct.cdiv(a.shape[1], 64)):
+        total += ct.sum(ct.load(a, (ct.bid(0), k), (64, 64)).astype(ct.float32), 1)
+    ct.store(c, ct.bid(0), total)
+
+
+def test_a_loop_that_only_sums_each_tile(launch, rounds):
+    seeds, blocks = rounds
+    for seed in seeds:
+        a, out = integers((64 * blocks, 576), seed=seed), Output((64 * blocks,))
+        launch((blocks,), sum_tiles, a, out.array)
+        out.check(a.astype(np.float64).sum(1))
+
+
+@ct.kernel
+def sum_and_multiply(a, c, SUM_FIRST: ct.Constant[bool]):
+    acc, total = ct.zeros((64, 64), ct.float32), ct.zeros((1, 64), ct.float32)
+    for k in range(a.shape[1] // 32):
+        x = ct.load(a, (ct.bid(0), k, 0), (1, 32, 64)).reshape((32, 64))
+        if SUM_FIRST:
+            total += ct.sum(x.astype(ct.float32), 0, keepdims=True)
+        acc = ct.mma(x.transpose(), x, acc)
+        if not SUM_FIRST:
+            total += ct.sum(x.astype(ct.float32), 0, keepdims=True)
+    ct.store(c, (ct.bid(0), 0, 0), (acc + total)[None])
+
+
+@pytest.mark.parametrize("sum_first", [False, True])
+def test_a_slot_is_held_for_both_its_readers(launch, rounds, sum_first):
+    seeds, blocks = rounds
+    for seed in seeds:
+        a, out = integers((blocks, 320, 64), seed=seed), Output((blocks, 64, 64))
+        launch((blocks,), sum_and_multiply, a, out.array, sum_first)
+        out.check(product(a.swapaxes(1, 2), a) + a.astype(np.float64).sum(1, keepdims=True))
+    assert_specialized(sum_and_multiply, a, out.array, sum_first)
+
+
+@ct.kernel
+def dequantized(a, scales, b, c):
+    acc = ct.zeros((128, 64), ct.float32)
+    for k in range(8):
+        x = ct.load(a, (ct.bid(0), k), (128, 64)).astype(ct.bfloat16) * ct.load(scales, (ct.bid(0), k), (128, 1))
+        acc = ct.mma(x, ct.load(b, (k, 0), (64, 64)), acc)
+    ct.store(c, (ct.bid(0), 0), acc)
+
+
+def test_a_register_operand_outlives_its_product(launch, rounds):
+    seeds, blocks = rounds
+    for seed in seeds[:5]:
+        a, scales = integers((128 * blocks, 512), np.int8, seed), integers((128 * blocks, 8), seed=seed)
+        b, out = integers((512, 64)), Output((128 * blocks, 64))
+        launch((blocks,), dequantized, a, scales, b, out.array)
+        out.check(product(a * scales.astype(np.float32).repeat(64, 1), b))
+    assert_specialized(dequantized, a, scales, b, out.array)
+
+
+@ct.kernel
+def through_scratch(a, b, scratch, c):
+    n, zeros = ct.bid(0), ct.zeros((128, 64), ct.float32)
+    for k in range(2):
+        hidden = ct.mma(ct.load(a, (n, 0), (128, 32)), ct.load(b, (0, k), (32, 64)), zeros)
+        ct.store(scratch, (n, k), hidden.astype(scratch.dtype))
+    total = ct.zeros((128, 128), ct.float32)
+    for _ in range(2):
+        total += ct.load(scratch, (0, n), (128, 128), order="F")
+    ct.store(c, (n, 0), total)
+
+
+def test_later_loads_see_a_blocks_own_stores(launch, rounds):
+    seeds, blocks = rounds
+    for seed in seeds:
+        a, b = integers((128 * blocks, 32), seed=seed), integers((32, 128))
+        scratch, out = np.full((128 * blocks, 128), np.nan, bf16), Output((128 * blocks, 128))
+        launch((blocks,), through_scratch, a, b, scratch, out.array)
+        out.check(2 * product(a, b).reshape(blocks, 128, 128).swapaxes(1, 2).reshape(-1, 128))
+    assert "the store to `scratch` uses TMA" in str(assert_specialized(through_scratch, a, b, scratch, out.array))
+
+
+@ct.kernel
+def shift(source, destination, TILE: Int):
+    for _ in range(3):
+        ct.store(destination, (ct.bid(0), 0), ct.load(source, (ct.bid(0), 0), (1, TILE)) + 1)
+
+
+@pytest.mark.parametrize("by", [0, 700])
+def test_overlapping_arguments_keep_program_order(launch, rounds, by):
+    x = integers((rounds[1], 4096 + by), np.int32, high=1000)
+    expected = x.copy()
+    for _ in range(3):
+        expected[:, by:] = expected[:, :4096] + 1
+    launch((len(x),), shift, x[:, :4096], x[:, by:], 4096)
+    np.testing.assert_array_equal(x, expected)
+
+
+@ct.kernel
+def square_in_place(x):
+    for _ in range(2):
+        tile = ct.load(x, (ct.bid(0), 0), (64, 64))
+        ct.store(x, (ct.bid(0), 0), ct.mma(tile, tile, ct.zeros((64, 64), ct.float32)).astype(x.dtype))
+
+
+def test_a_load_does_not_run_ahead_of_a_store(launch):
+    x = np.concatenate([np.eye(64)[np.random.default_rng(n).permutation(64)] for n in range(5)]).astype(bf16)
+    expected = np.linalg.matrix_power(x.reshape(5, 64, 64).astype(np.float64), 4)
+    launch((5,), square_in_place, x)
+    np.testing.assert_array_equal(x.astype(np.float64), expected.reshape(-1, 64))
+    assert "the kernel writes that array" in str(ct.compile(square_in_place, (x,)).report)
+
+
+@ct.kernel
+def split_sum(a, b, lock, c):
+    k = ct.bid(0)
+    part = ct.mma(ct.load(a, (0, k), (64, 64)), ct.load(b, (k, 0), (64, 64)), ct.zeros((64, 64), ct.float32))
+    while ct.atomic_cas(lock, 0, 0, 1, memory_order=ct.MemoryOrder.ACQUIRE) != 0:
+        pass
+    ct.store(c, (0, 0), ct.load(c, (0, 0), (64, 64)) + part)
+    ct.atomic_xchg(lock, 0, 0, memory_order=ct.MemoryOrder.RELEASE)
+
+
+def test_blocks_that_share_a_lock_are_not_made_persistent(launch, rounds):
+    blocks = rounds[1]
+    a, b, out = integers((64, 64 * blocks)), integers((64 * blocks, 64)), Output((64, 64))
+    lock, out.array[...] = np.zeros(1, np.int32), 0
+    launch((blocks,), split_sum, a, b, lock, out.array)
+    out.check(product(a, b))
+    assert "not persistent" in str(assert_specialized(split_sum, a, b, lock, out.array))

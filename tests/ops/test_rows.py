@@ -1,0 +1,101 @@
+"""softmax, rms_norm and layer_norm against NumPy in float64."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from hocket import ops
+
+TOLERANCE = {ml_dtypes.bfloat16: 2**-7, np.float16: 2**-10, np.float32: 1e-5, np.float64: 1e-12}
+ROWS = [((37, 100), np.float32), ((2, 3, 4096), ml_dtypes.bfloat16), ((2, 40001), np.float16), ((3, 1), np.float64)]
+
+
+@pytest.fixture
+def call(backend, monkeypatch):
+    """Calls an op on NumPy arrays, or on the GPU on their copies as tensors."""
+    if backend != "gpu":
+        monkeypatch.setenv("HOCKET_BACKEND", backend)
+        return lambda op, *args: op(*args)
+    torch = pytest.importorskip("torch")
+
+    def on_gpu(x):
+        is_array = isinstance(x, np.ndarray)
+        return torch.from_numpy(x.astype(np.float64)).to("cuda", getattr(torch, x.dtype.name)) if is_array else x
+
+    return lambda op, x, *args: op(on_gpu(x), *map(on_gpu, args)).double().cpu().numpy().astype(x.dtype)
+
+
+def normal(shape, dtype, seed=0):
+    return (3 * np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+
+
+def check(got, expected, dtype):
+    assert (got.dtype, got.shape) == (dtype, expected.shape)
+    floor = TOLERANCE[dtype] * np.nanmax(np.abs(expected)) / 8
+    np.testing.assert_allclose(got.astype(np.float64), expected, TOLERANCE[dtype], floor)
+
+
+def softmax(x, axis):
+    weights = np.exp(x.astype(np.float64) - x.astype(np.float64).max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), ROWS, ids=str)
+def test_softmax(call, shape, dtype):
+    x = normal(shape, dtype)
+    check(call(ops.softmax, x), softmax(x, -1), dtype)
+
+
+@pytest.mark.parametrize("dim", [0, -2])
+def test_softmax_along_another_axis_of_a_view(call, dim):
+    x = normal((9, 50, 14), np.float32)[:, :, ::2]
+    check(call(ops.softmax, x, dim), softmax(x, dim), np.float32)
+
+
+@pytest.mark.parametrize("length", [100, 40001])
+def test_softmax_of_masked_and_huge_scores(call, length):
+    x = normal((3, length), np.float32) + 1e4
+    x[0, :-5] = x[1] = -np.inf
+    with np.errstate(invalid="ignore"):
+        check(call(ops.softmax, x), softmax(x, -1), np.float32)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), ROWS, ids=str)
+def test_rms_norm(call, shape, dtype):
+    x, weight = normal(shape, dtype), normal(shape[-1], dtype, 1)
+    wide = x.astype(np.float64)
+    expected = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 1e-6) * weight.astype(np.float64)
+    check(call(ops.rms_norm, x, shape[-1:], weight, 1e-6), expected, dtype)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), ROWS, ids=str)
+def test_layer_norm(call, shape, dtype):
+    x, weight, bias = normal(shape, dtype) + dtype(20), normal(shape[-1], dtype, 1), normal(shape[-1], dtype, 2)
+    wide = x.astype(np.float64)
+    scaled = (wide - wide.mean(-1, keepdims=True)) / np.sqrt(wide.var(-1, keepdims=True) + 1e-5)
+    check(call(ops.layer_norm, x, shape[-1], weight, bias), scaled * weight.astype(float) + bias.astype(float), dtype)
+
+
+def test_a_norm_over_several_axes_without_weights(call):
+    x = normal((5, 6, 7), np.float64)
+    expected = (x - x.mean((1, 2), keepdims=True)) / np.sqrt(x.var((1, 2), keepdims=True) + 1e-5)
+    check(call(ops.layer_norm, x, (6, 7)), expected, np.float64)
+
+
+def test_empty_input():
+    assert ops.softmax(np.zeros((0, 5), np.float32)).shape == (0, 5)
+    assert ops.rms_norm(np.zeros((5, 0), np.float32), 0).shape == (5, 0)
+
+
+def test_bad_arguments_are_named():
+    x = np.zeros((2, 3), np.float32)
+    with pytest.raises(IndexError, match=r"dim 2 is out of range.*\(2, 3\)"):
+        ops.softmax(x, 2)
+    with pytest.raises(TypeError, match=r"input must be float16.*not int32"):
+        ops.softmax(x.astype(np.int32))
+    with pytest.raises(TypeError, match="tensor or a NumPy array, not list"):
+        ops.softmax([1.0])
+    with pytest.raises(ValueError, match=r"normalized_shape \(2,\) must be the last axes"):
+        ops.rms_norm(x, 2)
+    with pytest.raises(ValueError, match=r"bias has shape \(2,\)"):
+        ops.layer_norm(x, 3, None, x[:, 0])
