@@ -4,6 +4,7 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -51,7 +52,9 @@ void bind_data(nb::module_& module) {
       .def_prop_ro("dtype", &Value::dtype)
       .def_prop_ro("shape", &Value::shape)
       .def_prop_ro("is_pointer", [](const Value& value) { return value.type.kind == Kind::Pointer; })
-      .def_prop_ro("number", [](Value* value) { return number_of(value); });
+      .def_prop_ro(
+          "number", [](Value* value) { return number_of(value); },
+          nb::sig("def number(self) -> bool | int | float | None"));
   nb::class_<OpHandle>(module, "Op")
       .def("argument", [](OpHandle of, int index) { return of.op->body().arguments[index]; }, kBorrow);
 

@@ -20,6 +20,7 @@ from hocket._frontend.paths import (
     fold,
     is_constant,
     matters,
+    negated,
     settle,
     symbol,
 )
@@ -65,9 +66,9 @@ class _Loop:
                 raise inside.problem.error(f"`{name}`")
             return inside.problem
         leaves = zip(*(flatten(plain(held))[0] for held in (initial, inside, final)), strict=True)
-        return derived(with_leaves(plain(initial), [self._close_leaf(*each, name) for each in leaves]), inside, final)
+        return derived(with_leaves(plain(initial), [self._close_leaf(name, *each) for each in leaves]), inside, final)
 
-    def _close_leaf(self, initial: Leaf, argument: Leaf, final: Leaf, name: str) -> Leaf:
+    def _close_leaf(self, name: str, initial: Leaf, argument: Leaf, final: Leaf) -> Leaf:
         result = builder().carry_on(typed(argument), typed(final))
         if result is None:
             self._outside[typed(argument)] = initial
@@ -133,7 +134,7 @@ def run_loop(
 
     finals = changes if Exit.NEXT in paths else changes | carried
     after = {name: loop.close(name, final) for name, final in finals.items()}
-    exits = {
+    exits: Paths = {
         way: Path(
             Tile(builder().last(op, typed(path.taken))),
             {
@@ -146,6 +147,6 @@ def run_loop(
         if way is not Exit.NEXT
     }
     if not (exits and is_endless):
-        ends = ~functools.reduce(operator.or_, [path.taken for path in exits.values()]) if exits else True
-        exits[Exit.NEXT] = Path(ends, after)
+        left_early = functools.reduce(operator.or_, [path.taken for path in exits.values()]) if exits else False
+        exits[Exit.NEXT] = Path(negated(left_early), after)
     return fold(scope, settle(scope, exits), Exit.BREAK)

@@ -15,14 +15,14 @@ from hocket._dtypes import DType, bool_
 from hocket._errors import TileTypeError
 from hocket._frontend.limits import check_length
 from hocket._frontend.parameters import ArrayList
-from hocket._frontend.paths import Condition
+from hocket._frontend.paths import Condition, negated
 from hocket._frontend.scope import from_host, suggestion
 from hocket._frontend.structure import is_frozen_dataclass
 from hocket._language import folding, products, shapes, text
 from hocket._language.arrays import Array
 from hocket._language.context import current
 from hocket._language.tile import Tile
-from hocket._language.values import constant_int, describe, is_loose, is_numeric, number_of, typed
+from hocket._language.values import constant_int, describe, is_loose, is_numeric, number_of, optional_int, typed
 
 # For each binary operator: its symbol, its op on numbers, and whether that takes the operands in reverse.
 BINARY: dict[Callable[[Any, Any], Any], tuple[str, Opcode, bool]] = {
@@ -71,8 +71,7 @@ def truth(value: Any) -> Condition:
 
 
 def negation(value: object) -> Condition:
-    condition = truth(value)
-    return not condition if isinstance(condition, bool) else ~condition
+    return negated(truth(value))
 
 
 def positive(value: Any) -> Any:
@@ -181,10 +180,9 @@ def attribute(value: Any, name: str) -> Any:
     return from_host(getattr(value, name))
 
 
-def make_slice(*bounds: object) -> slice:
-    return folding.evaluate(
-        slice, *(None if bound is None else constant_int(bound, "a bound of a slice") for bound in bounds)
-    )  # type: ignore[no-any-return]
+def make_slice(first: object, second: object = ..., step: object = None, /) -> slice:
+    bounds = (None, first, None) if second is ... else (first, second, step)
+    return slice(*(optional_int(bound, "a bound of a slice") for bound in bounds))
 
 
 def subscript(value: Any, key: Any) -> Any:

@@ -48,6 +48,10 @@ FALLS_THROUGH: Paths = {Exit.NEXT: Path(True, {})}
 MEETING_HELP = "where paths meet, dtypes and shapes must agree; a number there is an int32 or a float32"
 
 
+def negated(condition: Condition) -> Condition:
+    return not condition if isinstance(condition, bool) else ~condition
+
+
 def is_constant(leaf: Leaf) -> bool:
     return number_of(leaf) is not None
 
@@ -180,7 +184,8 @@ def matters(scope: Scope, way: Exit, name: str) -> bool:
 
 
 def _merge(scope: Scope, join: _Join, sides: list[Paths], way: Exit, before: dict[str, object]) -> Path:
-    taken = cast(Condition, join.leaf(*[paths[way].taken if way in paths else False for paths in sides]))
+    if_true, if_false = (paths[way].taken if way in paths else False for paths in sides)
+    taken = cast(Condition, join.leaf(if_true, if_false))
     names = [name for name in before if matters(scope, way, name)]
 
     def held(path: Path | None, name: str) -> object:

@@ -148,4 +148,4 @@ def _holds(node: FunctionNode, code: CodeType) -> bool:
     body = node.body
     first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
     spans = [((line, column), (end_line, end)) for line, end_line, column, end in code.co_positions() if end]
-    return all(first <= start and stop <= last for start, stop in spans)  # type: ignore[operator]
+    return all(first <= start and stop <= last for start, stop in spans)

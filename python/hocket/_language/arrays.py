@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from hocket import _core
 from hocket._dtypes import DType, dtype_from_core
@@ -140,20 +139,7 @@ class TiledView:
         return f"<a view of {self.dtype} tiles of shape {self.tile_shape}>"
 
 
-class _AtomicAtOffset(Protocol):
-    def __call__(
-        self,
-        offset: TileLike,
-        update: TileLike,
-        /,
-        *,
-        mask: TileLike | None = ...,
-        memory_order: MemoryOrder = ...,
-        memory_scope: MemoryScope = ...,
-    ) -> Tile: ...
-
-
-def _atomic_at_offset(op: str) -> _AtomicAtOffset:
+def _atomic_at_offset(op: str) -> Callable[..., Tile]:
     def method(
         self: RawArrayMemory,
         offset: TileLike,
@@ -168,7 +154,7 @@ def _atomic_at_offset(op: str) -> _AtomicAtOffset:
 
     method.__name__ = f"atomic_{op}_offset"
     method.__doc__ = f"As `ct.atomic_{op}`, at offsets."
-    return operation(method)  # type: ignore[return-value]  # the protocol describes the bound method
+    return operation(method)
 
 
 @dataclass(frozen=True, eq=False)
