@@ -31,8 +31,8 @@ class DType:
         self.core = _core.DType(len(_BY_NAME))
         _BY_NAME[name] = _BY_CORE[self.core] = self
 
-    def __call__(self, value: TileLike = 0, /) -> Tile:
-        """Converts a scalar to this dtype, in a kernel. An integer that does not fit wraps."""
+    def __call__(self, value: TileLike | str, /) -> Tile:
+        """Converts a scalar to this dtype, in a kernel. Integers wrap, and a string is read as a float."""
         from hocket._language.creation import convert_scalar
 
         return convert_scalar(value, self)

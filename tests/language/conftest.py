@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 import hocket as ct
+from hocket import _core
 from hocket._frontend import trace
 from hocket._frontend.signature import ArrayArgument, Dimension, ScalarArgument
 
@@ -26,10 +27,10 @@ def module_of(tmp_path):
     """`module_of(source)` saves the source after some imports, runs it, and gives its globals."""
     numbers = itertools.count()
 
-    def run(source):
+    def run(source, **names):
         path = tmp_path / f"kernel{next(numbers)}.py"
         path.write_text(PRELUDE + source, encoding="utf-8")
-        return runpy.run_path(str(path))
+        return runpy.run_path(str(path), names)
 
     return run
 
@@ -42,8 +43,9 @@ def ir_of(module_of):
     """
     arguments = (array_argument(ct.float32, 2, 0), array_argument(ct.int32, 1, 1), ScalarArgument(ct.int32))
 
-    def text(body, outside=""):
+    def text(body, outside="", **names):
         source = f"{textwrap.dedent(outside)}\ndef kernel(A, V, n):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
-        return str(trace(module_of(source)["kernel"], arguments))
+        traced = trace(module_of(source, **names)["kernel"], arguments)
+        return _core.run_passes(str(traced), [], "sm_90a", False)  # which verifies it
 
     return text

@@ -23,7 +23,14 @@ class Writer:
         return self.random.choice([*VARIABLES, *VARIABLES, str(self.random.randrange(5))])
 
     def expression(self):
-        forms = ["{0}", "{0}", "({0} + {1}) % 97", "({0} * 3 - {1}) % 89", "{0} if {2} else {1}", "{0} or {1}"]
+        forms = [
+            "{0}",
+            "{0}",
+            "({0} + {1}) % 97",
+            "({0} * 3 - {1}) % 89",
+            "{0} if {2} else {1}",
+            "({0} > 2 or {1} < 2) + {1}",
+        ]
         forms += [f"{helper}({{0}}, {{1}}, c)[0]" for helper in self.helpers]
         return self.random.choice(forms).format(self.atom(), self.atom(), self.condition())
 
@@ -62,11 +69,13 @@ class Writer:
         i, bound = f"i{self.counters}", f"{self.atom()} % 5"
         if self.random.random() < 0.4:
             counter = self.random.choice([i, *VARIABLES])
-            return f"for {counter} in range(1, {bound} + 1, {self.random.randint(1, 2)}):\n{self.block(depth, [*loops, 'for'])}"
+            header = f"for {counter} in range(1, {bound} + 1, {self.random.randint(1, 2)}):"
+            return f"{header}\n{self.block(depth, [*loops, 'for'])}"
         body = self.block(depth, [*loops, "while"])
         if self.random.random() < 0.5:
             return f"{i} = 0\nwhile {i} < {bound}:\n    {i} += 1\n{body}"
-        return f"{i} = 0\nwhile True:\n    {i} += 1\n    last{i} = a\n    if {i} > {bound}:\n        break\n{body}\nb = last{i}"
+        header = f"{i} = 0\nwhile True:\n    {i} += 1\n    last{i} = a\n    if {i} > {bound}:\n        break"
+        return f"{header}\n{body}\nb = last{i}"
 
     def program(self):
         functions = []

@@ -146,12 +146,17 @@ def test_reduce_and_scan_with_a_function(launch):
             states.append(a[:, step] * states[-1] + b[:, step])
         return np.stack(states[1:], 1)
 
+    def modular(s, t):
+        modulus = ct.max(abs(t)) + 3
+        return ct.reduce(s, 1, lambda p, q: (p + q) % modulus, 0)
+
     def both(s, t):
         low, total = ct.reduce((s, t), 1, lambda p, q, r, u: (min(p, r), q + u + 0), (99, 0), keepdims=True)
         return low * 100 + total
 
     cases = {
         "xor": (lambda s, t: ct.reduce(s, 0, lambda p, q: p ^ q, 0), np.bitwise_xor.reduce(a, 0)),
+        "capture": (modular, a.sum(1) % (abs(b).max() + 3)),
         "pair": (both, a.min(1, keepdims=True) * 100 + b.sum(1, keepdims=True)),
         "scan": (lambda s, t: ct.scan((s, t), 1, compose, (1, 0))[1], recurrence(a, b)),
         "reversed scan": (

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hocket._core import Opcode
-from hocket._errors import TileTypeError
+from hocket._errors import TileStaticAssertionError, TileTypeError
 from hocket._frontend import operators
 from hocket._frontend.loops import Range
 from hocket._frontend.parameters import ArrayList
@@ -77,7 +77,7 @@ def _replace(instance: Any, /, **changes: object) -> Any:
 
 def _ensure_constant(value: object, /) -> object:
     if not all(is_constant(leaf) for leaf in flatten(value)[0]):
-        raise TileTypeError(f"{describe(value)} is not a constant")
+        raise TileStaticAssertionError(f"{describe(value)} is not a constant")
     return value
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -57,10 +58,6 @@ def evaluate(frame: Frame, node: ast.expr) -> Any:
 
 
 def condition(frame: Frame, node: ast.expr) -> Condition:
-    """Evaluates an expression of which only the truth matters, so the operands of `and` need not share a type."""
-    if isinstance(node, ast.BoolOp):
-        result: Condition = _short_circuit(frame, node, 0, condition)
-        return result
     value = evaluate(frame, node)
     locate(node)
     return operators.truth(value)
@@ -156,14 +153,13 @@ def _unary(frame: Frame, node: ast.UnaryOp) -> Any:
     return _UNARY_OPERATORS[type(node.op)](value)
 
 
-def _short_circuit(frame: Frame, node: ast.BoolOp, position: int, value_of: Callable[[Frame, ast.expr], Any]) -> Any:
-    value = value_of(frame, node.values[position])
+def _short_circuit(frame: Frame, node: ast.BoolOp, position: int = 0) -> Any:
+    """Unlike Python's, `and` and `or` give bools, so their operands need not share a type."""
+    holds = condition(frame, node.values[position])
     if position == len(node.values) - 1:
-        return value
-    locate(node.values[position])
-    arms = [lambda: _short_circuit(frame, node, position + 1, value_of), lambda: value]
-    if_true, if_false = arms if isinstance(node.op, ast.And) else reversed(arms)
-    return choose(operators.truth(value), if_true, if_false)
+        return holds
+    rest = functools.partial(_short_circuit, frame, node, position + 1)
+    return choose(holds, rest, lambda: False) if isinstance(node.op, ast.And) else choose(holds, lambda: True, rest)
 
 
 def _compare(frame: Frame, node: ast.Compare, position: int, left: Any) -> Any:
@@ -228,13 +224,13 @@ _HANDLERS: dict[type[ast.AST], Callable[[Frame, Any], Any]] = {
     ast.Call: lambda frame, node: finish_call(frame, node, evaluate(frame, node.func)),
     ast.BinOp: _binary,
     ast.UnaryOp: _unary,
-    ast.BoolOp: lambda frame, node: _short_circuit(frame, node, 0, evaluate),
+    ast.BoolOp: _short_circuit,
     ast.Compare: lambda frame, node: _compare(frame, node, 0, evaluate(frame, node.left)),
     ast.IfExp: _conditional,
     ast.Attribute: _attribute,
     ast.Subscript: _subscript,
     ast.Slice: _slice,
     ast.Lambda: closure,
-    ast.JoinedStr: lambda frame, node: text.join(_items(frame, node.values)),
+    ast.JoinedStr: lambda frame, node: operators.joined(_items(frame, node.values)),
     ast.FormattedValue: _formatted,
 }

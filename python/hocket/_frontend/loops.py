@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from hocket import _core
-from hocket._errors import TileSyntaxError, TileTypeError
+from hocket._errors import TileTypeError
 from hocket._frontend.paths import (
     MEETING_HELP,
     Condition,
@@ -58,7 +58,7 @@ class _Loop:
         """Sends what a variable finally holds to the next iteration, and gives what it holds after the loop."""
         if name not in self._carried:
             complaint = "is assigned only in the loop at line {line}, which may run no times"
-            return Unusable(TileSyntaxError, complaint, "give it a value before the loop", builder().location)
+            return Unusable(TileTypeError, complaint, "give it a value before the loop", builder().location)
         initial, inside = self._carried[name]
         inside.problem = _problem(plain(initial), plain(final))
         if inside.problem is not None:

@@ -93,8 +93,8 @@ def binary(function: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
         return equal(x, y)
     if opcode is Opcode.Ne:
         return negation(binary(operator.eq, x, y))
-    if opcode is Opcode.Add and (joined := _concatenated(x, y)) is not None:
-        return joined
+    if opcode is Opcode.Add and (both := _concatenated(x, y)) is not None:
+        return both
     if opcode is Opcode.Mul and isinstance(x, tuple | str) != isinstance(y, tuple | str):
         sequence, count = (x, y) if isinstance(x, tuple | str) else (y, x)
         check_length(len(sequence) * constant_int(count, "the number of repeats"))
@@ -111,9 +111,13 @@ def _concatenated(x: Any, y: Any) -> Any:
         check_length(len(x) + len(y))
         return x + y
     if isinstance(x, str | text.Text) and isinstance(y, str | text.Text):
-        check_length(len(text.as_text(x).format) + len(text.as_text(y).format))
-        return text.join([x, y])
+        return joined([x, y])
     return None
+
+
+def joined(pieces: list[str | text.Text]) -> str | text.Text:
+    check_length(sum(len(text.as_text(piece).format) for piece in pieces))
+    return text.join(pieces)
 
 
 def _until(stop: bool, conditions: Iterable[Callable[[], Condition]]) -> Condition:
@@ -161,20 +165,20 @@ def attribute(value: Any, name: str) -> Any:
     if is_loose(value) and not isinstance(value, Enum):
         value = Tile(typed(value))
     cls = type(value)
-    is_builtin = cls.__module__.startswith("hocket._")
+    is_ours = cls.__module__.startswith("hocket._")
     if (
         is_frozen_dataclass(cls)
-        and not is_builtin
+        and not is_ours
         and isinstance(member := inspect.getattr_static(cls, name, None), property)
     ):
         return current().call(member.fget, [value], {})
     is_constant = isinstance(value, ModuleType | type | Enum | tuple | slice) or is_frozen_dataclass(cls)
-    if not (is_builtin or is_constant or (isinstance(value, dict) and name == "get")):
+    if not (is_ours or is_constant or (isinstance(value, dict) and name == "get")):
         raise TileTypeError(
             f"a kernel cannot read attributes of {describe(value)}",
             "use a frozen dataclass, or read the attribute inside ct.static_eval",
         )
-    if not hasattr(value, name) or (is_builtin and name.startswith("_")):
+    if not hasattr(value, name) or (is_ours and name.startswith("_")):
         owner = f"the module {value.__name__}" if isinstance(value, ModuleType) else describe(value)
         raise TileTypeError(f"{owner} has no attribute `{name}`", suggestion(name, dir(value)))
     return from_host(getattr(value, name))

@@ -16,7 +16,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from hocket import _core
-from hocket._errors import TileSyntaxError, TileTypeError
+from hocket._errors import TileTypeError
 from hocket._frontend.scope import UNASSIGNED, Scope, Unusable, derived, plain
 from hocket._frontend.structure import Leaf, flatten, with_leaves
 from hocket._language.context import builder
@@ -112,7 +112,7 @@ class _Join:
         first, second = plain(if_true), plain(if_false)
         if first is UNASSIGNED or second is UNASSIGNED:
             complaint = "is assigned on only some of the paths that meet after line {line}"
-            return Unusable(TileSyntaxError, complaint, "give it a value before that line", builder().location)
+            return Unusable(TileTypeError, complaint, "give it a value before that line", builder().location)
         if isinstance(first, Unusable) or isinstance(second, Unusable):
             return first if isinstance(first, Unusable) else second
         if found := difference(first, second):

@@ -92,8 +92,12 @@ class HostScope:
     """What a function of the host sees outside itself: its closure, its module and the built-ins."""
 
     def __init__(self, function: FunctionType) -> None:
+        self.function = function
         self.cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         self.namespaces: tuple[dict[str, Any], ...] = (function.__globals__, function.__builtins__)  # type: ignore[attr-defined]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HostScope) and other.function is self.function
 
     def find(self, name: str) -> object:
         if name in self.cells:

@@ -222,14 +222,14 @@ def _in_generator(context: GeneratorContext, body: Callable[[Any], Paths]) -> Pa
 
     def on_yield(value: object) -> None:
         if outcomes or builder().nesting != nesting:
-            raise TileSyntaxError("a context manager must yield once, and not in a run-time branch or loop")
+            raise TileTypeError("a context manager must yield once, and not in a run-time branch or loop")
         inside, builder().location = builder().location, outside
         outcomes.append(body(value))
         builder().location = inside
 
     calls.inline(Closure.of(context.generator), context.args, context.kwargs, on_yield)
     if not outcomes:
-        raise TileSyntaxError(f"the context manager {context.generator.__name__} does not yield")
+        raise TileTypeError(f"the context manager {context.generator.__name__} does not yield")
     return outcomes[0]
 
 

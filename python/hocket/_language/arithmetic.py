@@ -80,13 +80,12 @@ def atan2(x1: TileLike, x2: TileLike, /) -> Tile:
     return binary(Opcode.Atan2, x1, x2)
 
 
-@operation
+# Like the operators, and unlike other operations, these two can be used in static_eval.
 def minimum(x: TileLike, y: TileLike, /, *, flush_to_zero: bool = False, propagate_nan: bool = False) -> Tile:
     """The lesser operand. A NaN is ignored unless `propagate_nan` is set."""
     return binary(Opcode.Min, x, y, Options(flush_to_zero=flush_to_zero, propagate_nan=propagate_nan))
 
 
-@operation
 def maximum(x: TileLike, y: TileLike, /, *, flush_to_zero: bool = False, propagate_nan: bool = False) -> Tile:
     """The greater operand. A NaN is ignored unless `propagate_nan` is set."""
     return binary(Opcode.Max, x, y, Options(flush_to_zero=flush_to_zero, propagate_nan=propagate_nan))

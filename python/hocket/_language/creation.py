@@ -7,6 +7,7 @@ from typing import Any
 from hocket._dtypes import DType
 from hocket._errors import TileTypeError
 from hocket._language.context import builder, operation, require_kernel
+from hocket._language.folding import evaluate
 from hocket._language.tile import Scalar, Shape, Tile, TileLike
 from hocket._language.values import constant_int, constant_ints, describe, dtype_argument, operand, operands
 
@@ -50,9 +51,11 @@ def astile(value: Scalar | tuple[Any, ...], /, *, dtype: DType) -> Tile:
     return Tile(builder().from_elements(operands(tuple(elements), "an element"), shape, dtype_argument(dtype)))
 
 
-def convert_scalar(value: TileLike, dtype: DType) -> Tile:
+def convert_scalar(value: TileLike | str, dtype: DType) -> Tile:
     """What calling a dtype does."""
     require_kernel(dtype.name)
     if isinstance(value, Tile) and value.shape:
         raise TileTypeError(f"{dtype}() converts a scalar, not {describe(value)}", f"use astype(ct.{dtype})")
+    if isinstance(value, str):
+        value = evaluate(float, value)
     return Tile(builder().astype(operand(value), dtype.core, ""))

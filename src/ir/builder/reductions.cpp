@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "ir/builder/operations.hpp"
 #include "ir/builder/typing.hpp"
@@ -9,43 +10,45 @@
 namespace hocket::language {
 namespace {
 
-// Leaves the region with nothing but scalar arithmetic on its own values, as ops.def demands.
-void isolate(Region& region) {
-  const auto refuse = [](const Op& op, const char* message, const char* help) {
-    throw Error(ErrorKind::Syntax, op.location, message, help);
-  };
-  ValueMap copies;
-  for (Op* op : all_ops(region)) {
-    if (op->is(Opcode::If)) refuse(*op, "a combining function cannot branch at run time", "use ct.where");
-    if (!op->is(Opcode::Yield) && !(op->has(kElementwise) && op->result()->type.is_scalar())) {
-      refuse(*op, "a combining function can only do arithmetic on scalars", "");
-    }
-    for (Value*& operand : op->operands) {
-      if (operand->scope() == &region) continue;
-      if (!number_of(operand)) {
-        refuse(*op, "a combining function cannot use a run-time value from outside", "pass it in as another tile");
-      }
-      Inserter top = Inserter::at_start(region, op->location);
-      if (copies(operand) == operand) clone(*operand->op, top, copies);
-      operand = copies(operand);
-    }
-  }
+[[noreturn]] void refuse(const Op& op, const char* message, const char* help = "") {
+  throw Error(ErrorKind::Syntax, op.location, message, help);
 }
 
-Values combine_along(Builder& b, Opcode opcode, const Values& tiles, int axis, bool reverse, const Combiner& combine) {
+// Checks that a combining function only does scalar arithmetic, and gives the values that it takes from outside.
+Values captured_by(Region& region) {
+  Values captured;
+  std::unordered_set<const Value*> seen;
+  for (const Op& op : region.ops) {
+    if (op.is(Opcode::If)) refuse(op, "a combining function cannot branch at run time", "use ct.where");
+    if (!op.is(Opcode::Yield) && !(op.has(kElementwise) && op.result()->type.is_scalar())) {
+      refuse(op, "a combining function can only do arithmetic on scalars");
+    }
+    for (Value* operand : op.operands) {
+      if (operand->scope() != &region && seen.insert(operand).second) captured.push_back(operand);
+    }
+  }
+  return captured;
+}
+
+// A reduce or a scan whose region has its arguments and nothing else.
+Op& start_combining(Builder& b, Opcode opcode, const Values& tiles, int axis, bool reverse) {
   Types results = types_of(tiles);
-  if (results[0].shape[axis] == 1) return tiles;
   if (opcode == Opcode::Reduce) {
     for (Type& type : results) type.shape[axis] = 1;
   }
   Op& op = b.op(opcode, tiles, results, {{"axis", std::int64_t{axis}}});
   op.attributes.set_flag("reverse", reverse);
   Region& region = op.add_region();
-  for (std::size_t i = 0; i < 2 * tiles.size(); ++i)
+  for (std::size_t i = 0; i < 2 * tiles.size(); ++i) {
     region.add_argument(Type::scalar(tiles[i % tiles.size()]->dtype()));
+  }
+  return op;
+}
 
-  b.enter(region);
-  const Operands combined = combine(region.arguments.all());
+void fill_combiner(Builder& b, Op& op, const Combiner& combine) {
+  const Values& tiles = op.operands;
+  b.enter(op.body());
+  const Operands combined = combine(op.body().arguments.all());
   if (combined.size() != tiles.size()) {
     b.type_error(fmt::format("the combining function must return {} values, not {}", tiles.size(), combined.size()));
   }
@@ -53,11 +56,47 @@ Values combine_along(Builder& b, Opcode opcode, const Values& tiles, int axis, b
     if (!shape_of(combined[i]).empty()) {
       b.type_error(fmt::format("the combining function must return scalars, not {}", describe(combined[i])));
     }
-    region.yield().operands.push_back(convert_implicitly(b, combined[i], tiles[i]->dtype(), "the combined value"));
+    op.body().yield().operands.push_back(convert_implicitly(b, combined[i], tiles[i]->dtype(), "the combined value"));
   }
   b.leave();
-  isolate(region);
-  return op.results.all();
+}
+
+// The region may use nothing from outside. So the function is first evaluated in a draft, which is left to die, and
+// then copied with constants of its own. Any other scalar that it uses becomes one more tile, which passes unchanged.
+Values combine_along(Builder& b, Opcode opcode, const Values& tiles, int axis, bool reverse, const Combiner& combine) {
+  if (tiles[0]->shape()[axis] == 1) return tiles;
+  Op& draft = start_combining(b, opcode, tiles, axis, reverse);
+  fill_combiner(b, draft, combine);
+
+  const Values captured = captured_by(draft.body());
+  Values inputs = tiles;
+  for (Value* scalar : captured) {
+    if (!number_of(scalar)) inputs.push_back(stretch(b, scalar, tiles[0]->shape()));
+  }
+  Op& op = start_combining(b, opcode, inputs, axis, reverse);
+  const OwnedValues& arguments = op.body().arguments;
+  ValueMap copies;
+  for (std::size_t i = 0; i < tiles.size(); ++i) {
+    copies.set(draft.body().arguments[i], arguments[i]);
+    copies.set(draft.body().arguments[tiles.size() + i], arguments[inputs.size() + i]);
+  }
+  Inserter at = Inserter::at_end(op.body(), op.location);
+  Values passed;
+  for (Value* scalar : captured) {
+    if (number_of(scalar)) {
+      clone(*scalar->op, at, copies);
+    } else {
+      passed.push_back(arguments[tiles.size() + passed.size()]);
+      copies.set(scalar, passed.back());
+    }
+  }
+  Values combined = clone_body(draft.body(), at, copies);
+  combined.insert(combined.end(), passed.begin(), passed.end());
+  at.op(Opcode::Yield, combined);
+
+  Values results = op.results.all();
+  results.resize(tiles.size());
+  return results;
 }
 
 Shape broadcast_together(Builder& b, Values& tiles) {
