@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "ir/print_format.hpp"
 #include "target/target.hpp"
 
 namespace hocket {
@@ -25,9 +26,7 @@ class Call {
       case Opcode::SetRegisters: return call(numbers({"count", "grow"}), {});
       case Opcode::Shuffle:
         return tile(fmt::format("hk::shuffle_xor<{}>({}, {})", op_.result()->type.size(), each(0), number("xor")));
-      case Opcode::Print:
-        return fmt::format("printf({}{}{})", string_literal(op_.attributes.text("format")),
-                           op_.operands.empty() ? "" : ", ", fmt::join(scalars(), ", "));
+      case Opcode::Print: return printing();
       case Opcode::Assert: return assertion();
       case Opcode::LoadGlobal:
       case Opcode::StoreGlobal:
@@ -93,6 +92,20 @@ class Call {
   [[nodiscard]] std::string slot() const {
     if (op_.operands.size() == 1) return scalar(0);
     return fmt::format("{} + {}.slot * {}", scalar(0), scalar(1), ring().integer("slot_bytes", kBarrierBytes));
+  }
+
+  // The IR's formats have no length modifiers, and C's need them.
+  [[nodiscard]] std::string printing() const {
+    std::string format;
+    auto operand = op_.operands.begin();
+    for (const FormatPiece& piece : split_format(op_.attributes.text("format")).value_or(std::vector<FormatPiece>{})) {
+      for (const char c : piece.text) format.append(c == '%' ? 2 : 1, c);
+      if (piece.conversion == 0) continue;
+      const DType dtype = (*operand++)->dtype();
+      format += "%" + piece.options + (is_integer(dtype) && bit_width(dtype) == 64 ? "ll" : "") + piece.conversion;
+    }
+    return fmt::format("printf({}{}{})", string_literal(format), op_.operands.empty() ? "" : ", ",
+                       fmt::join(scalars(), ", "));
   }
 
   [[nodiscard]] std::string assertion() const {

@@ -12,6 +12,14 @@
 namespace hocket {
 namespace {
 
+// NVRTC copies the name of a file into the PTX without escaping it, so it must hold nothing that needs that.
+std::string file_literal(std::string file) {
+  for (char& c : file) {
+    if (c == '"' || c == '\\' || static_cast<unsigned char>(c) < ' ') c = '_';
+  }
+  return string_literal(file);
+}
+
 class Emitter {
  public:
   explicit Emitter(const Kernel& kernel) : kernel_(kernel), expressions_(*kernel.body) {}
@@ -42,7 +50,7 @@ class Emitter {
   void line(const std::string& text, const Location& location = {}) {
     if (location.known()) {
       text_ +=
-          fmt::format("#line {}{}\n", location.line, location.file == file_ ? "" : " " + string_literal(location.file));
+          fmt::format("#line {}{}\n", location.line, location.file == file_ ? "" : " " + file_literal(location.file));
       file_ = location.file;
     }
     text_ += std::string(2 * depth_, ' ') + text + "\n";

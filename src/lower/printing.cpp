@@ -14,9 +14,7 @@ class Printer {
     constexpr std::size_t kMostArguments = 32;
     if (arguments_.size() == kMostArguments) flush();
     const DType dtype = value->dtype();
-    const bool is_long = is_integer(dtype) && bit_width(dtype) == 64;
     format_ += conversion;
-    if (is_long) format_.insert(format_.size() - 1, "ll");
     arguments_.push_back(thread_.cast(value, is_float(dtype)         ? DType::F64
                                              : bit_width(dtype) < 32 ? DType::I32
                                                                      : dtype));
