@@ -78,7 +78,7 @@ def test_promotion(ir_of, expression, dtype):
             "A.dtype == np.float32, A.dtype in (ct.float16, ct.int8), V.dtype.name, A.dtype.bitwidth",
             (1, 0, "int32", 32),
         ),
-        ("f'{3:02d}{ct.int8}', str(1.5), repr('a'), 4 if n else 4", ("03int8", "1.5", "'a'", 4)),
+        ("f'{3:02d}{ct.int8}', str(1.5), repr('a'), 'b' > 'a', 4 if n else 4", ("03int8", "1.5", "'a'", True, 4)),
     ],
 )
 def test_constants_fold(ir_of, expression, value):

@@ -93,6 +93,8 @@ def binary(function: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
         return equal(x, y)
     if opcode is Opcode.Ne:
         return negation(binary(operator.eq, x, y))
+    if opcode in (Opcode.Lt, Opcode.Le) and isinstance(x, str) and isinstance(y, str):
+        return function(x, y)
     if opcode is Opcode.Add and (both := _concatenated(x, y)) is not None:
         return both
     if opcode is Opcode.Mul and isinstance(x, tuple | str) != isinstance(y, tuple | str):
