@@ -34,7 +34,7 @@ include(cmake/Prelude.cmake)
 target_link_libraries(hocket_compile PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(hocket_runtime SYSTEM PUBLIC ${HOCKET_CUDA_INCLUDE})
 
-if(HOCKET_PYTHON AND EXISTS ${PROJECT_SOURCE_DIR}/python/CMakeLists.txt)
+if(HOCKET_PYTHON)
   add_subdirectory(python)
 endif()
 if(HOCKET_TESTS)

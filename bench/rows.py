@@ -25,6 +25,10 @@ def gather_add(x, y):
     return out
 
 
+def normalize_rows(norm, x, *vectors):
+    return norm(x, x.shape[1:], *vectors, eps=1e-6)
+
+
 def compare(name, shapes, ours, theirs, passes=2):
     """`passes` is how many arrays of the first input's size are read or written."""
     random = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
@@ -45,9 +49,7 @@ def main():
     for m, n in SHAPES:
         compare(f"softmax {m}x{n}", [(m, n)], ops.softmax, lambda x: x.softmax(-1))
         for name, vectors in ("rms_norm", 1), ("layer_norm", 2):
-            ours, theirs = (
-                lambda x, *rest, op=getattr(lib, name): op(x, x.shape[1:], *rest, eps=1e-6) for lib in (ops, F)
-            )
+            ours, theirs = (functools.partial(normalize_rows, getattr(lib, name)) for lib in (ops, F))
             compare(f"{name} {m}x{n}", [(m, n)] + [n] * vectors, ours, theirs)
     for n in 1 << 27, (1 << 27) - 3:
         compare(f"gather add {n}", [n, n], gather_add, torch.add, passes=3)

@@ -5,19 +5,19 @@
 
 // ---- problem and tile ----
 #ifndef FP16
-#define FP16 0            // 0: bf16, 1: fp16
+#define FP16 0  // 0: bf16, 1: fp16
 #endif
 #ifndef HEAD_DIM
-#define HEAD_DIM 128      // 64 or 128
+#define HEAD_DIM 128  // 64 or 128
 #endif
 #ifndef CAUSAL
 #define CAUSAL 0
 #endif
 #ifndef CONSUMERS
-#define CONSUMERS 2       // consumer warpgroups, 64 query rows each
+#define CONSUMERS 2  // consumer warpgroups, 64 query rows each
 #endif
 #ifndef BLOCK_N
-#define BLOCK_N 128       // keys per step, a multiple of 16
+#define BLOCK_N 128  // keys per step, a multiple of 16
 #endif
 // ---- data movement ----
 #ifndef KV_STAGES
@@ -27,16 +27,16 @@
 #define Q_STAGES 2
 #endif
 #ifndef SPLIT_RINGS
-#define SPLIT_RINGS 1     // 0: K and V of a step share one full and one empty barrier
+#define SPLIT_RINGS 1  // 0: K and V of a step share one full and one empty barrier
 #endif
 #ifndef Q_IN_REGS
-#define Q_IN_REGS 0       // 1: Q is read once per tile and is the register A operand of QK
+#define Q_IN_REGS 0  // 1: Q is read once per tile and is the register A operand of QK
 #endif
 #ifndef CLUSTER
-#define CLUSTER 1         // 2: two blocks share K and V by multicast (non-causal, even row-tile count)
+#define CLUSTER 1  // 2: two blocks share K and V by multicast (non-causal, even row-tile count)
 #endif
 #ifndef TMA_STORE
-#define TMA_STORE 1       // 0: each thread stores its accumulator pairs straight to global memory
+#define TMA_STORE 1  // 0: each thread stores its accumulator pairs straight to global memory
 #endif
 #ifndef O_PANELS
 #define O_PANELS (HEAD_DIM / 64)  // 64-column panels of O staged at once
@@ -46,58 +46,60 @@
 #define SETMAXNREG 1
 #endif
 #ifndef PIPELINE
-#define PIPELINE 2        // 0: textbook order; 1: QK(j) issued with PV(j-1); 2: also across tiles
+#define PIPELINE 2  // 0: textbook order; 1: QK(j) issued with PV(j-1); 2: also across tiles
 #endif
 #ifndef OVERLAP
-#define OVERLAP 1         // 1: softmax(j) starts while PV(j-1) runs; 0: waits for both products
+#define OVERLAP 1  // 1: softmax(j) starts while PV(j-1) runs; 0: waits for both products
 #endif
 #ifndef WALL
-#define WALL 1            // 1: a block boundary keeps ptxas from hoisting the PV wait over the softmax
+#define WALL 1  // 1: a block boundary keeps ptxas from hoisting the PV wait over the softmax
 #endif
 #ifndef EARLY_EXPS
-#define EARLY_EXPS 2      // eighths of the exponentials that come before the PV wait
+#define EARLY_EXPS 2  // eighths of the exponentials that come before the PV wait
 #endif
 #ifndef PINGPONG
-#define PINGPONG 1        // consumers take turns at issuing products
+#define PINGPONG 1  // consumers take turns at issuing products
 #endif
 #ifndef PASS_LATE
-#define PASS_LATE 0       // 0: the turn ends once PV is issued; 1: once the row maxima are known
+#define PASS_LATE 0  // 0: the turn ends once PV is issued; 1: once the row maxima are known
 #endif
 #ifndef RESCALE_LATE
-#define RESCALE_LATE 0    // 0: O is rescaled at the end of a step; 1: between the next QK and PV
+#define RESCALE_LATE 0  // 0: O is rescaled at the end of a step; 1: between the next QK and PV
 #endif
 #ifndef MASKING
-#define MASKING 2         // 0: every step; 1: uniform branch in one loop; 2: a second, masked loop
+#define MASKING 2  // 0: every step; 1: uniform branch in one loop; 2: a second, masked loop
 #endif
 // ---- softmax ----
 #ifndef FOLD_SCALE
-#define FOLD_SCALE 1      // 1: exp2(fma(s, c, -m * c)); 0: scale, subtract, multiply by log2(e)
+#define FOLD_SCALE 1  // 1: exp2(fma(s, c, -m * c)); 0: scale, subtract, multiply by log2(e)
 #endif
 #ifndef DEFER_SUM
-#define DEFER_SUM 1       // 1: row sums cross lanes once per tile; 0: once per step
+#define DEFER_SUM 1  // 1: row sums cross lanes once per tile; 0: once per step
 #endif
 #ifndef SKIP_RESCALE
-#define SKIP_RESCALE 0    // 1: a warp keeps its old maxima until one is exceeded by 2^SKIP_SLACK
+#define SKIP_RESCALE 0  // 1: a warp keeps its old maxima until one is exceeded by 2^SKIP_SLACK
 #endif
 #ifndef SKIP_SLACK
 #define SKIP_SLACK 8
 #endif
 // ---- tile order ----
 #ifndef SCHEDULE
-#define SCHEDULE 2        // 0: one block per tile; 1: persistent, fixed stride; 2: persistent, atomic
+#define SCHEDULE 2  // 0: one block per tile; 1: persistent, fixed stride; 2: persistent, atomic
 #endif
 #ifndef LONGEST_FIRST
-#define LONGEST_FIRST 1   // causal only: longest rows first within a group of heads
+#define LONGEST_FIRST 1  // causal only: longest rows first within a group of heads
 #endif
 #ifndef CHECKED
-#define CHECKED 0         // 1: a barrier wait that never ends traps
+#define CHECKED 0  // 1: a barrier wait that never ends traps
 #endif
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 typedef unsigned int u32;
 typedef unsigned long long u64;
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
 // A tile of R rows lies in shared memory as PANELS panels of R x 64 elements: 128-byte rows whose
 // 16-byte chunk c is stored at chunk c ^ (row % 8). One TMA box fills one panel.
@@ -125,7 +127,9 @@ static_assert(SPLIT_RINGS || KV_STAGES > 1 || PIPELINE == 0, "a step holds K(j) 
 static_assert(PIPELINE < 2 || EARLY_Q, "the next Q must arrive before this tile ends");
 
 // Read by the host: threads, shared bytes, tile rows, rows of a K or V box, persistent.
-extern "C" { __device__ u32 launch_facts[5] = {THREADS, SMEM_BYTES, BLOCK_M, BLOCK_N / CLUSTER, SCHEDULE != 0}; }
+extern "C" {
+__device__ u32 launch_facts[5] = {THREADS, SMEM_BYTES, BLOCK_M, BLOCK_N / CLUSTER, SCHEDULE != 0};
+}
 
 // ================================ PTX ================================
 
@@ -144,58 +148,75 @@ INLINE void mbar_expect(u32 bar, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(bar), "r"(bytes) : "memory");
 }
 INLINE void mbar_arrive_if(bool go, u32 bar) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
-               ::"r"(bar), "r"((u32)go) : "memory");
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(bar),
+               "r"((u32)go)
+               : "memory");
 }
 INLINE void mbar_arrive_at_if(bool go, u32 bar, u32 block_rank) {
-  asm volatile("{ .reg .pred p; .reg .b32 a; setp.ne.u32 p, %1, 0; mapa.shared::cluster.u32 a, %0, %2;\n"
-               "  @p mbarrier.arrive.shared::cluster.b64 _, [a]; }"
-               ::"r"(bar), "r"((u32)go), "r"(block_rank) : "memory");
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 a; setp.ne.u32 p, %1, 0; mapa.shared::cluster.u32 a, %0, %2;\n"
+      "  @p mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(bar),
+      "r"((u32)go), "r"(block_rank)
+      : "memory");
 }
 INLINE void mbar_wait(u32 bar, u32 parity) {
 #if CHECKED
-  asm volatile("{ .reg .pred p; .reg .b32 t0, t; mov.u32 t0, %%clock;\n"
-               "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
-               "  mov.u32 t, %%clock; sub.u32 t, t, t0; setp.lt.u32 p, t, 0x10000000; @p bra AGAIN;\n"
-               "  trap;\n"
-               "DONE: }" ::"r"(bar), "r"(parity) : "memory");
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 t0, t; mov.u32 t0, %%clock;\n"
+      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
+      "  mov.u32 t, %%clock; sub.u32 t, t, t0; setp.lt.u32 p, t, 0x10000000; @p bra AGAIN;\n"
+      "  trap;\n"
+      "DONE: }" ::"r"(bar),
+      "r"(parity)
+      : "memory");
 #else
-  asm volatile("{ .reg .pred p;\n"
-               "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
-               ::"r"(bar), "r"(parity) : "memory");
+  asm volatile(
+      "{ .reg .pred p;\n"
+      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(bar),
+      "r"(parity)
+      : "memory");
 #endif
 }
 
 INLINE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 INLINE void tma_load(u32 to, const TensorMap& map, u32 bar, int col, int row, int head) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%3, %4, %5}], [%2];"
-               ::"r"(to), "l"(&map), "r"(bar), "r"(col), "r"(row), "r"(head) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(to),
+      "l"(&map), "r"(bar), "r"(col), "r"(row), "r"(head)
+      : "memory");
 }
 INLINE void tma_load_multicast(u32 to, const TensorMap& map, u32 bar, int col, int row, int head) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;"
-               ::"r"(to), "l"(&map), "r"(bar), "r"(col), "r"(row), "r"(head),
-               "h"((unsigned short)((1 << CLUSTER) - 1)) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(to),
+      "l"(&map), "r"(bar), "r"(col), "r"(row), "r"(head), "h"((unsigned short)((1 << CLUSTER) - 1))
+      : "memory");
 }
 INLINE void tma_store(const TensorMap& map, u32 from, int col, int row, int head) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
-               ::"l"(&map), "r"(from), "r"(col), "r"(row), "r"(head) : "memory");
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map), "r"(from),
+               "r"(col), "r"(row), "r"(head)
+               : "memory");
 }
 INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 INLINE void tma_store_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> INLINE void wgmma_wait() {
+template <int PENDING>
+INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 // Emits nothing. It keeps NVVM from moving arithmetic on these registers across a fence or a wait.
-template <int N> INLINE void pin(float (&x)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory");
+template <int N>
+INLINE void pin(float (&x)[N]) {
+  UNROLL
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory");
 }
-template <int N> INLINE void pin(u32 (&x)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory");
+template <int N>
+INLINE void pin(u32 (&x)[N]) {
+  UNROLL
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory");
 }
 
 // Matrix descriptor, 128-byte swizzle. Low word: address / 16 and, from bit 16, LBO / 16.
@@ -234,7 +255,8 @@ INLINE float quad_sum(float x) {
 // ================================ shared by both roles ================================
 
 // One side's position in a ring. Each slot has a full and an empty barrier.
-template <u32 BARS, int STAGES> struct Ring {
+template <u32 BARS, int STAGES>
+struct Ring {
   u32 smem, count;
   INLINE u32 slot() const { return count % STAGES; }
   INLINE u32 full() const { return smem + BARS + 16 * slot(); }
@@ -248,14 +270,16 @@ typedef Ring<SPLIT_RINGS ? V_BARS : K_BARS, KV_STAGES> VRing;
 
 struct Params {
   TensorMap q, k, v, o;
-  unsigned short* out;  // only for TMA_STORE=0
-  u32* ticket;          // zero before the first launch; every launch leaves it at zero
-  int seq, heads;       // heads counts batch * heads
-  int head_group;       // heads whose K and V fit in L2 together
+  unsigned short* out;      // only for TMA_STORE=0
+  u32* ticket;              // zero before the first launch; every launch leaves it at zero
+  int seq, heads;           // heads counts batch * heads
+  int head_group;           // heads whose K and V fit in L2 together
   float scale, scale_log2;  // positive; the second is scale * log2(e)
 };
 
-struct Tile { int head, row; };  // head < 0: no more work
+struct Tile {
+  int head, row;
+};  // head < 0: no more work
 
 INLINE int step_count(const Params& a, Tile t) {
   return u32((CAUSAL ? min(t.row + BLOCK_M, a.seq) : a.seq) + BLOCK_N - 1) / BLOCK_N;
@@ -291,11 +315,12 @@ struct Producer {
   // The tile's coordinates travel in the Q slot; the consumers never see the schedule.
   INLINE void send_q(Tile t) {
     q.wait_empty();
-    asm volatile("st.shared.v2.b32 [%0], {%1, %2};"
-                 ::"r"(smem + TILE_AT + 8 * q.slot()), "r"(t.head), "r"(t.row) : "memory");
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(smem + TILE_AT + 8 * q.slot()), "r"(t.head), "r"(t.row)
+                 : "memory");
     mbar_expect(q.full(), t.head < 0 ? 0 : Q_BYTES);
     if (t.head >= 0) {
-      UNROLL for (int p = 0; p < PANELS; ++p)
+      UNROLL
+      for (int p = 0; p < PANELS; ++p)
         tma_load(smem + Q_AT + q.slot() * Q_BYTES + p * Q_PANEL, a.q, q.full(), 64 * p, t.row, t.head);
     }
     ++q.count;
@@ -303,7 +328,8 @@ struct Producer {
 
   INLINE void load_kv(u32 to, const TensorMap& map, u32 bar, int step, int head) {
     int part = blockIdx.x % CLUSTER * (BLOCK_N / CLUSTER);  // the rows this block fetches for both
-    UNROLL for (int p = 0; p < PANELS; ++p) {
+    UNROLL
+    for (int p = 0; p < PANELS; ++p) {
       if (CLUSTER == 1) tma_load(to + p * KV_PANEL, map, bar, 64 * p, step * BLOCK_N, head);
       else tma_load_multicast(to + p * KV_PANEL + part * 128, map, bar, 64 * p, step * BLOCK_N + part, head);
     }
@@ -406,17 +432,21 @@ struct Consumer {
   INLINE bool begin_tile() {
     q.wait_full();
     asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
-                 : "=r"(tile.head), "=r"(tile.row) : "r"(smem + TILE_AT + 8 * q.slot()) : "memory");
+                 : "=r"(tile.head), "=r"(tile.row)
+                 : "r"(smem + TILE_AT + 8 * q.slot())
+                 : "memory");
     tile = {uniform(tile.head), uniform(tile.row)};
     if (tile.head < 0) return false;
     steps = step_count(a, tile);
     clear_steps = MASKING == 0 ? 0 : min(steps, int(u32(CAUSAL ? tile.row + 64 * group() + 1 : a.seq) / BLOCK_N));
     if (Q_IN_REGS) {
       u32 rows = smem + Q_AT + q.slot() * Q_BYTES + warp * 16 * 128;
-      UNROLL for (int i = 0; i < HEAD_DIM / 16; ++i)
+      UNROLL
+      for (int i = 0; i < HEAD_DIM / 16; ++i)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(q_regs[4 * i]), "=r"(q_regs[4 * i + 1]), "=r"(q_regs[4 * i + 2]), "=r"(q_regs[4 * i + 3])
-                     : "r"(rows + i / 4 * Q_PANEL + fragment_offset(i % 4)) : "memory");
+                     : "r"(rows + i / 4 * Q_PANEL + fragment_offset(i % 4))
+                     : "memory");
       __syncwarp();
       release_q_if(true);
     }
@@ -428,7 +458,8 @@ struct Consumer {
     u32 qd = desc_low(smem + Q_AT + group() * 64 * 128, 0) + q.slot() * (Q_BYTES / 16);
     u32 kd = desc_low(smem + K_AT, 0) + k.slot() * (KV_BYTES / 16);
     wgmma_fence();
-    UNROLL for (int i = 0; i < HEAD_DIM / 16; ++i) {
+    UNROLL
+    for (int i = 0; i < HEAD_DIM / 16; ++i) {
       u64 left = desc(qd, i / 4 * Q_PANEL + i % 4 * 32), right = desc(kd, i / 4 * KV_PANEL + i % 4 * 32);
       if (Q_IN_REGS) i == 0 ? wgmma_rs_init<0>(s, q_regs, right) : wgmma_rs<0>(s, q_regs + 4 * i, right);
       else i == 0 ? wgmma_ss_init(s, left, right) : wgmma_ss(s, left, right);
@@ -444,17 +475,19 @@ struct Consumer {
     pin(o);
     pin(p);
     wgmma_fence();
-    UNROLL for (int i = 0; i < BLOCK_N / 16; ++i)
-      wgmma_rs<1>(o, p + 4 * i, desc(vd, i * 16 * 128), i > 0 || o_started);
+    UNROLL
+    for (int i = 0; i < BLOCK_N / 16; ++i) wgmma_rs<1>(o, p + 4 * i, desc(vd, i * 16 * 128), i > 0 || o_started);
     wgmma_commit();
     o_started = 1;
   }
 
   INLINE void mask(int j) {
-    UNROLL for (int r = 0; r < 2; ++r) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
       int last_key = CAUSAL ? tile.row + 16 * warp + lane / 4 + 8 * r : a.seq - 1;
       int limit = last_key - j * BLOCK_N - 2 * (lane % 4);
-      UNROLL for (int i = 0; i < BLOCK_N / 2; ++i)
+      UNROLL
+      for (int i = 0; i < BLOCK_N / 2; ++i)
         if (i / 2 % 2 == r && 8 * (i / 4) + i % 2 > limit) s[i] = __int_as_float(0xff800000);
     }
   }
@@ -462,13 +495,16 @@ struct Consumer {
   // The softmax turns scores into weights in place and updates row_max, row_sum and alpha. It never
   // touches o or p, which a running PV owns. Step 0 shows key 0 to every row, so row_max is finite.
   INLINE float exponent_scale() const { return FOLD_SCALE ? a.scale_log2 : LOG2E; }
-  template <bool FIRST> INLINE void update_max() {
+  template <bool FIRST>
+  INLINE void update_max() {
     const float c = exponent_scale();
     if (!FOLD_SCALE) {
-      UNROLL for (int i = 0; i < BLOCK_N / 2; ++i) s[i] = __fmul_rn(s[i], a.scale);
+      UNROLL
+      for (int i = 0; i < BLOCK_N / 2; ++i) s[i] = __fmul_rn(s[i], a.scale);
     }
     float top[2];
-    UNROLL for (int i = 0; i < BLOCK_N / 2; ++i) {
+    UNROLL
+    for (int i = 0; i < BLOCK_N / 2; ++i) {
       int r = i / 2 % 2;
       top[r] = i == 2 * r ? s[i] : fmaxf(top[r], s[i]);
     }
@@ -477,9 +513,11 @@ struct Consumer {
     if (SKIP_RESCALE && !FIRST)
       must_rescale = __any_sync(~0u, fmaxf(top[0] - row_max[0], top[1] - row_max[1]) * c > SKIP_SLACK);
     if (FIRST) {
-      UNROLL for (int r = 0; r < 2; ++r) row_max[r] = quad_max(top[r]), row_sum[r] = 0, alpha[r] = 1;
+      UNROLL
+      for (int r = 0; r < 2; ++r) row_max[r] = quad_max(top[r]), row_sum[r] = 0, alpha[r] = 1;
     } else if (must_rescale) {
-      UNROLL for (int r = 0; r < 2; ++r) {
+      UNROLL
+      for (int r = 0; r < 2; ++r) {
         float raised = fmaxf(row_max[r], quad_max(top[r]));
         alpha[r] = exp2_fast((row_max[r] - raised) * c);
         row_max[r] = raised;
@@ -487,22 +525,27 @@ struct Consumer {
       }
     }
     if (!DEFER_SUM) {
-      UNROLL for (int r = 0; r < 2; ++r) step_sum[r] = 0;
+      UNROLL
+      for (int r = 0; r < 2; ++r) step_sum[r] = 0;
     }
   }
-  template <int FROM, int TO> INLINE void exponentiate() {
+  template <int FROM, int TO>
+  INLINE void exponentiate() {
     const float c = exponent_scale();
-    UNROLL for (int i = FROM; i < TO; ++i) {
+    UNROLL
+    for (int i = FROM; i < TO; ++i) {
       int r = i / 2 % 2;
       s[i] = exp2_fast(FOLD_SCALE ? fmaf(s[i], c, -row_max[r] * c) : (s[i] - row_max[r]) * c);
       (DEFER_SUM ? row_sum : step_sum)[r] += s[i];
     }
     if (!DEFER_SUM && FROM < TO && TO == BLOCK_N / 2) {
-      UNROLL for (int r = 0; r < 2; ++r) row_sum[r] += quad_sum(step_sum[r]);
+      UNROLL
+      for (int r = 0; r < 2; ++r) row_sum[r] += quad_sum(step_sum[r]);
     }
     pin(s);
   }
-  template <bool FIRST> INLINE void softmax() {
+  template <bool FIRST>
+  INLINE void softmax() {
     update_max<FIRST>();
     exponentiate<0, BLOCK_N / 2>();
   }
@@ -510,49 +553,58 @@ struct Consumer {
   // The accumulator layout is the A operand layout: no shuffle, only pairwise conversion.
   INLINE void pack_p() {
     pin(s);
-    UNROLL for (int i = 0; i < BLOCK_N / 4; ++i) p[i] = pack(s[2 * i], s[2 * i + 1]);
+    UNROLL
+    for (int i = 0; i < BLOCK_N / 4; ++i) p[i] = pack(s[2 * i], s[2 * i + 1]);
     pin(p);
   }
 
   // Volatile, so that NVVM leaves the products where they are written and in the same registers.
   INLINE void rescale_o() {
     if (SKIP_RESCALE && !must_rescale) return;
-    UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i)
-      asm volatile("mul.rn.f32 %0, %0, %1;" : "+f"(o[i]) : "f"(alpha[i / 2 % 2]));
+    UNROLL
+    for (int i = 0; i < HEAD_DIM / 2; ++i) asm volatile("mul.rn.f32 %0, %0, %1;" : "+f"(o[i]) : "f"(alpha[i / 2 % 2]));
   }
 
-  struct Finished { Tile tile; float sum[2]; };  // what the epilogue needs, besides o
+  struct Finished {
+    Tile tile;
+    float sum[2];
+  };  // what the epilogue needs, besides o
   INLINE Finished finished() const { return {tile, {row_sum[0], row_sum[1]}}; }
 
   // Each warp stores its own 16 rows, so the epilogue needs no barrier between warps.
   INLINE void store_o(Finished f) {
     o_started = 0;
     float inverse[2];
-    UNROLL for (int r = 0; r < 2; ++r) inverse[r] = reciprocal(DEFER_SUM ? quad_sum(f.sum[r]) : f.sum[r]);
+    UNROLL
+    for (int r = 0; r < 2; ++r) inverse[r] = reciprocal(DEFER_SUM ? quad_sum(f.sum[r]) : f.sum[r]);
     auto pair = [&](int i) { return pack(o[2 * i] * inverse[i % 2], o[2 * i + 1] * inverse[i % 2]); };
     int row = f.tile.row + 16 * warp;
     if (!TMA_STORE) {
       row += lane / 4;
       u32* to = (u32*)(a.out + ((u64)f.tile.head * a.seq + row) * HEAD_DIM) + lane % 4;
-      UNROLL for (int i = 0; i < HEAD_DIM / 4; ++i)
+      UNROLL
+      for (int i = 0; i < HEAD_DIM / 4; ++i)
         if (row + i % 2 * 8 < a.seq) to[i % 2 * 4 * HEAD_DIM + i / 2 * 4] = pair(i);
       return;
     }
     u32 stage = smem + O_AT + warp * O_PANELS * O_PANEL;
-    UNROLL for (int first = 0; first < PANELS; first += O_PANELS) {
+    UNROLL
+    for (int first = 0; first < PANELS; first += O_PANELS) {
       tma_store_wait_read();
       __syncwarp();
-      UNROLL for (int i = 0; i < 4 * O_PANELS; ++i) {
+      UNROLL
+      for (int i = 0; i < 4 * O_PANELS; ++i) {
         int at = 16 * first + 4 * i;
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                     ::"r"(stage + i / 4 * O_PANEL + fragment_offset(i % 4)),
-                     "r"(pair(at)), "r"(pair(at + 1)), "r"(pair(at + 2)), "r"(pair(at + 3)) : "memory");
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(stage + i / 4 * O_PANEL +
+                                                                                              fragment_offset(i % 4)),
+                     "r"(pair(at)), "r"(pair(at + 1)), "r"(pair(at + 2)), "r"(pair(at + 3))
+                     : "memory");
       }
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
       __syncwarp();
       if (elect_one()) {
-        UNROLL for (int i = 0; i < O_PANELS; ++i)
-          tma_store(a.o, stage + i * O_PANEL, 64 * (first + i), row, f.tile.head);
+        UNROLL
+        for (int i = 0; i < O_PANELS; ++i) tma_store(a.o, stage + i * O_PANEL, 64 * (first + i), row, f.tile.head);
         tma_store_commit();
       }
       __syncwarp();  // without it ptxas takes the whole tile loop for divergent
@@ -562,7 +614,8 @@ struct Consumer {
   enum Mask { NEVER, ALWAYS, IF_NEEDED };
 
   // PIPELINE=0: QK(j), softmax(j), PV(j), each waited for. A turn covers PV(j) and QK(j+1).
-  template <bool FIRST, Mask MASK> INLINE void textbook_step(int j) {
+  template <bool FIRST, Mask MASK>
+  INLINE void textbook_step(int j) {
     k.wait_full();
     if (FIRST) take_turn();
     issue_qk();
@@ -582,7 +635,8 @@ struct Consumer {
   // The steady state: issues QK(j) and PV(j-1), then starts softmax(j) under the PV. The PV wait
   // stands where the PV is about done, so that the conversions and the rescaling, which need it,
   // fill the gaps between the remaining exponentials. With FIRST, the PV is the previous tile's last.
-  template <bool FIRST, Mask MASK> INLINE void pipelined_step(int j) {
+  template <bool FIRST, Mask MASK>
+  INLINE void pipelined_step(int j) {
     k.wait_full();
     take_turn();
     issue_qk();
@@ -620,9 +674,10 @@ struct Consumer {
     retire_pv();
   }
 
-  template <Mask MASK> INLINE void step_range(int from, int to) {
-    _Pragma("unroll 1") for (int j = from; j < to; ++j)
-      PIPELINE ? pipelined_step<false, MASK>(j) : textbook_step<false, MASK>(j);
+  template <Mask MASK>
+  INLINE void step_range(int from, int to) {
+    _Pragma("unroll 1") for (int j = from; j < to; ++j) PIPELINE ? pipelined_step<false, MASK>(j)
+                                                                 : textbook_step<false, MASK>(j);
   }
   INLINE void steps_after_first() {
     if (MASKING == 1) step_range<IF_NEEDED>(1, steps);
@@ -669,9 +724,9 @@ struct Consumer {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #if CLUSTER > 1
-__cluster_dims__(CLUSTER, 1, 1)
+    __cluster_dims__(CLUSTER, 1, 1)
 #endif
-attention(const __grid_constant__ Params a) {
+        attention(const __grid_constant__ Params a) {
   extern __shared__ __align__(1024) unsigned char shared[];
   const u32 smem = (u32)__cvta_generic_to_shared(shared);
   const int warp = uniform(threadIdx.x / 32);
@@ -679,7 +734,8 @@ attention(const __grid_constant__ Params a) {
   if (threadIdx.x == 0) {
     if (CHECKED && smem % 1024) __trap();
     tma_prefetch_map(a.q), tma_prefetch_map(a.k), tma_prefetch_map(a.v);
-    UNROLL for (u32 at = Q_BARS; at < TILE_AT; at += 16) {
+    UNROLL
+    for (u32 at = Q_BARS; at < TILE_AT; at += 16) {
       mbar_init(smem + at, 1);
       mbar_init(smem + at + 8, at < K_BARS ? WARPS : WARPS * CLUSTER);
     }

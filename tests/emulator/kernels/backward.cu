@@ -8,7 +8,7 @@
 #define CAUSAL 0
 #endif
 #ifndef BLOCK_M
-#define BLOCK_M 64        // queries per step; other multiples of 16 need DQ_SPLIT=1
+#define BLOCK_M 64  // queries per step; other multiples of 16 need DQ_SPLIT=1
 #endif
 // ---- the step ----
 // ORDER lists one step's operations. Every wait and every release is derived from it (see Plan).
@@ -22,44 +22,44 @@
 #endif
 // ---- operands and splits ----
 #ifndef TRANSPOSED
-#define TRANSPOSED 1      // 1: scores are [key, query]; 0: [query, key], split by columns
+#define TRANSPOSED 1  // 1: scores are [key, query]; 0: [query, key], split by columns
 #endif
 #ifndef FROM_REGS
 #define FROM_REGS TRANSPOSED  // 1: P and dS feed dV and dK from registers; 0: through shared memory
 #endif
 #ifndef DKV_COLUMNS
-#define DKV_COLUMNS 0     // a warpgroup holds 0: 64 keys of dK and dV; 1: 64 columns of all 128 keys
+#define DKV_COLUMNS 0  // a warpgroup holds 0: 64 keys of dK and dV; 1: 64 columns of all 128 keys
 #endif
 #ifndef DQ_SPLIT
-#define DQ_SPLIT 0        // a warpgroup takes 0: 64 columns of dQ; 1: 64 rows of dQ^T; 2: the sum over its own keys
+#define DQ_SPLIT 0  // a warpgroup takes 0: 64 columns of dQ; 1: 64 rows of dQ^T; 2: the sum over its own keys
 #endif
 #ifndef K_IN_REGS
-#define K_IN_REGS 0       // eighths of K that are read once per tile, to be the register operand of S
+#define K_IN_REGS 0  // eighths of K that are read once per tile, to be the register operand of S
 #endif
 #ifndef ROUNDED_P
-#define ROUNDED_P 0       // 1: dS is made from the bf16 P, which frees 32 registers
+#define ROUNDED_P 0  // 1: dS is made from the bf16 P, which frees 32 registers
 #endif
 #ifndef EARLY_STATS
-#define EARLY_STATS 1     // 1: lse and delta are read before the wait for the product they meet
+#define EARLY_STATS 1  // 1: lse and delta are read before the wait for the product they meet
 #endif
 // ---- the way out for dQ ----
 #ifndef DQ_TMA
-#define DQ_TMA 1          // 1: staged, then a TMA reduce-add; 0: red.global from registers
+#define DQ_TMA 1  // 1: staged, then a TMA reduce-add; 0: red.global from registers
 #endif
 #ifndef DQ_FRAGMENTS
-#define DQ_FRAGMENTS 0    // the float32 sums are 0: row-major; 1: in accumulator order, 16 bytes per thread
+#define DQ_FRAGMENTS 0  // the float32 sums are 0: row-major; 1: in accumulator order, 16 bytes per thread
 #endif
 #ifndef DQ_SWAP
-#define DQ_SWAP 1         // 1: odd rows stage their columns in another order, against bank conflicts
+#define DQ_SWAP 1  // 1: odd rows stage their columns in another order, against bank conflicts
 #endif
 #ifndef SENDER
-#define SENDER DQ_TMA     // 0: each consumer warp fences and sends what it staged; 1: a spare warp does both
+#define SENDER DQ_TMA  // 0: each consumer warp fences and sends what it staged; 1: a spare warp does both
 #endif
 #ifndef READER_FENCE
 #define READER_FENCE FROM_REGS  // 1: the proxy fence for dS follows the wait instead of preceding the arrival
 #endif
 #ifndef DROP
-#define DROP 0            // wrong on purpose, to price a part: 1 drops the TMA add, 2 the reads of lse and delta
+#define DROP 0  // wrong on purpose, to price a part: 1 drops the TMA add, 2 the reads of lse and delta
 #endif
 // ---- rings ----
 #ifndef Q_STAGES
@@ -69,30 +69,32 @@
 #define DO_STAGES 2
 #endif
 #ifndef DS_STAGES
-#define DS_STAGES 2       // with 2, the full barrier also proves the other slot empty
+#define DS_STAGES 2  // with 2, the full barrier also proves the other slot empty
 #endif
 #ifndef OUT_STAGES
-#define OUT_STAGES 1      // staging buffers per warp
+#define OUT_STAGES 1  // staging buffers per warp
 #endif
 // ---- tile order ----
 #ifndef SCHEDULE
-#define SCHEDULE 2        // 0: one block per tile; 1: persistent, fixed stride; 2: persistent, atomic ticket
+#define SCHEDULE 2  // 0: one block per tile; 1: persistent, fixed stride; 2: persistent, atomic ticket
 #endif
 #ifndef CAUSAL_ORDER
-#define CAUSAL_ORDER 1    // 0: head by head; within a group of heads 1: longest first; 2: shortest first
+#define CAUSAL_ORDER 1  // 0: head by head; within a group of heads 1: longest first; 2: shortest first
 #endif
 #ifndef REVERSE
-#define REVERSE 0         // 1: the small kernels go from the last head to the first, to find more in L2
+#define REVERSE 0  // 1: the small kernels go from the last head to the first, to find more in L2
 #endif
 #ifndef CHECKED
-#define CHECKED 0         // 1: a barrier wait that never ends traps
+#define CHECKED 0  // 1: a barrier wait that never ends traps
 #endif
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 typedef unsigned int u32;
 typedef unsigned long long u64;
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
 // A 16-bit tile of R rows lies in shared memory as two panels of R x 64 elements, 128-byte swizzled.
 // P and dS lie there as [query, key], so each warpgroup writes one panel.
@@ -126,7 +128,9 @@ static_assert(FROM_REGS || !READER_FENCE, "only dQ's product has the fence");
 static_assert(DS_STAGES == 2 || (FROM_REGS && DQ_SPLIT != 2), "only dQ's reads are covered by the empty barrier");
 
 // Read by the host: threads, shared bytes, queries per step, persistent.
-extern "C" { __device__ u32 launch_facts[4] = {THREADS, SMEM_BYTES, BLOCK_M, SCHEDULE != 0}; }
+extern "C" {
+__device__ u32 launch_facts[4] = {THREADS, SMEM_BYTES, BLOCK_M, SCHEDULE != 0};
+}
 
 // ================================ from an order to its waits ================================
 
@@ -139,7 +143,7 @@ struct Plan {
   int length = 0;
   char op[32] = {};
   bool late[32] = {};
-  int wait[3][32] = {};       // by phase: the wait_group count before this operation, or -1
+  int wait[3][32] = {};        // by phase: the wait_group count before this operation, or -1
   int lag[32][PRODUCTS] = {};  // how many steps old the product is that this wait retires, or -1
 
   __device__ constexpr int find(char c) const {
@@ -180,7 +184,8 @@ struct Plan {
 };
 constexpr Plan PLAN(ORDER);
 constexpr bool V_BEFORE_DS = PLAN.before('V', 'd'), V_BEFORE_DP = PLAN.before('V', 'D'), TURNS = PLAN.find('<') >= 0;
-static_assert(!PLAN.late[PLAN.find('Q')] || PLAN.find('Q') < PLAN.find('d'), "dQ must retire before the next dS is written");
+static_assert(!PLAN.late[PLAN.find('Q')] || PLAN.find('Q') < PLAN.find('d'),
+              "dQ must retire before the next dS is written");
 static_assert(!(DKV_COLUMNS && V_BEFORE_DS), "one barrier publishes both P and dS");
 
 // ================================ PTX ================================
@@ -204,71 +209,92 @@ INLINE void mbar_expect(u32 bar, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(bar), "r"(bytes) : "memory");
 }
 INLINE void mbar_arrive_if(bool go, u32 bar) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
-               ::"r"(bar), "r"((u32)go) : "memory");
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(bar),
+               "r"((u32)go)
+               : "memory");
 }
 INLINE void mbar_wait(u32 bar, u32 parity) {
 #if CHECKED
-  asm volatile("{ .reg .pred p; .reg .b32 t0, t;\n"
-               "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE; mov.u32 t0, %%clock;\n"
-               "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
-               "  mov.u32 t, %%clock; sub.u32 t, t, t0; setp.lt.u32 p, t, 0x10000000; @p bra AGAIN;\n"
-               "  trap;\n"
-               "DONE: }" ::"r"(bar), "r"(parity) : "memory");
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 t0, t;\n"
+      "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE; mov.u32 t0, %%clock;\n"
+      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
+      "  mov.u32 t, %%clock; sub.u32 t, t, t0; setp.lt.u32 p, t, 0x10000000; @p bra AGAIN;\n"
+      "  trap;\n"
+      "DONE: }" ::"r"(bar),
+      "r"(parity)
+      : "memory");
 #else
-  asm volatile("{ .reg .pred p;\n"
-               "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
-               ::"r"(bar), "r"(parity) : "memory");
+  asm volatile(
+      "{ .reg .pred p;\n"
+      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(bar),
+      "r"(parity)
+      : "memory");
 #endif
 }
 INLINE void proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void tma_load(u32 to, const TensorMap& map, u32 bar, int col, int row, int head) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%3, %4, %5}], [%2];"
-               ::"r"(to), "l"(&map), "r"(bar), "r"(col), "r"(row), "r"(head) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(to),
+      "l"(&map), "r"(bar), "r"(col), "r"(row), "r"(head)
+      : "memory");
 }
 INLINE void tma_store(const TensorMap& map, u32 from, int col, int row, int head) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
-               ::"l"(&map), "r"(from), "r"(col), "r"(row), "r"(head) : "memory");
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map), "r"(from),
+               "r"(col), "r"(row), "r"(head)
+               : "memory");
 }
 INLINE void tma_add(const TensorMap& map, u32 from, int col, int row, int head) {
-  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%2, %3, %4}], [%1];"
-               ::"l"(&map), "r"(from), "r"(col), "r"(row), "r"(head) : "memory");
+  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
+               "r"(from), "r"(col), "r"(row), "r"(head)
+               : "memory");
 }
 INLINE void bulk_load(u32 to, const float* from, u32 bytes, u32 bar) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(to), "l"(from), "r"(bytes), "r"(bar) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(bar)
+               : "memory");
 }
 INLINE void bulk_add(float* to, u32 from, u32 bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-               ::"l"(to), "r"(from), "r"(bytes) : "memory");
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to), "r"(from),
+               "r"(bytes)
+               : "memory");
 }
 INLINE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-template <int PENDING> INLINE void bulk_wait_read() {
+template <int PENDING>
+INLINE void bulk_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-template <bool TRANSPOSE> INLINE void store_matrices(u32 at, u32 r0, u32 r1, u32 r2, u32 r3) {
+template <bool TRANSPOSE>
+INLINE void store_matrices(u32 at, u32 r0, u32 r1, u32 r2, u32 r3) {
   if (TRANSPOSE)
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(at), "r"(r0), "r"(r1), "r"(r2), "r"(r3) : "memory");
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(at), "r"(r0), "r"(r1),
+                 "r"(r2), "r"(r3)
+                 : "memory");
   else
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(at), "r"(r0), "r"(r1), "r"(r2), "r"(r3) : "memory");
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(at), "r"(r0), "r"(r1),
+                 "r"(r2), "r"(r3)
+                 : "memory");
 }
 
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> INLINE void wgmma_wait() {
+template <int PENDING>
+INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 // Emits nothing. It keeps NVVM from moving arithmetic on these registers across a fence or a wait.
-template <int N> INLINE void pin(float (&x)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory");
+template <int N>
+INLINE void pin(float (&x)[N]) {
+  UNROLL
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory");
 }
-template <int N> INLINE void pin(u32 (&x)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory");
+template <int N>
+INLINE void pin(u32 (&x)[N]) {
+  UNROLL
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory");
 }
 
 // A tile as a product's operand. The same bytes serve both ways, so no tile is ever loaded twice.
@@ -277,7 +303,8 @@ struct Operand {
   INLINE u64 at(u32 bytes, u32 lbo) const {
     u64 d;
     asm("{ .reg .b32 x; add.u32 x, %1, %2; mov.b64 %0, {x, 0x40000040}; }"
-        : "=l"(d) : "r"(low), "r"((bytes >> 4) + (lbo >> 4 << 16)));
+        : "=l"(d)
+        : "r"(low), "r"((bytes >> 4) + (lbo >> 4 << 16)));
     return d;
   }
   INLINE u64 columns(int i) const { return at(i / 4 * panel + i % 4 * 32, 0); }  // summed over columns: K-major
@@ -297,7 +324,8 @@ INLINE u32 pack(float low, float high) {
 // ================================ shared by both roles ================================
 
 // The barriers of use number n of a ring. All the rings of a step share one counter.
-template <u32 BARS, int STAGES> struct Ring {
+template <u32 BARS, int STAGES>
+struct Ring {
   u32 n;
   INLINE u32 slot() const { return n % STAGES; }
   INLINE u32 full() const { return BARS + 16 * slot(); }
@@ -314,9 +342,9 @@ typedef Ring<DS_BARS, DS_STAGES> DsRing;
 struct Params {
   TensorMap q, k, v, d_out, dk, dv, sums_map;
   const uint4 *out_rows, *d_out_rows;
-  const float* lse;        // [heads, seq], natural logarithm
-  float *lse2, *delta;     // [heads, padded]: lse * log2(e), and the row sums of O * dO
-  float* sums;             // [heads, padded, 128]: dQ before scaling
+  const float* lse;     // [heads, seq], natural logarithm
+  float *lse2, *delta;  // [heads, padded]: lse * log2(e), and the row sums of O * dO
+  float* sums;          // [heads, padded, 128]: dQ before scaling
   uint4* dq_rows;
   u32* ticket;             // zero before the first launch; every launch leaves it at zero
   int seq, padded, heads;  // padded is seq rounded up to BLOCK_M; heads counts batch * heads
@@ -324,7 +352,9 @@ struct Params {
   float scale, scale_log2;
 };
 
-struct Tile { int head, key; };  // head < 0: no more work
+struct Tile {
+  int head, key;
+};  // head < 0: no more work
 
 INLINE int first_query(Tile t) { return CAUSAL ? u32(t.key) / BLOCK_M * BLOCK_M : 0; }
 INLINE int step_count(const Params& a, Tile t) { return u32(a.padded - first_query(t)) / BLOCK_M; }
@@ -352,7 +382,8 @@ struct Producer {
   }
 
   INLINE void load(u32 at, u32 panel, const TensorMap& map, u32 bar, int row, int head) {
-    UNROLL for (int p = 0; p < 2; ++p) tma_load(at + p * panel, map, bar, 64 * p, row, head);
+    UNROLL
+    for (int p = 0; p < 2; ++p) tma_load(at + p * panel, map, bar, 64 * p, row, head);
   }
   INLINE void send_k(Tile t) {  // the tile's coordinates travel in the K slot
     KRing k{tiles};
@@ -413,11 +444,15 @@ INLINE int dq_column(int warp) { return DQ_SPLIT == 2 ? 0 : warp / 4 * 64; }
 INLINE void copy_dq(const Params& a, Tile t, int query, u32 warp, u32 from) {
   if (DROP & 1) return;
   if (DQ_FRAGMENTS) bulk_add(sums_at(a, t, query) + warp * 32 * DQ_REGS, from, OUT_BYTES);
-  else UNROLL for (int i = 0; i < DQ_REGS / 16; ++i)
-    tma_add(a.sums_map, from + i * 2048, dq_column(warp) + 32 * i, query + warp % 4 * 16, t.head);
+  else {
+    UNROLL
+    for (int i = 0; i < DQ_REGS / 16; ++i)
+      tma_add(a.sums_map, from + i * 2048, dq_column(warp) + 32 * i, query + warp % 4 * 16, t.head);
+  }
 }
 INLINE void copy_carried(const TensorMap& map, Tile t, u32 warp, u32 from) {
-  UNROLL for (int h = 0; h < 2; ++h)
+  UNROLL
+  for (int h = 0; h < 2; ++h)
     tma_store(map, from + h * 2048, 64 * (DKV_COLUMNS ? warp / 4 : h),
               t.key + warp % 4 * 16 + 64 * (DKV_COLUMNS ? h : warp / 4), t.head);
 }
@@ -430,7 +465,8 @@ INLINE Tile receive_tile(KRing k) {
 }
 
 // SENDER=1: one thread per consumer warpgroup, with the consumers' loops and only their outputs.
-template <class Copies> INLINE void send_when_staged(Staging& out, Copies copies) {
+template <class Copies>
+INLINE void send_when_staged(Staging& out, Copies copies) {
   mbar_wait(out.full(), out.lap());
   proxy_fence();
   _Pragma("unroll 1") for (u32 warp = 4 * out.group; warp < 4 * out.group + 4; ++warp) copies(warp, out.at(warp));
@@ -446,7 +482,7 @@ INLINE void run_sender(const Params& a, u32 group) {
     if (t.head < 0) return;
     mbar_arrive_if(true, k.empty());
     _Pragma("unroll 1") for (int query = first_query(t); DQ_TMA && query < a.padded; query += BLOCK_M)
-      send_when_staged(out, [&](u32 warp, u32 from) { copy_dq(a, t, query, warp, from); });
+        send_when_staged(out, [&](u32 warp, u32 from) { copy_dq(a, t, query, warp, from); });
     send_when_staged(out, [&](u32 warp, u32 from) { copy_carried(a.dv, t, warp, from); });
     send_when_staged(out, [&](u32 warp, u32 from) { copy_carried(a.dk, t, warp, from); });
   }
@@ -482,10 +518,12 @@ struct Consumer {
   // ---- the five products ----
 
   // S or dP: this warpgroup's 64 keys against the step's queries.
-  template <int IN_REGS> INLINE void issue_scores(float* to, u32 keys_at, u32 queries_at) {
+  template <int IN_REGS>
+  INLINE void issue_scores(float* to, u32 keys_at, u32 queries_at) {
     Operand keys = operand(keys_at + group() * 8192, KV_PANEL), queries = operand(queries_at, M_PANEL);
     wgmma_fence();
-    UNROLL for (int i = 0; i < DIM / 16; ++i) {
+    UNROLL
+    for (int i = 0; i < DIM / 16; ++i) {
       if (i < IN_REGS) Wgmma<BLOCK_M>::rs<0>(to, k_regs + 4 * i, queries.columns(i), i == 0);
       else if (TRANSPOSED) Wgmma<BLOCK_M>::ss<0, 0>(to, keys.columns(i), queries.columns(i), i == 0);
       else Wgmma<BLOCK_M>::ss<0, 0>(to, queries.columns(i), keys.columns(i), i == 0);
@@ -499,11 +537,15 @@ struct Consumer {
     else if (!FROM_REGS) sync_group();
     Operand right = operand(right_at + (DKV_COLUMNS ? group() * M_PANEL : 0), M_PANEL);
     wgmma_fence();
-    UNROLL for (int i = 0; i < BLOCK_M / 16; ++i) {
+    UNROLL
+    for (int i = 0; i < BLOCK_M / 16; ++i) {
       auto left = [&](int panel) { return operand(left_at + ds_slot(n) + panel * M_PANEL, M_PANEL).rows(i); };
       if (FROM_REGS) Wgmma<128>::rs<1>(to, regs + 4 * i, right.rows(i), false);
       else if (!DKV_COLUMNS) Wgmma<128>::ss<1, 1>(to, left(group()), right.rows(i), false);
-      else UNROLL for (int h = 0; h < 2; ++h) Wgmma<64>::ss<1, 1>(to + 32 * h, left(h), right.rows(i), false);
+      else {
+        UNROLL
+        for (int h = 0; h < 2; ++h) Wgmma<64>::ss<1, 1>(to + 32 * h, left(h), right.rows(i), false);
+      }
     }
     wgmma_commit();
   }
@@ -516,7 +558,8 @@ struct Consumer {
     Operand scores = operand(DS_AT + ds_slot(n) + (DQ_SPLIT == 2 ? group() * M_PANEL : 0), M_PANEL);
     Operand keys = operand(K_AT + group() * (DQ_SPLIT == 2 ? 8192 : KV_PANEL), KV_PANEL);
     wgmma_fence();
-    UNROLL for (int i = 0; i < (DQ_SPLIT == 2 ? 4 : 8); ++i) {
+    UNROLL
+    for (int i = 0; i < (DQ_SPLIT == 2 ? 4 : 8); ++i) {
       if (DQ_SPLIT == 1) Wgmma<2 * DQ_REGS>::ss<1, 0>(dq, keys.rows(i), scores.columns(i), i == 0);
       else Wgmma<2 * DQ_REGS>::ss<0, 1>(dq, scores.columns(i), keys.rows(i), i == 0);
     }
@@ -528,13 +571,15 @@ struct Consumer {
   INLINE void read_stats(u32 which) {
     u32 mine = opaque(STATS_AT + (TRANSPOSED ? lane % 4 * 8 : (warp % 4 * 16 + lane / 4) * 4));
     u32 at = mine + (count % Q_STAGES * 2 + which) * STAT_BYTES;
-    UNROLL for (int i = 0; i < STATS; i += 1 + TRANSPOSED) {
+    UNROLL
+    for (int i = 0; i < STATS; i += 1 + TRANSPOSED) {
       if (DROP & 2) stat[i] = stat[i + TRANSPOSED] = 64 * a.scale;
       else if (TRANSPOSED)
         asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
-                     : "=f"(stat[i]), "=f"(stat[i + TRANSPOSED]) : "r"(at + i * 16) : "memory");
-      else
-        asm volatile("ld.shared.f32 %0, [%1];" : "=f"(stat[i]) : "r"(at + i * 32) : "memory");
+                     : "=f"(stat[i]), "=f"(stat[i + TRANSPOSED])
+                     : "r"(at + i * 16)
+                     : "memory");
+      else asm volatile("ld.shared.f32 %0, [%1];" : "=f"(stat[i]) : "r"(at + i * 32) : "memory");
     }
   }
   INLINE float stat_of(int i) const { return stat[TRANSPOSED ? i / 4 * 2 + i % 2 : i / 2 % 2]; }
@@ -543,21 +588,25 @@ struct Consumer {
   INLINE void share(u32 at, const u32* x) {
     at += ds_slot(count) + group() * M_PANEL;
     u32 turned = opaque((lane / 16 * 8 + lane % 8) * 128 + ((warp % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16);
-    UNROLL for (int i = 0; i < BLOCK_M / 16; ++i)
+    UNROLL
+    for (int i = 0; i < BLOCK_M / 16; ++i)
       store_matrices<TRANSPOSED>(at + (TRANSPOSED ? turned + i * 2048 : opaque(warp % 4 * 2048 + fragment_offset(i))),
                                  x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]);
   }
 
-  template <bool MASK> INLINE void compute_p() {
+  template <bool MASK>
+  INLINE void compute_p() {
     int row = warp % 4 * 16 + lane / 4, column = lane % 4 * 2;
     int slack = query - tile.key - 64 * group() + (TRANSPOSED ? column - row : row - column);
-    UNROLL for (int i = 0; i < BLOCK_M / 2; ++i) {
+    UNROLL
+    for (int i = 0; i < BLOCK_M / 2; ++i) {
       int ahead = i / 2 % 2 * 8 - (i / 4 * 8 + i % 2);  // the row less the column, apart from the lane's share
       s[i] = exp2_fast(fmaf(s[i], a.scale_log2, -stat_of(i)));
       if (MASK && (TRANSPOSED ? ahead : -ahead) > slack) s[i] = 0;
     }
     if constexpr (V_BEFORE_DS) {
-      UNROLL for (int i = 0; i < BLOCK_M / 4; ++i) p[i] = pack(s[2 * i], s[2 * i + 1]);
+      UNROLL
+      for (int i = 0; i < BLOCK_M / 4; ++i) p[i] = pack(s[2 * i], s[2 * i + 1]);
       pin(p);
       if (!FROM_REGS) share(P_AT, p), proxy_fence();
     }
@@ -565,7 +614,8 @@ struct Consumer {
   }
 
   INLINE void compute_ds() {
-    UNROLL for (int i = 0; i < BLOCK_M / 2; i += 2) {
+    UNROLL
+    for (int i = 0; i < BLOCK_M / 2; i += 2) {
       if (!V_BEFORE_DS) p[i / 2] = pack(s[i], s[i + 1]);
       if (ROUNDED_P) s[i] = __uint_as_float(p[i / 2] << 16), s[i + 1] = __uint_as_float(p[i / 2] & 0xffff0000);
       ds[i / 2] = pack(s[i] * (dp[i] - stat_of(i)), s[i + 1] * (dp[i + 1] - stat_of(i + 1)));
@@ -589,7 +639,8 @@ struct Consumer {
     if (SENDER) mbar_wait(out().empty(), out().lap() ^ 1);
     else bulk_wait_read<OUT_STAGES - 1>(), __syncwarp();
   }
-  template <class Copies> INLINE void send_staging(Copies copies) {
+  template <class Copies>
+  INLINE void send_staging(Copies copies) {
     if (!SENDER) proxy_fence();
     __syncwarp();
     if (SENDER) release(out().full());
@@ -601,37 +652,46 @@ struct Consumer {
   INLINE void send_dq(int row) {
     wait_staging();
     if (DQ_FRAGMENTS) {
-      UNROLL for (int i = 0; i < DQ_REGS; i += 4)
+      UNROLL
+      for (int i = 0; i < DQ_REGS; i += 4)
         asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(opaque(staging() + lane * 16) + i * 128),
-                     "f"(dq[i]), "f"(dq[i + 1]), "f"(dq[i + 2]), "f"(dq[i + 3]) : "memory");
+                     "f"(dq[i]), "f"(dq[i + 1]), "f"(dq[i + 2]), "f"(dq[i + 3])
+                     : "memory");
     } else {  // boxes of 16 rows x 32 floats, 128-byte swizzled
       bool swap = DQ_SWAP && lane & 4;
       u32 at = warp * OUT_BYTES + lane / 4 * 128 + ((lane % 4 / 2 + 4 * swap) ^ lane / 4) * 16 + lane % 2 * 8;
-      UNROLL for (int i = 0; i < DQ_REGS; i += 2)
-        asm volatile("st.shared.v2.f32 [%0], {%1, %2};"
-                     ::"r"(opaque(at ^ i / 4 % 4 * 32) + out().at(0) + i / 16 * 2048 + i / 2 % 2 * 1024),
-                     "f"(swap ? dq[i ^ 8] : dq[i]), "f"(swap ? dq[(i ^ 8) + 1] : dq[i + 1]) : "memory");
+      UNROLL
+      for (int i = 0; i < DQ_REGS; i += 2)
+        asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(opaque(at ^ i / 4 % 4 * 32) + out().at(0) +
+                                                              i / 16 * 2048 + i / 2 % 2 * 1024),
+                     "f"(swap ? dq[i ^ 8] : dq[i]), "f"(swap ? dq[(i ^ 8) + 1] : dq[i + 1])
+                     : "memory");
     }
     send_staging([&] { copy_dq(a, tile, row, warp, staging()); });
   }
   INLINE void red_dq(int row) {
     if (DQ_FRAGMENTS) {
       float* to = sums_at(a, tile, row) + warp * 32 * DQ_REGS + lane * 4;
-      UNROLL for (int i = 0; i < DQ_REGS; i += 4)
-        asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
-                     ::"l"(to + i * 32), "f"(dq[i]), "f"(dq[i + 1]), "f"(dq[i + 2]), "f"(dq[i + 3]) : "memory");
+      UNROLL
+      for (int i = 0; i < DQ_REGS; i += 4)
+        asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + i * 32), "f"(dq[i]),
+                     "f"(dq[i + 1]), "f"(dq[i + 2]), "f"(dq[i + 3])
+                     : "memory");
     } else {
       float* to = sums_at(a, tile, row + warp % 4 * 16) + dq_column(warp) + lane / 4 * DIM + lane % 4 * 2;
-      UNROLL for (int i = 0; i < DQ_REGS; i += 2)
-        asm volatile("red.relaxed.gpu.global.add.v2.f32 [%0], {%1, %2};"
-                     ::"l"(to + i / 2 % 2 * 8 * DIM + i / 4 * 8), "f"(dq[i]), "f"(dq[i + 1]) : "memory");
+      UNROLL
+      for (int i = 0; i < DQ_REGS; i += 2)
+        asm volatile("red.relaxed.gpu.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to + i / 2 % 2 * 8 * DIM + i / 4 * 8),
+                     "f"(dq[i]), "f"(dq[i + 1])
+                     : "memory");
     }
   }
 
   // ---- one step, spelled out from the plan ----
 
   // A slot goes back just after the wait that retires its last reader.
-  template <Phase PHASE, int I, int X = 0> INLINE void retire() {
+  template <Phase PHASE, int I, int X = 0>
+  INLINE void retire() {
     constexpr int LAG = PLAN.lag[I][X];
     static_assert(LAG < 2, "a delayed product must retire in the step that issues it");
     if constexpr (LAG == 0 ? PHASE != TAIL : LAG == 1 && PHASE != FIRST) {
@@ -648,7 +708,8 @@ struct Consumer {
     if constexpr (X + 1 < PRODUCTS) retire<PHASE, I, X + 1>();
   }
 
-  template <Phase PHASE, bool MASK, int I = 0> INLINE void step() {
+  template <Phase PHASE, bool MASK, int I = 0>
+  INLINE void step() {
     constexpr char OP = PLAN.op[I];
     constexpr bool LATE = PLAN.late[I], RUNS = PHASE == STEADY || LATE == (PHASE == TAIL);
     constexpr bool READS_STATS = RUNS && (OP == 'p' || OP == 'd');
@@ -668,7 +729,8 @@ struct Consumer {
       if constexpr (OP == 'Q') issue_dq(n);
       if constexpr (OP == 'p') compute_p<MASK>();
       if constexpr (OP == 'd') compute_ds(), publish_ds();
-      if constexpr (OP == 'a') DQ_TMA ? send_dq(LATE ? query - BLOCK_M : query) : red_dq(LATE ? query - BLOCK_M : query);
+      if constexpr (OP == 'a')
+        DQ_TMA ? send_dq(LATE ? query - BLOCK_M : query) : red_dq(LATE ? query - BLOCK_M : query);
     }
     if constexpr (OP == '<') take_turn();
     if constexpr (OP == '>') pass_turn();
@@ -683,11 +745,14 @@ struct Consumer {
     tile = {uniform(tile.head), uniform(tile.key)};
     if (tile.head < 0) return false;
     query = first_query(tile), steps_left = step_count(a, tile);
-    UNROLL for (int i = 0; i < K_IN_REGS; ++i)
+    UNROLL
+    for (int i = 0; i < K_IN_REGS; ++i)
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(k_regs[4 * i]), "=r"(k_regs[4 * i + 1]), "=r"(k_regs[4 * i + 2]), "=r"(k_regs[4 * i + 3])
-                   : "r"(K_AT + warp * 2048 + i / 4 * KV_PANEL + fragment_offset(i % 4)) : "memory");
-    UNROLL for (int i = 0; i < 64; ++i) dk[i] = dv[i] = 0;
+                   : "r"(K_AT + warp * 2048 + i / 4 * KV_PANEL + fragment_offset(i % 4))
+                   : "memory");
+    UNROLL
+    for (int i = 0; i < 64; ++i) dk[i] = dv[i] = 0;
     pin(dk), pin(dv);
     return true;
   }
@@ -696,9 +761,10 @@ struct Consumer {
     pin(x);
     auto pair = [&](int i) { return pack(x[2 * i] * scale, x[2 * i + 1] * scale); };
     wait_staging();
-    UNROLL for (int i = 0; i < 8; ++i)
-      store_matrices<false>(staging() + i / 4 * 2048 + fragment_offset(i % 4),
-                            pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3));
+    UNROLL
+    for (int i = 0; i < 8; ++i)
+      store_matrices<false>(staging() + i / 4 * 2048 + fragment_offset(i % 4), pair(4 * i), pair(4 * i + 1),
+                            pair(4 * i + 2), pair(4 * i + 3));
     send_staging([&] { copy_carried(map, tile, warp, staging()); });
   }
 
@@ -723,7 +789,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) backward(const __grid_c
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     if (__cvta_generic_to_shared(shared) != K_AT) __trap();
-    UNROLL for (u32 at = K_BARS; at < TILE_AT; at += 16) {
+    UNROLL
+    for (u32 at = K_BARS; at < TILE_AT; at += 16) {
       mbar_init(at, at < DS_BARS ? 1 : at < OUT_BARS ? WARPS : 4);
       mbar_init(at + 8, at < V_BARS ? WARPS + 2 * SENDER : at < OUT_BARS ? WARPS : 1);
     }
@@ -748,7 +815,8 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const __grid_constant_
   const u32 first = (REVERSE ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * BLOCK_M;
   const u32 head = first / a.padded, part = threadIdx.x % 16;
   float sum[BLOCK_M / 16], lse[BLOCK_M / 16];
-  UNROLL for (int i = 0; i < BLOCK_M / 16; ++i) {
+  UNROLL
+  for (int i = 0; i < BLOCK_M / 16; ++i) {
     int query = first % a.padded + 16 * i + threadIdx.x / 16;
     u64 row = u64(head) * a.seq + min(query, a.seq - 1);
     uint4 x = a.out_rows[row * 16 + part], y = a.d_out_rows[row * 16 + part];
@@ -759,9 +827,12 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const __grid_constant_
     sum[i] = query < a.seq ? dot(x.x, y.x) + dot(x.y, y.y) + dot(x.z, y.z) + dot(x.w, y.w) : 0;
     lse[i] = query < a.seq ? a.lse[row] * 1.44269504089f : 0;
   }
-  UNROLL for (int i = 0; i < BLOCK_M / 8; ++i) ((float4*)a.sums)[u64(first) * 32 + i * 256 + threadIdx.x] = {0, 0, 0, 0};
-  UNROLL for (int i = 0; i < BLOCK_M / 16; ++i) {
-    UNROLL for (int m = 8; m; m /= 2) sum[i] += __shfl_xor_sync(~0u, sum[i], m);
+  UNROLL
+  for (int i = 0; i < BLOCK_M / 8; ++i) ((float4*)a.sums)[u64(first) * 32 + i * 256 + threadIdx.x] = {0, 0, 0, 0};
+  UNROLL
+  for (int i = 0; i < BLOCK_M / 16; ++i) {
+    UNROLL
+    for (int m = 8; m; m /= 2) sum[i] += __shfl_xor_sync(~0u, sum[i], m);
     u32 row = first + 16 * i + threadIdx.x / 16;
     if (part == 0) a.delta[row] = sum[i], a.lse2[row] = lse[i];
   }
@@ -775,9 +846,11 @@ extern "C" __global__ void __launch_bounds__(256) finish(const __grid_constant__
 #if DQ_FRAGMENTS
   __shared__ __align__(16) unsigned short tile[BLOCK_M][DIM + 8];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  UNROLL for (int i = 0; i < BLOCK_M / 8; ++i) {
+  UNROLL
+  for (int i = 0; i < BLOCK_M / 8; ++i) {
     float4 x = sums[(warp * (BLOCK_M / 8) + i) * 32 + lane];
-    UNROLL for (int h = 0; h < 2; ++h) {
+    UNROLL
+    for (int h = 0; h < 2; ++h) {
       u32 two = h ? pack(x.z * a.scale, x.w * a.scale) : pack(x.x * a.scale, x.y * a.scale);
       int row = warp % 4 * 16 + lane / 4 + 8 * h, column = 8 * i + lane % 4 * 2, half = warp / 4 * 64;
       if (DQ_SPLIT == 0) *(u32*)&tile[row][half + column] = two;
@@ -785,15 +858,18 @@ extern "C" __global__ void __launch_bounds__(256) finish(const __grid_constant__
     }
   }
   __syncthreads();
-  UNROLL for (int i = 0; i < BLOCK_M / 16; ++i) rows[i] = *(uint4*)&tile[16 * i + threadIdx.x / 16][8 * part];
+  UNROLL
+  for (int i = 0; i < BLOCK_M / 16; ++i) rows[i] = *(uint4*)&tile[16 * i + threadIdx.x / 16][8 * part];
 #else
-  UNROLL for (int i = 0; i < BLOCK_M / 16; ++i) {
+  UNROLL
+  for (int i = 0; i < BLOCK_M / 16; ++i) {
     float4 x = sums[i * 512 + 2 * threadIdx.x], y = sums[i * 512 + 2 * threadIdx.x + 1];
     float c = a.scale;
     rows[i] = {pack(x.x * c, x.y * c), pack(x.z * c, x.w * c), pack(y.x * c, y.y * c), pack(y.z * c, y.w * c)};
   }
 #endif
-  UNROLL for (int i = 0; i < BLOCK_M / 16; ++i) {
+  UNROLL
+  for (int i = 0; i < BLOCK_M / 16; ++i) {
     int query = first % a.padded + 16 * i + threadIdx.x / 16;
     if (query < a.seq) a.dq_rows[(u64(head) * a.seq + query) * 16 + part] = rows[i];
   }

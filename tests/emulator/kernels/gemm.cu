@@ -30,7 +30,9 @@
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
-struct __align__(64) TensorMap { u64 opaque[16]; };
+struct __align__(64) TensorMap {
+  u64 opaque[16];
+};
 
 #define FN __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -74,19 +76,22 @@ FN void mbar_expect(u32 bar, u32 bytes) {  // one arrival, and `bytes` more to w
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(bar), "r"(bytes) : "memory");
 }
 
-FN void mbar_arrive(u32 bar) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(bar) : "memory");
-}
+FN void mbar_arrive(u32 bar) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(bar) : "memory"); }
 
 FN void mbar_arrive_at(u32 bar, u32 rank) {  // the same barrier in CTA `rank` of the cluster
-  asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1;"
-               "  mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(bar), "r"(rank) : "memory");
+  asm volatile(
+      "{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1;"
+      "  mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(bar),
+      "r"(rank)
+      : "memory");
 }
 
 FN bool mbar_try(u32 bar, u32 parity) {
   u32 done;
   asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-               : "=r"(done) : "r"(bar), "r"(parity) : "memory");
+               : "=r"(done)
+               : "r"(bar), "r"(parity)
+               : "memory");
   return done;
 }
 
@@ -96,7 +101,8 @@ FN void mbar_wait(u32 bar, u32 parity) {  // returns once the barrier's current 
   while (!mbar_try(bar, parity))
     if (clock64() - start > 2000000000) asm volatile("brkpt;");
 #else
-  while (!mbar_try(bar, parity)) {}
+  while (!mbar_try(bar, parity)) {
+  }
 #endif
 }
 
@@ -133,13 +139,17 @@ struct Tiles {
 template <bool MULTICAST>
 FN void tma_load(u32 dst, const TensorMap& map, int inner, int outer, u32 bar, u16 mask) {
   if (MULTICAST)
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(dst), "l"(&map), "r"(inner), "r"(outer), "r"(bar), "h"(mask) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(dst),
+        "l"(&map), "r"(inner), "r"(outer), "r"(bar), "h"(mask)
+        : "memory");
   else
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3}], [%4];"
-                 ::"r"(dst), "l"(&map), "r"(inner), "r"(outer), "r"(bar) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3}], [%4];" ::"r"(dst),
+        "l"(&map), "r"(inner), "r"(outer), "r"(bar)
+        : "memory");
 }
 
 // One K block of an operand EXTENT wide. PARTS CTAs need it: each fetches one part for all of them.
@@ -148,7 +158,8 @@ template <int EXTENT, bool MN_MAJOR, int PARTS>
 FN void load_operand(u32 dst, const TensorMap& map, int mn, int k, u32 part, u32 bar, u16 mask) {
   const u32 row = part * ((MN_MAJOR ? BK : EXTENT) / PARTS);
   if (MN_MAJOR) {
-    UNROLL for (int panel = 0; panel < EXTENT / 64; ++panel)
+    UNROLL
+    for (int panel = 0; panel < EXTENT / 64; ++panel)
       tma_load<(PARTS > 1)>(dst + (panel * BK + row) * 128, map, mn + panel * 64, k + row, bar, mask);
   } else {
     tma_load<(PARTS > 1)>(dst + row * 128, map, k, mn + row, bar, mask);
@@ -170,8 +181,7 @@ FN void fill_slot(u32 smem, Ring& ring, const TensorMap& a, const TensorMap& b, 
 
 // A CTA must outlive the arrivals that its peers send to its empty barriers. One thread.
 FN void await_last_releases(u32 smem, Ring ring) {
-  for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, ring.next())
-    mbar_wait(smem + EMPTY + 8 * ring.stage, ring.phase ^ 1);
+  for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, ring.next()) mbar_wait(smem + EMPTY + 8 * ring.stage, ring.phase ^ 1);
 }
 
 // ---- Tensor cores -----------------------------------------------------------------------------
@@ -192,12 +202,17 @@ FN u32 address_field(u32 address) { return (address & 0x3ffff) / 16; }
 FN void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 FN void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
-FN void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+FN void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Emits nothing. It keeps the C++ compiler from moving a read of `d` above the wait before it.
 FN void pin(float (&d)[SLABS][BN / 2]) {
-  UNROLL for (int s = 0; s < SLABS; ++s)
-    UNROLL for (int i = 0; i < BN / 2; ++i) asm volatile("" : "+f"(d[s][i])::"memory");
+  UNROLL
+  for (int s = 0; s < SLABS; ++s) {
+    UNROLL
+    for (int i = 0; i < BN / 2; ++i) asm volatile("" : "+f"(d[s][i])::"memory");
+  }
 }
 
 // ---- Epilogue ---------------------------------------------------------------------------------
@@ -230,20 +245,25 @@ struct Output {
     buffer = (buffer + 1) % STORE_BUFS;
     if (issuer) asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(STORE_BUFS - 1) : "memory");
     sync(group);
-    UNROLL for (int q = 0; q < 4; ++q)  // 16 rows x 16 columns each
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                   ::"r"(rows + lane % 16 * 128 + ((2 * q + lane / 16) ^ lane % 8) * 16), "r"(pair[c][4 * q]),
-                   "r"(pair[c][4 * q + 1]), "r"(pair[c][4 * q + 2]), "r"(pair[c][4 * q + 3]) : "memory");
+    UNROLL
+    for (int q = 0; q < 4; ++q)  // 16 rows x 16 columns each
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       rows + lane % 16 * 128 + ((2 * q + lane / 16) ^ lane % 8) * 16),
+                   "r"(pair[c][4 * q]), "r"(pair[c][4 * q + 1]), "r"(pair[c][4 * q + 2]), "r"(pair[c][4 * q + 3])
+                   : "memory");
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     sync(group);
     if (issuer && elect()) {
 #if EVICT_FIRST
-      asm volatile("{ .reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p, 1.0;"
-                   "  cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], p; }"
+      asm volatile(
+          "{ .reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p, 1.0;"
+          "  cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], p; }"
 #else
       asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
 #endif
-                   ::"l"(&map), "r"(column_of(c)), "r"(row_of(c) + 16 * warp), "r"(rows) : "memory");
+          ::"l"(&map),
+          "r"(column_of(c)), "r"(row_of(c) + 16 * warp), "r"(rows)
+          : "memory");
       asm volatile("cp.async.bulk.commit_group;" ::: "memory");
     }
   }
@@ -251,7 +271,8 @@ struct Output {
   FN void store_direct(int c, u16* C, int ldc, int M, int N, u32 warp, u32 lane) const {
     const bool inside = row_of(c) + 64 <= M && column_of(c) + 64 <= N;
     const int row = row_of(c) + 16 * warp + lane / 4, column = column_of(c) + 2 * (lane % 4);
-    UNROLL for (int p = 0; p < 16; ++p) {
+    UNROLL
+    for (int p = 0; p < 16; ++p) {
       const int i = row + 8 * (p % 2), j = column + 8 * (p / 2);
       u16* at = C + (long long)i * ldc + j;
       if (inside || (i < M && j + 1 < N)) *(u32*)at = pair[c][p];
@@ -264,10 +285,10 @@ struct Output {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #if CLUSTER_M * CLUSTER_N > 1
-__cluster_dims__(CLUSTER, 1, 1)
+    __cluster_dims__(CLUSTER, 1, 1)
 #endif
-gemm(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_b,
-     const __grid_constant__ TensorMap map_c, u16* C, int ldc, int M, int N, int K, float fp8_scale) {
+        gemm(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_b,
+             const __grid_constant__ TensorMap map_c, u16* C, int ldc, int M, int N, int K, float fp8_scale) {
   extern __shared__ __align__(1024) unsigned char shared[];
   const u32 smem = (u32)__cvta_generic_to_shared(shared);
   // The shuffle tells ptxas that the value is uniform, so descriptors stay in uniform registers.
@@ -338,7 +359,7 @@ gemm(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap 
     const u32 first_row = PINGPONG ? 0 : group * SLABS * 64;
     Ring ring;
     Output out;
-    bool deferred = false;       // `out` holds a tile that is not stored yet
+    bool deferred = false;        // `out` holds a tile that is not stored yet
     u32 turn_parity = group ^ 1;  // consumer 0 goes first
     if (PINGPONG) ring.skip(group * k_blocks);
 
@@ -360,10 +381,13 @@ gemm(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap 
         const int summed = kb % (PROMOTE ? PROMOTE : 1u << 31);  // K blocks already in `acc`
         mbar_wait(smem + FULL + 8 * ring.stage, ring.phase);
         wgmma_fence();
-        UNROLL for (int k = 0; k < 4; ++k)
-          UNROLL for (int s = 0; s < SLABS; ++s)
+        UNROLL
+        for (int k = 0; k < 4; ++k) {
+          UNROLL
+          for (int s = 0; s < SLABS; ++s)
             wgmma(acc[s], Operand<A_MN>::descriptor(a, s * 8192 + k * Operand<A_MN>::K_STEP),
                   Operand<B_MN>::descriptor(b, k * Operand<B_MN>::K_STEP), k > 0 || summed > 0);
+        }
         wgmma_commit();
         wgmma_wait<IN_FLIGHT>();
         if (!IN_FLIGHT) release(ring.stage);
@@ -374,8 +398,11 @@ gemm(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap 
         if (summed == PROMOTE - 1 || kb == k_blocks - 1) {
           wgmma_wait<0>();
           pin(acc);
-          UNROLL for (int s = 0; s < SLABS; ++s)
-            UNROLL for (int i = 0; i < BN / 2; ++i) sum[s][i] += acc[s][i];
+          UNROLL
+          for (int s = 0; s < SLABS; ++s) {
+            UNROLL
+            for (int i = 0; i < BN / 2; ++i) sum[s][i] += acc[s][i];
+          }
         }
 #endif
         if (kb == 0) {  // two divisions: here they hide behind wgmma, between tiles they would not
@@ -384,7 +411,8 @@ gemm(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap 
           origin = tiles.origin(not_hoisted);
         }
         if (EPILOGUE == 2 && deferred && kb < CHUNKS) {  // one chunk per K block; the last takes the rest
-          UNROLL for (int c = 0; c < CHUNKS; ++c)
+          UNROLL
+          for (int c = 0; c < CHUNKS; ++c)
             if (c == kb || (c > kb && kb == k_blocks - 1)) out.store_tma(c, smem, map_c, group, warp, lane);
         }
       }
@@ -397,10 +425,12 @@ gemm(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap 
       if (IN_FLIGHT) wgmma_wait<0>(), release(previous);
       pin(sum);
 
-      UNROLL for (int c = 0; c < CHUNKS; ++c) {
+      UNROLL
+      for (int c = 0; c < CHUNKS; ++c) {
         const float* from = &sum[c / (BN / 64)][c % (BN / 64) * 32];
         const float scale = DTYPE == 2 ? fp8_scale : 1.0f;
-        UNROLL for (int p = 0; p < 16; ++p) out.pair[c][p] = pack(from[2 * p] * scale, from[2 * p + 1] * scale);
+        UNROLL
+        for (int p = 0; p < 16; ++p) out.pair[c][p] = pack(from[2 * p] * scale, from[2 * p + 1] * scale);
         if (EPILOGUE == 0) out.store_direct(c, C, ldc, M, N, warp, lane);
         if (EPILOGUE == 1) out.store_tma(c, smem, map_c, group, warp, lane);
       }
@@ -408,7 +438,8 @@ gemm(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap 
     }
 
     if (EPILOGUE == 2 && deferred) {
-      UNROLL for (int c = 0; c < CHUNKS; ++c) out.store_tma(c, smem, map_c, group, warp, lane);
+      UNROLL
+      for (int c = 0; c < CHUNKS; ++c) out.store_tma(c, smem, map_c, group, warp, lane);
     }
     if (EPILOGUE) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");  // staging must outlive its readers
 #if !SPECIALIZE

@@ -5,8 +5,12 @@
 typedef unsigned char u8;
 typedef unsigned u32;
 typedef unsigned long long u64;
-struct alignas(64) TensorMap { u64 opaque[16]; };
-struct Coordinates { int at[5]; };
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+struct Coordinates {
+  int at[5];
+};
 
 extern __shared__ __align__(1024) u8 shared[];
 
@@ -17,8 +21,9 @@ DEVICE u32 begin(const u32* image, int bytes, u32 arrivals = 1) {
   const u32 barrier = shared_base() + bytes;
   for (int i = threadIdx.x; i < bytes / 4; i += blockDim.x) ((u32*)shared)[i] = image[i];
   if (threadIdx.x == 0)
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
-                 ::"r"(barrier), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(barrier),
+                 "r"(arrivals)
+                 : "memory");
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncthreads();
   return barrier;
@@ -38,7 +43,9 @@ DEVICE void wait(u32 barrier) {
   u32 done = 0;
   for (const long long start = clock64(); !done && clock64() - start < 100000000;)
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.b32 %0, 1, 0, p; }"
-                 : "=r"(done) : "r"(barrier) : "memory");
+                 : "=r"(done)
+                 : "r"(barrier)
+                 : "memory");
 }
 
 DEVICE void finish_stores() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::: "memory"); }
@@ -48,17 +55,19 @@ DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.clust
 
 enum { LOAD, STORE, ADD };
 
-#define TMA_OF_RANK(n, list, head, middle, tail)                                                                  \
-  if (rank == n)                                                                                                  \
-    asm volatile(head "." #n "d" middle " [%0, {" list "}]" tail ";" ::"l"(&map), "r"(tile), "r"(barrier),        \
-                 "r"(start.at[0]), "r"(start.at[1]), "r"(start.at[2]), "r"(start.at[3]), "r"(start.at[4]) : "memory");
-#define TMA(...)                                                                         \
-  TMA_OF_RANK(1, "%3", __VA_ARGS__) TMA_OF_RANK(2, "%3, %4", __VA_ARGS__)                \
-  TMA_OF_RANK(3, "%3, %4, %5", __VA_ARGS__) TMA_OF_RANK(4, "%3, %4, %5, %6", __VA_ARGS__) \
-  TMA_OF_RANK(5, "%3, %4, %5, %6, %7", __VA_ARGS__)
+#define TMA_OF_RANK(n, list, head, middle, tail)                                                           \
+  if (rank == n)                                                                                           \
+    asm volatile(head "." #n "d" middle " [%0, {" list "}]" tail ";" ::"l"(&map), "r"(tile), "r"(barrier), \
+                 "r"(start.at[0]), "r"(start.at[1]), "r"(start.at[2]), "r"(start.at[3]), "r"(start.at[4])  \
+                 : "memory");
+#define TMA(...)                            \
+  TMA_OF_RANK(1, "%3", __VA_ARGS__)         \
+  TMA_OF_RANK(2, "%3, %4", __VA_ARGS__)     \
+  TMA_OF_RANK(3, "%3, %4, %5", __VA_ARGS__) \
+  TMA_OF_RANK(4, "%3, %4, %5, %6", __VA_ARGS__) TMA_OF_RANK(5, "%3, %4, %5, %6, %7", __VA_ARGS__)
 
-extern "C" __global__ void tensor_copy(const __grid_constant__ TensorMap map, int operation, int rank, Coordinates start,
-                                       int offset, int box_bytes, u32* image, int bytes) {
+extern "C" __global__ void tensor_copy(const __grid_constant__ TensorMap map, int operation, int rank,
+                                       Coordinates start, int offset, int box_bytes, u32* image, int bytes) {
   const u32 barrier = begin(image, bytes), tile = shared_base() + offset;
   if (threadIdx.x == 0) {
     if (operation == LOAD) {
@@ -77,16 +86,17 @@ extern "C" __global__ void tensor_copy(const __grid_constant__ TensorMap map, in
 
 // Each of two blocks fetches 8 rows for both.
 extern "C" __global__ void __cluster_dims__(2, 1, 1)
-multicast(const __grid_constant__ TensorMap map, int box_bytes, u32* images, int bytes) {
+    multicast(const __grid_constant__ TensorMap map, int box_bytes, u32* images, int bytes) {
   u32* image = images + blockIdx.x * bytes / 4;
   const u32 barrier = begin(image, bytes);
   sync_cluster();
   if (threadIdx.x == 0) {
     expect(barrier, 2 * box_bytes);
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(shared_base() + blockIdx.x * box_bytes), "l"(&map), "r"(16), "r"(8 * blockIdx.x), "r"(barrier),
-                 "h"((unsigned short)3) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_base() + blockIdx.x * box_bytes),
+        "l"(&map), "r"(16), "r"(8 * blockIdx.x), "r"(barrier), "h"((unsigned short)3)
+        : "memory");
     wait(barrier);
   }
   end(image, bytes);
@@ -98,12 +108,15 @@ extern "C" __global__ void bulk_copy(u8* memory, u32* image, int bytes) {
   const u32 barrier = begin(image, bytes), base = shared_base();
   if (threadIdx.x == 0) {
     expect(barrier, 208);
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], 208, [%2];"
-                 ::"r"(base + 16), "l"(memory + 32), "r"(barrier) : "memory");
-    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 208;"
-                 ::"l"(memory + 272), "r"(base + 304) : "memory");
-    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], 208;"
-                 ::"l"(memory + 528), "r"(base + 560) : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], 208, [%2];" ::"r"(base + 16),
+        "l"(memory + 32), "r"(barrier)
+        : "memory");
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 208;" ::"l"(memory + 272), "r"(base + 304)
+                 : "memory");
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], 208;" ::"l"(memory + 528),
+                 "r"(base + 560)
+                 : "memory");
     wait(barrier);
     finish_stores();
   }
@@ -118,8 +131,11 @@ DEVICE void async_copy(const u8* memory, int by_barrier, u32* image, int bytes) 
   const u32 barrier = begin(image, bytes, blockDim.x), to = shared_base() + (threadIdx.x ^ 5) * SIZE;
   const u8* from = memory + threadIdx.x * 16;
   const u32 valid = threadIdx.x % (SIZE + 1);
-  if (SIZE == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid) : "memory");
-  else asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(valid), "n"(SIZE) : "memory");
+  if (SIZE == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(valid), "n"(SIZE)
+                 : "memory");
   if (by_barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
     wait(barrier);
@@ -136,14 +152,18 @@ template <class Move>
 DEVICE void move_matrices(u32* registers, u32* image, int bytes, Move move) {
   begin(image, bytes);
   u32 r[4];
-  UNROLL for (int i = 0; i < 4; ++i) r[i] = registers[4 * threadIdx.x + i];
+  UNROLL
+  for (int i = 0; i < 4; ++i) r[i] = registers[4 * threadIdx.x + i];
   move(r, shared_base() + threadIdx.x * 13 % 64 * 16);
-  UNROLL for (int i = 0; i < 4; ++i) registers[4 * threadIdx.x + i] = r[i];
+  UNROLL
+  for (int i = 0; i < 4; ++i) registers[4 * threadIdx.x + i] = r[i];
   end(image, bytes);
 }
 
 // Two steps along the depth. `multiply` is one wgmma, whose A is a descriptor or four registers.
-struct Descriptors { u64 a[2], b[2]; };
+struct Descriptors {
+  u64 a[2], b[2];
+};
 
 template <int N, class Multiply>
 DEVICE void warp_group_product(Descriptors descriptors, int accumulates, const u32* fragments, u32* sums,
@@ -151,13 +171,17 @@ DEVICE void warp_group_product(Descriptors descriptors, int accumulates, const u
   begin(image, bytes);
   u32 a[2][4], d[N / 2];
   const u64 base = shared_base() / 16;
-  UNROLL for (int i = 0; i < 8; ++i) a[i / 4][i % 4] = fragments[8 * threadIdx.x + i];
-  UNROLL for (int i = 0; i < N / 2; ++i) d[i] = sums[N / 2 * threadIdx.x + i];
+  UNROLL
+  for (int i = 0; i < 8; ++i) a[i / 4][i % 4] = fragments[8 * threadIdx.x + i];
+  UNROLL
+  for (int i = 0; i < N / 2; ++i) d[i] = sums[N / 2 * threadIdx.x + i];
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  UNROLL for (int step = 0; step < 2; ++step)
+  UNROLL
+  for (int step = 0; step < 2; ++step)
     multiply(d, a[step], descriptors.a[step] + base, descriptors.b[step] + base, step || accumulates);
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  UNROLL for (int i = 0; i < N / 2; ++i) {
+  UNROLL
+  for (int i = 0; i < N / 2; ++i) {
     asm volatile("" : "+r"(d[i])::"memory");
     sums[N / 2 * threadIdx.x + i] = d[i];
   }
@@ -165,11 +189,11 @@ DEVICE void warp_group_product(Descriptors descriptors, int accumulates, const u
 
 // ---- Conversions of edge values, which PTX defines in prose
 
-#define CONVERT(index, type, constraint, instruction)                       \
-  {                                                                         \
-    type result;                                                            \
+#define CONVERT(index, type, constraint, instruction)                            \
+  {                                                                              \
+    type result;                                                                 \
     asm(instruction : "=" constraint(result) : "f"(x), "f"(-x), "d"((double)x)); \
-    out[16 * threadIdx.x + index] = result;                                 \
+    out[16 * threadIdx.x + index] = result;                                      \
   }
 
 extern "C" __global__ void conversions(const float* in, u64* out) {
