@@ -35,7 +35,7 @@ class Rows:
     def widened(self, tile: ct.Tile) -> ct.Tile:
         return tile.astype(ct.float64 if self.x.dtype == ct.float64 else ct.float32)
 
-    def columns(self, chunk: Any) -> ct.Tile:
+    def columns(self, chunk: int | ct.Tile) -> ct.Tile:
         return (chunk * self.shape[1] + ct.arange(self.shape[1], dtype=ct.int32))[None, :, None]
 
     def along(self, vector: ct.Array, chunk: Any) -> ct.Tile:
