@@ -43,8 +43,9 @@ nb::object describe_array(const ArrayArgument& argument) {
     nb::list all;
     for (const ArrayArgument::Axis& axis : argument.axes) {
       const Dimension& dimension = axis.*which;
-      all.append(dimension.constant ? signature("Dimension")(*dimension.constant)
-                                    : signature("Dimension")(nb::none(), dimension.divisible_by));
+      all.append(dimension.constant
+                     ? signature("Dimension")(*dimension.constant)
+                     : signature("Dimension")(nb::none(), dimension.divisible_by, dimension.nonnegative));
     }
     return nb::tuple(all);
   };

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 
 #include "ir/access.hpp"
 
@@ -55,6 +56,11 @@ struct Axis {
   std::uint64_t origin;
   std::int64_t extent;
   std::uint64_t stride;
+
+  // The longest extent is that of raw memory, which also reaches below its base, as a negative stride does.
+  [[nodiscard]] bool holds(std::int64_t at) const {
+    return extent == std::numeric_limits<std::int64_t>::max() || (at >= 0 && at < extent);
+  }
 };
 
 std::vector<Axis> axes_of(const Access& access, const Operands& operands) {
@@ -151,7 +157,7 @@ void Memory::for_each_live(const Op& op, const Operands& operands, Visit visit) 
     for (const Axis& axis : axes) {
       const std::uint64_t along = axis.tile_axis >= 0 ? position[axis.tile_axis] : 0;
       const auto index = static_cast<std::int64_t>(axis.index[i] + along);
-      inside = inside && index >= 0 && index < axis.extent;
+      inside = inside && axis.holds(index);
       if (!inside && must_be_inside) broken_promise(op, index, axis.extent);
       offset += (axis.origin + index) * axis.stride;
     }

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <limits>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 namespace hocket {
 namespace {
@@ -83,14 +83,11 @@ void check_array(const ArrayArgument& argument, const Array& array) {
   if (array.address == 0 && !array.empty()) refuse(argument.name, "has no memory behind it");
   for (const auto [extent, stride] : array.axes) {
     if (extent < 0) refuse(argument.name, "has a negative extent");
-    if (stride < 0) {
-      refuse(argument.name,
-             fmt::format("has the negative stride {}; pass a copy, or reverse the indices in the kernel", stride));
-    }
-    if (argument.index_dtype == DType::I32 && std::max(extent, stride) > std::numeric_limits<std::int32_t>::max()) {
+    for (const std::int64_t number : {extent, stride}) {
+      if (argument.index_dtype != DType::I32 || std::in_range<std::int32_t>(number)) continue;
       throw std::overflow_error(fmt::format(
           "argument `{}` has an extent or stride of {}, which does not fit int32; annotate it as ct.IndexedWithInt64",
-          argument.name, std::max(extent, stride)));
+          argument.name, number));
     }
   }
 }
@@ -104,7 +101,7 @@ std::int64_t divisor_of(std::uint64_t bits, int element_bytes) {
   return 1;
 }
 
-void find_divisors(ArrayArgument& argument) {
+void find_divisors_and_signs(ArrayArgument& argument) {
   const int element_bytes = byte_width(argument.arrays.front().dtype);
   std::uint64_t addresses = 0;
   for (const Array& array : argument.arrays) addresses |= array.address;
@@ -120,6 +117,7 @@ void find_divisors(ArrayArgument& argument) {
     if (extents == 0) extent.constant = 0;
     extent.divisible_by = divisor_of(extents, element_bytes);
     stride.divisible_by = divisor_of(strides, element_bytes);
+    stride.nonnegative = static_cast<std::int64_t>(strides) >= 0;
   }
 }
 
@@ -136,7 +134,7 @@ void find_alias_classes(std::span<ArrayArgument> arguments) {
   for (int i = 0; i < std::ssize(arguments); ++i) {
     arguments[i].alias = i;
     for (const Array& array : arguments[i].arrays) {
-      if (!array.empty()) ranges.push_back({array.address, array.address + array.span_bytes(), i});
+      if (const auto [begin, end] = array.bounds(); begin < end) ranges.push_back({begin, end, i});
     }
   }
   std::sort(ranges.begin(), ranges.end(), [](const Range& a, const Range& b) { return a.begin < b.begin; });
@@ -168,11 +166,13 @@ bool Array::empty() const {
   return std::any_of(axes.begin(), axes.end(), [](const Axis& axis) { return axis.extent == 0; });
 }
 
-std::uint64_t Array::span_bytes() const {
-  if (empty()) return 0;
-  std::uint64_t last = 0;
-  for (const auto [extent, stride] : axes) last += static_cast<std::uint64_t>(extent - 1) * stride;
-  return (last + 1) * byte_width(dtype);
+Array::Bounds Array::bounds() const {
+  if (empty()) return {address, address};
+  const int element = byte_width(dtype);
+  Bounds bounds{address, address + element};
+  for (const auto [extent, stride] : axes)
+    (stride < 0 ? bounds.begin : bounds.end) += static_cast<std::uint64_t>(extent - 1) * stride * element;
+  return bounds;
 }
 
 // Room for a usual kernel, so that a launch does not pay for growth.
@@ -240,7 +240,7 @@ ArrayArgument& Arguments::add_arrays(std::string_view name, std::vector<Array> a
     check_array(argument, array);
     agree_on_device(name, array.device);
   }
-  find_divisors(argument);
+  find_divisors_and_signs(argument);
 
   add_to_key(static_cast<int>(argument.arrays.front().dtype) | static_cast<int>(argument.index_dtype) << 8 |
              argument.alignment << 16 | std::int64_t{rank_of(argument)} << 24);
@@ -252,7 +252,8 @@ ArrayArgument& Arguments::add_arrays(std::string_view name, std::vector<Array> a
 }
 
 void Arguments::add_to_key(const Dimension& dimension) {
-  add_to_key(dimension.constant.value_or(-dimension.divisible_by));
+  add_to_key(dimension.constant ? 0 : dimension.nonnegative ? dimension.divisible_by : -dimension.divisible_by);
+  if (dimension.constant) add_to_key(*dimension.constant);
 }
 
 void Arguments::add_to_key(std::string_view text) {

@@ -1,8 +1,8 @@
 // The arguments of one launch: the words that the kernel receives, and the facts that it is specialized on.
 //
-// Facts are coarse on purpose. They hold what changes the code (dtypes, unit strides, alignment, overlap) and never an
-// exact size, so that one compiled kernel serves all the shapes of a workload. Launches with equal facts have equal
-// keys.
+// Facts are coarse on purpose. They hold what changes the code (dtypes, unit strides, signs, alignment, overlap) and
+// never an exact size, so that one compiled kernel serves all the shapes of a workload. Launches with equal facts have
+// equal keys.
 //
 // A bad argument throws std::invalid_argument or std::overflow_error, with the parameter's name.
 #pragma once
@@ -37,8 +37,14 @@ struct Array {
   bool writable = true;
   std::optional<Stream> producer;  // a stream whose work the launch has to wait for
 
+  // The bytes from its lowest element to the end of its highest. With a negative stride, they start before `address`.
+  struct Bounds {
+    std::uint64_t begin = 0;
+    std::uint64_t end = 0;
+  };
+
   [[nodiscard]] bool empty() const;
-  [[nodiscard]] std::uint64_t span_bytes() const;  // from `address` to the end of the last element
+  [[nodiscard]] Bounds bounds() const;
 };
 
 // What a parameter's annotation asks of its arrays. Negative axes count from the end.
@@ -52,6 +58,7 @@ struct ArrayOptions {
 struct Dimension {
   std::optional<std::int64_t> constant;
   std::int64_t divisible_by = 1;
+  bool nonnegative = true;
 };
 
 // One array or a list of them, with the facts that hold of all.

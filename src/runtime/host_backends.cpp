@@ -20,8 +20,9 @@ std::vector<Range> memory_of(const Arguments& arguments) {
   for (const ArrayArgument& argument : arguments.arrays()) {
     for (std::size_t i = 0; i < argument.arrays.size(); ++i) {
       const Array& array = argument.arrays[i];
+      const auto [begin, end] = array.bounds();
       ranges.push_back({argument.is_list ? fmt::format("{}[{}]", argument.name, i) : std::string(argument.name),
-                        reinterpret_cast<const void*>(array.address), array.span_bytes(), array.writable});
+                        reinterpret_cast<const void*>(begin), end - begin, array.writable});
     }
   }
   const std::span<const std::uint64_t> records = arguments.records();

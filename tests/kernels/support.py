@@ -61,6 +61,9 @@ def assert_specialized(kernel, *args, loads="TMA"):
     assert [role.name for role in report.roles] == ["consumer", "producer"], str(report)
     assert "wgmma.mma_async" in compiled.ptx and "mma.sync" not in compiled.ptx, str(report)
     assert loads is None or (f"uses {loads}" in str(report) and report.spill_bytes == 0), str(report)
+    # Or setmaxnreg would wait for ever. A block gets its registers in eights for each thread.
+    traded = sum(32 * role.warps * role.registers for role in report.roles)
+    assert traded <= report.threads * 8 * ct.cdiv(report.registers, 8), str(report)
     assert "C75" not in str(report), str(report)
     return report
 

@@ -103,6 +103,25 @@ def test_a_return_before_the_loop_keeps_the_roles(launch):
 
 
 @ct.kernel
+def either_loop(a, b, flags, c):
+    acc = ct.zeros((128, 128), ct.float32)
+    if ct.load(flags, ct.bid(0), ()):
+        acc = steps(a, b, acc, 0, a.shape[1] // 64)
+    else:
+        acc = steps(a, b, acc, 1, 3)
+        acc = -acc
+    ct.store(c, (ct.bid(0), 0, 0), acc[None])
+
+
+def test_loops_on_both_sides_of_a_branch_keep_the_roles(launch):
+    a, b, out = integers((128, 448)), integers((448, 128)), Output((10, 128, 128))
+    flags = np.array([0, 1, 1, 1, 0, 0, 0, 1, 0, 1], np.int32)
+    launch((10,), either_loop, a, b, flags, out.array)
+    out.check([product(a, b) if flag else -product(a[:, 64:192], b[64:192]) for flag in flags])
+    assert_specialized(either_loop, a, b, flags, out.array)
+
+
+@ct.kernel
 def until_large(a, b, c):
     acc, k = ct.zeros((64, 64), ct.float32), 0
     while ct.max(acc) < 200:

@@ -1,6 +1,7 @@
 """Edges, offsets and strides: nothing outside an array is read or written."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -16,10 +17,32 @@ def test_a_ragged_store_of_bytes_spares_its_neighbours(launch):
     assert "TMA would write past them" in str(assert_specialized(matmul, *args))
 
 
-def test_a_negative_stride_is_refused_by_name(launch):
-    a = integers((128, 64))
-    with pytest.raises((TypeError, ValueError), match="negative"):
-        check_matmul(launch, a[::-1], a.T)
+@pytest.mark.parametrize(("axes", "way"), [(0, "cp.async"), (1, None)], ids=["rows", "columns"])
+def test_negative_strides(launch, axes, way):
+    a, b, out = aligned(integers((130, 200))), aligned(integers((200, 144))), Output((130, 144))
+    out.array = np.flip(out.array, axes)
+    report = assert_specialized(matmul, *check_matmul(launch, np.flip(a, axes), b, out=out), loads=way)
+    assert sum("a stride may be negative" in reason for reason in report.fallbacks) == 2
+
+
+@ct.kernel
+def update_in_every_way(x, first):
+    tail, at = x.slice(0, first, x.shape[0]), ct.arange(8, dtype=ct.int32)
+    ct.store(tail, 0, ct.gather(x, 2 * at))
+    ct.atomic_add(x, at, 100 * at)
+    x.get_raw_memory().store_offset(x.strides[0] * 30, tail.get_raw_memory().load_offset(x.strides[0]))
+
+
+@pytest.mark.parametrize("step", [-1, -3])
+def test_slices_gathers_atomics_and_offsets_follow_a_negative_stride(launch, step):
+    memory = np.arange(100, dtype=np.int32)
+    expected = memory.copy()
+    x = expected[::step]
+    x[20:28] = x[:16:2]
+    x[:8] += 100 * np.arange(8)
+    x[30] = x[21]
+    launch((1,), update_in_every_way, memory[::step], 20)
+    np.testing.assert_array_equal(memory, expected)
 
 
 @ct.kernel
@@ -74,7 +97,8 @@ def test_a_tile_wholly_outside_is_padded_or_dropped(launch, row, column):
 
 def test_an_empty_array_gets_no_tensor_map(launch):
     launch((1, 1), matmul, integers((0, 64)), integers((64, 128)), np.zeros((0, 128), bf16), 128, 128, 64)
-    check_matmul(launch, integers((128, 0)), integers((0, 128)))
+    args = check_matmul(launch, integers((128, 0)), integers((0, 128)))
+    assert not re.search(r"TensorMap [ab]_map", ct.compile(matmul, args, target="sm_90a").cuda)
 
 
 @ct.kernel
@@ -112,7 +136,8 @@ def doubled(x, out):
 
 def test_a_tile_larger_than_the_registers(launch):
     x, out = integers((4, 65536), np.float32), Output((4, 65536))
-    launch((1,), doubled, x, out.array)
+    with ct.compiler_timeout(30):
+        launch((1,), doubled, x, out.array)
     out.check(2 * x + 1)
 
 

@@ -110,6 +110,13 @@ def test_overlapping_arguments_keep_program_order(launch, rounds, by):
     np.testing.assert_array_equal(x, expected)
 
 
+def test_an_array_and_its_reverse_keep_program_order(launch, rounds):
+    x = integers((rounds[1], 4096), np.int32, high=1000)
+    expected = x[:, ::-1] + 3
+    launch((len(x),), shift, x, x[:, ::-1], 4096)
+    np.testing.assert_array_equal(x, expected)
+
+
 @ct.kernel
 def square_in_place(x):
     for _ in range(2):

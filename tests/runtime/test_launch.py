@@ -28,6 +28,8 @@ VIEWS = {
     "transposed": lambda base: base.T[:9, :20],
     "one element in": lambda base: base[1:10, 1:21],
     "every other": lambda base: base[::2, ::2][:9, :20],
+    "reversed": lambda base: base[::-1, ::-1][:9, :20],
+    "every other row from the last": lambda base: base[::-2][:9, :32],
     "one row": lambda base: base[3:4, :20],
     "one column": lambda base: base[:9, 3:4],
     "empty": lambda base: base[:0],
@@ -48,6 +50,12 @@ def test_broadcast_and_overlapping_rows_are_read(launch):
         y = np.zeros((8, 16), np.float32)
         launch((1, 1), copy, x, y)
         np.testing.assert_array_equal(y, x)
+
+
+def test_a_list_may_mix_the_signs_of_strides(launch):
+    arrays, y = [X[:16], X[:-12:-1], X[::-3]], np.zeros(16, np.float32)
+    launch((1,), sum_list, arrays, y)
+    np.testing.assert_array_equal(y, sum(np.pad(x, (0, 16 - len(x))) for x in arrays))
 
 
 def test_in_place(launch):
@@ -176,7 +184,7 @@ BAD_ARGUMENTS = [
     ((X, X, 2.0, X), TypeError, "argument `TILE`: a constant is .*, not ndarray"),
     ((X, X, 2**31, 16), OverflowError, "`factor` does not fit int32; annotate it as ct.ScalarInt64"),
     ((X, X, nested(100), 16), TypeError, "argument `factor`: it nests more than 64 deep"),
-    ((X[::-1], X, 2.0, 16), ValueError, "`x` has the negative stride -1; pass a copy"),
+    ((as_strided(X, (2,), (-(2**34),)), X, 2.0, 16), OverflowError, "`x` has an extent or stride of -4294967296"),
     ((X.astype(complex), X, 2.0, 16), TypeError, r"argument `x`: .*no dtype for its elements \(complex128\)"),
     ((X.astype(">f4"), X, 2.0, 16), TypeError, "argument `x`: .*no dtype for its elements"),
     ((X.astype(ml_dtypes.float4_e2m1fn), X, 2.0, 16), ValueError, "`x` has elements of less than a byte"),

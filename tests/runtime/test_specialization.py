@@ -154,6 +154,17 @@ def test_alias_classes_are_the_components_of_overlap(groups):
     assert [item.element.alias for item in described.items] == [order.index(label) for label in labels]
 
 
+def test_a_reversed_array_lies_below_its_first_element():
+    x = aligned(48)
+    assert [item.alias for item in describe((x[31:15:-1], x[:16], x[32:], x[16:17])).items] == [0, 1, 2, 0]
+
+
+def test_the_sign_of_a_stride_compiles_anew():
+    x = aligned((32, 16))
+    assert describe(x[::-1]).strides == (Dimension(None, 16, nonnegative=False), UNIT)
+    assert specializations([x[:16], x[::2], x[:15:-1], x[::-2]]) == 2
+
+
 def test_overlap_compiles_anew():
     x, y = aligned(32), aligned(32)
     assert specializations([(x[:16], y[:16]), (y[:16], x[:16]), (x[:16], x[16:])]) == 1

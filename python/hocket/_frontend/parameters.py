@@ -70,7 +70,7 @@ def _array_parameter(name: str, layout: ArrayArgument) -> Array:
     def read(position: int, dimension: Dimension) -> _core.Value:
         is_stride, axis = divmod(position, len(layout.extents))
         part = f"{name}_{'stride' if is_stride else 'extent'}{axis}"
-        return builder().scalar_parameter(layout.index_dtype.core, part, dimension.divisible_by, True)
+        return builder().scalar_parameter(layout.index_dtype.core, part, dimension.divisible_by, dimension.nonnegative)
 
     return _array(layout, builder().pointer_parameter(layout.dtype.core, name, layout.alignment, layout.alias), read)
 

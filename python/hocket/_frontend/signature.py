@@ -120,6 +120,7 @@ class Dimension:
 
     constant: int | None = None
     divisible_by: int = 1
+    nonnegative: bool = True
 
 
 @dataclass(frozen=True)
