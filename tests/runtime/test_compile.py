@@ -202,6 +202,8 @@ def compile_with_a_broken_nvrtc():
     ct.launch(None, (1,), scale, (X, X.copy(), 2.0, 16))
     with pytest.raises(ct.TileRuntimeError, match=r"(?s)cannot load NVRTC 13.*pip install"):
         ct.compile(scale, (X, X, 2.0, 16), target="sm_90a")
+    with pytest.raises(ct.TileRuntimeError, match="cannot load NVRTC 13"):
+        ct.emulate((1,), scale, (X, X.copy(), 2.0, 16))
     with pytest.raises(ct.TileRuntimeError, match=r"(?s)cannot load the CUDA driver.*release 580"):
         ct.gpu.DeviceArray(X)
 

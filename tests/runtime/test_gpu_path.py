@@ -216,6 +216,27 @@ def test_tuning_uses_the_gpus_clock_and_spares_a_capture(driver):
     assert not driver.end_capture().launches
 
 
+@ct.kernel
+def mistaken(x, MISTAKE: ct.Constant[str]):
+    tile = ct.load(x, 0, 16)
+    ct.store(x, 0, tile + 1)
+    if MISTAKE == "shape":
+        tile += ct.load(x, 0, 8)
+    elif MISTAKE == "dtype":
+        tile = tile.astype(ct.float64)
+    ct.store(x, 0, tiel if MISTAKE == "name" else tile)  # noqa: F821
+
+
+@on_mock_gpu
+def test_a_mistake_in_a_kernel_is_found_before_any_launch(driver):
+    x = DeviceArray(VALUES)
+    messages = {"shape": r"\(16,\) and \(8,\)", "dtype": "float64 .* float32", "name": "did you mean `tile`"}
+    for mistake, message in messages.items():
+        with pytest.raises(ct.TileError, match=rf"(?s)test_gpu_path.py:\d+:.*{message}"):
+            ct.launch(None, (1,), mistaken, (x, mistake))
+    assert "cuLaunchKernelEx" not in driver.calls
+
+
 @on_mock_gpu
 def test_refusals_give_the_cause_and_a_remedy(driver):
     driver.version = 12080
