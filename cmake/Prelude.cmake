@@ -1,6 +1,6 @@
 # Embeds the device prelude in hocket_emit as one string.
 set(prelude "")
-foreach(part numbers atomics registers memory asynchrony)
+foreach(part numbers atomics registers memory asynchrony probes)
   set(path ${PROJECT_SOURCE_DIR}/src/emit/prelude/${part}.cuh)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
   file(READ ${path} text)

@@ -14,6 +14,7 @@ void bind_emulate(nb::module_& module);
 void bind_builder(nb::module_& module);
 void bind_compile(nb::module_& module);
 void bind_device(nb::module_& module);
+void bind_recording(nb::module_& module);
 void bind_launch(nb::module_& module);
 
 }  // namespace hocket

@@ -10,6 +10,7 @@
 #include <stdexcept>
 
 #include "argument_reader.hpp"
+#include "recording.hpp"
 #include "runtime/executable.hpp"
 
 namespace hocket {
@@ -61,6 +62,11 @@ void handle_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
+// Gives the seconds that a compile may take.
+std::optional<double> prepare_compiler() {
+  return nb::cast<std::optional<double>>(nb::module_::import_("hocket._runtime.compiler").attr("prepare")());
+}
+
 // For each hardware launch, the total with no name and then each role.
 using CountersByRole = std::vector<std::pair<std::optional<std::string>, emulate::Counters>>;
 
@@ -101,6 +107,29 @@ class Dispatcher {
     return counted;
   }
 
+  // Host arrays run on the emulator. Under graph capture, nothing is launched and the result is None.
+  nb::object record(nb::handle kernel, nb::handle stream, nb::handle grid, nb::handle values, int events) const {
+    const Launch launch{
+        .grid = read_grid(grid), .stream = read_stream(stream), .print = print_to_stdout, .poll = handle_signals};
+    ArgumentReader reader(kernel, parameters_, values, launch.stream);
+    Executor executor = executor_for(reader.arguments().device());
+    if (executor.backend == Backend::Interpreter) executor.backend = Backend::Emulator;
+    if (!can_record(executor, launch.stream)) return nb::none();
+    const nb::object traced = kernel.attr("_trace")(reader.describe(), executor.options.target);
+    Kernel& ir = nb::cast<Kernel&>(traced);
+    const std::optional<double> timeout = prepare_compiler();
+    return plain_data([&] {
+      const nb::gil_scoped_release released;
+      return hocket::record(std::move(ir), reader.arguments(), executor, launch, events, timeout);
+    }());
+  }
+
+  [[nodiscard]] nb::bytes key_of(nb::handle kernel, nb::handle stream, nb::handle values) const {
+    ArgumentReader reader(kernel, parameters_, values, read_stream(stream));
+    const std::string& key = reader.arguments().key();
+    return nb::bytes(key.data(), key.size());
+  }
+
   [[nodiscard]] std::pair<nb::typed<nb::tuple, nb::any, nb::ellipsis>, int> describe(nb::handle kernel,
                                                                                      nb::handle values) const {
     ArgumentReader reader(kernel, parameters_, values, 0);
@@ -126,10 +155,7 @@ class Dispatcher {
   static std::shared_ptr<Executable> specialize(nb::handle kernel, const ArgumentReader& reader,
                                                 const Executor& executor) {
     const nb::object traced = kernel.attr("_trace")(reader.describe(), executor.options.target);
-    std::optional<double> timeout;
-    if (executor.backend != Backend::Interpreter) {
-      timeout = nb::cast<std::optional<double>>(nb::module_::import_("hocket._runtime.compiler").attr("prepare")());
-    }
+    const std::optional<double> timeout = executor.backend == Backend::Interpreter ? std::nullopt : prepare_compiler();
     Kernel& ir = nb::cast<Kernel&>(traced);
     const nb::gil_scoped_release released;
     return Executable::make(std::move(ir), executor, timeout);
@@ -168,6 +194,12 @@ void bind_launch(nb::module_& module) {
            "dependent"_a)
       .def("emulate", &Dispatcher::emulate, "kernel"_a, "grid"_a.none(), "arguments"_a.none(), "target"_a, "sms"_a,
            "seed"_a)
+      .def("record", &Dispatcher::record, "kernel"_a, "stream"_a.none(), "grid"_a.none(), "arguments"_a.none(),
+           "events"_a,
+           nb::sig("def record(self, kernel: object, stream: object, grid: object, arguments: object, events: int) -> "
+                   "typing.Any"))
+      .def("key_of", &Dispatcher::key_of, "kernel"_a, "stream"_a.none(), "arguments"_a.none(),
+           "Equal for the launches of this kernel that share a specialization.")
       .def("describe", &Dispatcher::describe, "kernel"_a, "arguments"_a.none(),
            "What is known of the arguments, and their device.")
       .def("device_of", &Dispatcher::device_of, "kernel"_a, "stream"_a.none(), "arguments"_a.none(),

@@ -54,5 +54,6 @@ NB_MODULE(_core, module) {
   bind_emulate(module);
   bind_compile(module);
   bind_device(module);
+  bind_recording(module);
   bind_launch(module);
 }

@@ -9,22 +9,28 @@ from pathlib import Path
 
 from hocket import _core
 from hocket._errors import TileError
+from hocket._tools import explain, profile
+from hocket._tools.script import ToolError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
-        options.run(options)
-    except (TileError, OSError, UnicodeError) as error:
+        status: int | None = options.run(options)
+    except (TileError, ToolError, OSError, UnicodeError) as error:
         print(f"hocket: {error}", file=sys.stderr)
         return 1
-    return 0
+    return status or 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hocket", description="Tools of Hocket, the compiler for GPU tile programs.")
     parser.add_argument("--version", action="version", version=f"hocket {_core.VERSION}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+    explain.add_arguments(commands.add_parser("explain", help=explain.SUMMARY))
+    profile.add_arguments(commands.add_parser("profile", help=profile.SUMMARY))
+    profile.add_draw_arguments(commands.add_parser("draw", help=profile.DRAW_SUMMARY))
 
     summary = "run compiler passes on IR text, and print the result"
     opt = commands.add_parser("opt", help=summary, description=summary)

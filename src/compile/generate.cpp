@@ -13,6 +13,7 @@
 #include "ir/text.hpp"
 #include "ir/verify.hpp"
 #include "lower/lower.hpp"
+#include "profile/add_probes.hpp"
 #include "schedule/schedule.hpp"
 #include "simplify/simplify.hpp"
 
@@ -136,6 +137,7 @@ Generated generate(const Kernel& kernel, const CompileOptions& options) {
     attempt.schedule();
     if (attempt.lower()) {
       Generated generated = describe(attempt.kernel, std::move(attempt.remarks));
+      if (options.probe_events > 0) generated.probes = add_probes(attempt.kernel, options.probe_events);
       generated.cuda = emit_cuda(attempt.kernel, options.bounded_waits);
       return generated;
     }

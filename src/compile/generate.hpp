@@ -7,12 +7,14 @@
 
 #include "compile/launch_plan.hpp"
 #include "ir/kernel.hpp"
+#include "profile/probe_plan.hpp"
 
 namespace hocket {
 
 struct CompileOptions {
   std::string target = "sm_90a";  // as NVRTC names it
   bool bounded_waits = false;     // a wait that lasts seconds traps, so that a deadlock is an error and not a hang
+  int probe_events = 0;           // if not 0, the kernel has probes: see profile/add_probes.hpp
 };
 
 // What the compiler chose, for people.
@@ -39,6 +41,7 @@ struct Generated {
   std::string cuda;  // header-free; needs --fmad=false and C++17
   LaunchPlan plan;
   Report report;
+  ProbePlan probes;
   int entry_registers = 0;  // if not 0, the binary must have at least these for each thread, or its roles would hang
 };
 

@@ -27,6 +27,8 @@ class kernel:
         num_worker_warps: How many warps compute: 4 or 8.
     """
 
+    __name__: str
+
     @overload
     def __new__(cls, function: Callable[..., object], /, **hints: Hint) -> kernel: ...
     @overload
@@ -71,6 +73,10 @@ def dispatcher_of(candidate: object) -> _core.Dispatcher:
     return candidate._dispatcher
 
 
+# The tools see each launch through this. If it returns True, it has dealt with the launch.
+interceptor: Callable[[object, Grid, kernel, Sequence[object]], bool] | None = None
+
+
 def launch(
     stream: object,
     grid: Grid,
@@ -92,4 +98,5 @@ def launch(
         kernel_args: A value for each of its parameters.
         programmatic_dependent_launch: Lets the kernel start before the previous one of the stream has ended.
     """
-    dispatcher_of(kernel).launch(kernel, stream, grid, kernel_args, bool(programmatic_dependent_launch))
+    if interceptor is None or not interceptor(stream, grid, kernel, kernel_args):
+        dispatcher_of(kernel).launch(kernel, stream, grid, kernel_args, bool(programmatic_dependent_launch))

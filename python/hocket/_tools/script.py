@@ -1,0 +1,148 @@
+"""Runs a user's script, and hands each of its launches to a tool."""
+
+from __future__ import annotations
+
+import abc
+import argparse
+import collections
+import runpy
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hocket._errors import TileError
+from hocket._runtime import kernel as launching
+
+
+class ToolError(Exception):
+    """A tool cannot do what it was asked. The message says why."""
+
+
+class _Enough(BaseException):
+    """Ends the script, past its own handlers."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    stream: object
+    grid: launching.Grid
+    kernel: launching.kernel
+    arguments: Sequence[object]
+
+    @property
+    def name(self) -> str:
+        return self.kernel.__name__
+
+
+class Tool(abc.ABC):
+    """Looks at one launch of each specialization of each kernel."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self._output = sys.stdout  # the script may redirect its own
+        self._launches: collections.Counter[tuple[launching.kernel, bytes]] = collections.Counter()
+        self._examined: set[tuple[launching.kernel, bytes]] = set()
+        self._lock = threading.RLock()
+
+    @abc.abstractmethod
+    def examine(self, launch: Launch, earlier_launches: int) -> bool:
+        """Returns False to pass this launch over, and be offered the next of its specialization."""
+
+    @abc.abstractmethod
+    def runs(self, examined: bool) -> bool:
+        """Whether a launch is still to run in the ordinary way."""
+
+    def say(self, text: str) -> None:
+        print(text, file=self._output, flush=True)
+
+    def run(self) -> int:
+        """Runs the script, and gives the command's exit status."""
+        launching.interceptor = self._intercept
+        try:
+            status = _run_as_main(self.options.script, self.options.arguments)
+        finally:
+            launching.interceptor = None
+        if status == 0 and not self._examined:
+            raise ToolError(self._why_nothing())
+        return status
+
+    def _intercept(
+        self, stream: object, grid: launching.Grid, kernel: launching.kernel, arguments: Sequence[object]
+    ) -> bool:
+        launch = Launch(stream, grid, kernel, arguments)
+        key = kernel, launching.dispatcher_of(kernel).key_of(kernel, stream, arguments)
+        with self._lock:
+            wanted = self.options.kernel in (None, launch.name) and key not in self._examined
+            examined = wanted and not self._has_enough() and self.examine(launch, self._launches[key])
+            self._launches[key] += 1
+            if examined:
+                self._examined.add(key)
+                if self._has_enough():
+                    raise _Enough
+        return not self.runs(examined)
+
+    def _has_enough(self) -> bool:
+        count: int | None = self.options.count
+        return len(self._examined) == count
+
+    def _why_nothing(self) -> str:
+        names = sorted({kernel.__name__ for kernel, _ in self._launches})
+        if not names:
+            return f"{self.options.script} launched no kernel"
+        if self.options.kernel not in (None, *names):
+            return f"{self.options.script} launched no kernel named {self.options.kernel!r}, only {', '.join(names)}"
+        return "every launch was skipped, had an empty grid, or was captured into a graph"
+
+
+def add_script_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--kernel", metavar="NAME", help="look only at kernels whose function has this name")
+    parser.add_argument("--count", type=Between(1), metavar="N", help="end the script after looking at N kernels")
+    parser.add_argument("script", metavar="SCRIPT", help="a Python file; the options of hocket come before it")
+    rest = parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's arguments")
+    rest.required = False
+    parser.epilog = (
+        "The exit status is the script's own if that is not 0. Otherwise it is 1 for bad input or if no kernel was "
+        "looked at, and 2 for bad usage."
+    )
+
+
+@dataclass(frozen=True)
+class Between:
+    """The type of an integer option."""
+
+    least: int
+    most: int = 2**31 - 1
+
+    def __call__(self, text: str) -> int:
+        if not (text.isdecimal() and self.least <= int(text) <= self.most):
+            raise argparse.ArgumentTypeError(f"{text!r} is not an integer from {self.least} to {self.most}")
+        return int(text)
+
+
+def _run_as_main(script: str, arguments: list[str]) -> int:
+    path = Path(script).resolve(strict=True)
+    saved = sys.argv, sys.path
+    sys.argv, sys.path = [script, *arguments], [str(path.parent), *sys.path]
+    try:
+        runpy.run_path(str(path), run_name="__main__")
+    except _Enough:
+        pass
+    except SystemExit as ending:
+        if ending.code is None or isinstance(ending.code, int):
+            return ending.code or 0
+        print(ending.code, file=sys.stderr)
+        return 1
+    except (TileError, ToolError):
+        raise
+    except Exception as error:
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename != str(path):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    finally:
+        sys.argv, sys.path = saved
+    return 0
