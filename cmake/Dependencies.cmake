@@ -18,3 +18,4 @@ template auto fmt::detail::decimal_point_impl(fmt::locale_ref) -> char;
 ")
 add_library(hocket_fmt STATIC ${PROJECT_BINARY_DIR}/fmt.cpp)
 target_include_directories(hocket_fmt SYSTEM PUBLIC ${HOCKET_FMT_INCLUDE})
+set_target_properties(hocket_fmt PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # it is not ours to lint

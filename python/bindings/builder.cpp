@@ -13,11 +13,10 @@
 #include "ir/builder/operations.hpp"
 #include "ir/builder/typing.hpp"
 
-namespace hocket {
+namespace hocket::language {
 namespace {
 
 using namespace nb::literals;
-using namespace language;
 
 // The kernel owns its values and ops, and Python only names them.
 constexpr auto kBorrow = nb::rv_policy::reference;
@@ -177,12 +176,11 @@ void bind_operations(nb::class_<Builder>& builder) {
 }
 
 }  // namespace
+}  // namespace hocket::language
 
-void bind_builder(nb::module_& module) {
-  bind_data(module);
+void hocket::bind_builder(nb::module_& module) {
+  language::bind_data(module);
   nb::class_<Builder> builder(module, "Builder");
-  bind_structure(builder);
-  bind_operations(builder);
+  language::bind_structure(builder);
+  language::bind_operations(builder);
 }
-
-}  // namespace hocket

@@ -45,7 +45,7 @@ nb::bytes encode_tensor_map(uint8_t element, uintptr_t base, std::vector<uint64_
   return nb::bytes(map.data(), map.size());
 }
 
-void translate(const std::exception_ptr& thrown, void* type) {
+void translate_fault(const std::exception_ptr& thrown, void* type) {
   try {
     std::rethrow_exception(thrown);
   } catch (const emulate::Fault& fault) {
@@ -72,7 +72,7 @@ void bind_faults(nb::module_& module) {
   const nb::object type = nb::steal(PyErr_NewExceptionWithDoc(
       "hocket._core.PtxFault", "Its args are the kind, message, file and line.", nullptr, nullptr));
   module.attr("PtxFault") = type;
-  nb::register_exception_translator(translate, type.ptr());
+  nb::register_exception_translator(translate_fault, type.ptr());
 }
 
 }  // namespace

@@ -4,6 +4,7 @@ if(HOCKET_GOOGLETEST_SOURCE)
   add_library(gtest_main STATIC ${HOCKET_GOOGLETEST_SOURCE}/src/gtest-all.cc ${HOCKET_GOOGLETEST_SOURCE}/src/gtest_main.cc)
   target_include_directories(gtest_main SYSTEM PUBLIC ${HOCKET_GOOGLETEST_SOURCE}/include ${HOCKET_GOOGLETEST_SOURCE})
   target_link_libraries(gtest_main PUBLIC Threads::Threads)
+  set_target_properties(gtest_main PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # it is not ours to lint
   add_library(GTest::gtest_main ALIAS gtest_main)
 else()
   find_package(GTest REQUIRED)

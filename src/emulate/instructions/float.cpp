@@ -48,7 +48,7 @@ Action fused_multiply_add(Decoder& d) {
 }
 
 template <bool kLargest>
-Action extreme(Decoder& d) {
+Action float_extreme(Decoder& d) {
   const Type type = d.type();
   const auto choose = [keeps_nan = d.take("NaN")](Rounding, auto a, auto b) {
     if (std::isnan(a) || std::isnan(b)) return std::isnan(a) == keeps_nan ? a : b;
@@ -104,8 +104,8 @@ const Opcodes& float_opcodes() {
       {"tanh", operation<1, [](Rounding, auto a) { return std::tanh(a); }>},
       {"neg", operation<1, [](Rounding, auto a) { return -a; }>},
       {"abs", operation<1, [](Rounding, auto a) { return std::abs(a); }>},
-      {"min", extreme<false>},
-      {"max", extreme<true>},
+      {"min", float_extreme<false>},
+      {"max", float_extreme<true>},
       {"copysign", copy_sign},
       {"testp", test_property},
   };

@@ -11,7 +11,7 @@
 namespace hocket::emulate {
 namespace {
 
-constexpr uint32_t kUnit = 16;  // bytes in one row of an 8x8 matrix
+constexpr uint32_t kRowBytes = 16;  // bytes in one row of an 8x8 matrix
 constexpr uint32_t kDepthBytes = 32;
 
 bool gather_whole_warp(Warp& warp) {
@@ -36,11 +36,11 @@ Action move_matrices(Decoder& d) {
   return [=](Warp& warp) {
     if (!gather_whole_warp(warp)) return;
     std::array<std::byte*, kLanes> rows{};
-    Request request(warp, kUnit);
+    Request request(warp, kRowBytes);
     for (const int lane : Lanes::first(8 * count)) {
       const uint64_t generic = generic_address(warp, address, lane);
-      const SharedPlace place = find_shared(warp, generic, kUnit, kUnit);
-      record_access(place, kUnit, warp.access({.writes = kStores}), warp.clock);
+      const SharedPlace place = find_shared(warp, generic, kRowBytes, kRowBytes);
+      record_access(place, kRowBytes, warp.access({.writes = kStores}), warp.clock);
       request.add(lane, generic);
       rows[lane] = place.data();
     }
@@ -66,7 +66,7 @@ ProductForm take_form(Decoder& d, std::string_view rows) {
   form.a = d.type();
   form.b = d.type();
   for (uint32_t columns = 8; columns <= Product::kMaxColumns; columns += 8) {
-    for (const uint32_t bytes : {kUnit, kDepthBytes}) {
+    for (const uint32_t bytes : {kRowBytes, kDepthBytes}) {
       if (shape != fmt::format("{}k{}", columns, bytes / form.a.size())) continue;
       form.columns = columns;
       form.depth = bytes / form.a.size();
@@ -94,7 +94,7 @@ Action synchronous_product(Decoder& d) {
   const std::vector<Row> a = d.sources();
   const std::vector<Row> b = d.sources();
   const std::vector<Row> addends = d.sources();
-  const size_t units = form.depth * form.a.size() / kUnit;
+  const size_t units = form.depth * form.a.size() / kRowBytes;
   if (form.columns != 8 || addend_type.bits != form.accumulator.bits || a.size() != 2 * units || b.size() != units ||
       results.size() != accumulator_registers(form) || addends.size() != results.size()) {
     d.reject("its registers do not fit its shape");
@@ -121,18 +121,18 @@ class Descriptor {
 
   // The 16 bytes that hold the first or second half of the depth.
   uint32_t k_major(uint32_t mn, uint32_t half) const {
-    return locate(mn / 8 * stride_ + mn % 8 * width_ + half * (width_ == kUnit ? leading_ : kUnit));
+    return locate(mn / 8 * stride_ + mn % 8 * width_ + half * (width_ == kRowBytes ? leading_ : kRowBytes));
   }
 
   // The 16 bytes that hold 16-bit elements `mn` to `mn` + 7. With no swizzle the two strides change places.
   uint32_t mn_major(uint32_t mn, uint32_t k) const {
     const auto [between_panels, between_eights] =
-        width_ == kUnit ? std::pair(stride_, leading_) : std::pair(leading_, stride_);
+        width_ == kRowBytes ? std::pair(stride_, leading_) : std::pair(leading_, stride_);
     return locate(2 * mn / width_ * between_panels + 2 * mn % width_ + k / 8 * between_eights + k % 8 * width_);
   }
 
  private:
-  static uint32_t field(uint64_t bits, int shift) { return (bits >> shift & 0x3fff) * kUnit; }
+  static uint32_t field(uint64_t bits, int shift) { return (bits >> shift & 0x3fff) * kRowBytes; }
   uint32_t locate(uint32_t offset) const { return swizzle(start_ + offset, width_, base_offset_); }
 
   uint32_t start_;
@@ -207,9 +207,9 @@ class AsynchronousProduct {
       const uint32_t offset =
           operand.is_mn_major ? descriptor.mn_major(first + mn, k) : descriptor.k_major(first + mn, unit % 2);
       const SharedPlace place =
-          find_shared(warp, address_in(Window::Shared, offset + (warp.block.rank << kRankShift)), kUnit, kUnit);
-      record_access(place, kUnit, access, warp.clock);
-      set(mn, k, !operand.is_mn_major, std::span<const std::byte>(place.data(), kUnit));
+          find_shared(warp, address_in(Window::Shared, offset + (warp.block.rank << kRankShift)), kRowBytes, kRowBytes);
+      record_access(place, kRowBytes, access, warp.clock);
+      set(mn, k, !operand.is_mn_major, std::span<const std::byte>(place.data(), kRowBytes));
     }
   }
 
