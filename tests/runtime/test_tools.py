@@ -99,7 +99,8 @@ def test_how_a_script_may_end(hocket, options, body, status, message):
 
 def test_profile_counts_every_step_and_changes_no_result(hocket):
     output = hocket("profile", body="assert (multiply() == 320).all()")
-    assert re.search(rf"costliest wait: consumer waits for a slot of `x\w*` to fill at .*é.py:{MMA_LINE},", output)
+    assert re.search(rf"é.py:{MMA_LINE} +waits for a slot of `x\w*` to fill", output)
+    assert "say nothing of a GPU's speed" in output and "limited by" not in output
     assert matplotlib.image.imread("hocket-profile/product.png").std() > 0.1
 
     timeline = read_trace(Path("hocket-profile/product.json"))

@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
@@ -65,7 +66,8 @@ def draw(timeline: Timeline, file: Path) -> None:
 
     with matplotlib.rc_context(_STYLE):
         body = sum(count * _LANE + _AROUND_PANEL for count in lanes)
-        figure = Figure(figsize=(_WIDTH, _HEADER + body + _LEGEND), dpi=160, layout="constrained", facecolor="white")
+        figure = Figure(figsize=(_WIDTH, _HEADER + body + _LEGEND), dpi=160, facecolor="white")
+        figure.set_layout_engine("constrained", h_pad=0.08, w_pad=0.12)
         header, *panels = figure.subplots(len(lanes) + 1, height_ratios=[_HEADER, *(n * _LANE for n in lanes)])
         _draw_header(header, timeline)
         _draw_tracks(panels[0], tracks, start, f"Block {leader.block} from its start, in {timeline.unit}")
@@ -96,13 +98,12 @@ def _close_window(leader: Track) -> Window:
 
 def _draw_header(axes: Axes, timeline: Timeline) -> None:
     axes.set_axis_off()
-    caveat = "" if timeline.gpu else ". Ticks count instructions, and are not real time"
     findings = [textwrap.shorten(text[0].upper() + text[1:], 160) for text in findings_of(timeline)]
     for y, text, style in (
         (0.86, f"{_short(timeline.kernel, 60)} on {timeline.device}", {"size": 15, "weight": "bold"}),
-        (0.62, heading_of(timeline) + caveat, {"color": _FAINT}),
-        (0.34, findings[1], {"size": 10}),
-        (0.14, findings[0], {"size": 10}),
+        (0.62, heading_of(timeline), {"color": _FAINT}),
+        (0.34, findings[0], {"size": 10}),
+        (0.14, findings[1], {"size": 10}),
     ):
         axes.text(0, y, text, va="center", fontdict=style, in_layout=False)
 
@@ -143,7 +144,7 @@ def _draw_legend(figure: Figure, timeline: Timeline) -> None:
     seen = [activity for activity in _COLOURS if any(timeline.does(role, activity) for role in timeline.roles)]
     handles: list[Any] = [Patch(color=_COLOURS[activity], label=PHRASES[activity].format("")) for activity in seen]
     if any(track.block_ends for track in timeline.tracks):
-        handles += figure.axes[0].plot([], [], "|", color=_INK, markersize=10, label="a logical block ends")
+        handles += [Line2D([], [], linestyle="", marker="|", color=_INK, markersize=10, label="a logical block ends")]
     figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False, handlelength=1.2)
 
 

@@ -33,6 +33,8 @@ def heading_of(timeline: Timeline) -> str:
 
 
 def findings_of(timeline: Timeline) -> list[str]:
+    if not timeline.gpu:
+        return ["ticks count instructions, and say nothing of a GPU's speed", "run it on a GPU to see what limits it"]
     return [f"costliest wait: {_costliest_wait(timeline)}", f"limited by: {_limit(timeline)}"]
 
 
@@ -43,8 +45,6 @@ def leading_role(timeline: Timeline) -> str:
 
 def _lines(timeline: Timeline) -> Iterator[str]:
     yield f"== {timeline.kernel} on {timeline.device}: {heading_of(timeline)}"
-    if not timeline.gpu:
-        yield "The emulator's clock counts instructions and is not real time. Nothing here measures a GPU's speed."
     for role in timeline.roles:
         yield from _table(timeline, role)
     if timeline.tensor_load is not None:
