@@ -48,6 +48,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 NB_MODULE(_core, module) {
   using namespace hocket;
   module.doc() = "Hocket's compiler and runtime. Private: use the names in `hocket`.";
+  nb::set_leak_warnings(false);  // a kernel that a daemon thread or a cache holds at exit is no fault
   nb::register_exception_translator(translate);
   bind_ir(module);
   bind_builder(module);

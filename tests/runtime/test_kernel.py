@@ -1,5 +1,8 @@
 """Kernel objects and their hints."""
 
+import subprocess
+import sys
+
 import pytest
 
 import hocket as ct
@@ -55,3 +58,12 @@ def test_misuse():
         ct.ByTarget(hopper=1)
     with pytest.raises(ct.TileUnsupportedFeatureError, match="does not export"):
         export_kernel(ct.kernel(nothing), [], "out.cubin", output_format="cubin")
+
+
+def test_a_kernel_that_outlives_the_program_prints_nothing():
+    program = """if True:
+        import threading, time, hocket
+        held = hocket.kernel(lambda: None)._dispatcher
+        threading.Thread(target=lambda held=held: time.sleep(60), daemon=True).start()
+    """
+    assert not subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stderr

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import dataclasses
 import enum
 import functools
@@ -50,9 +49,6 @@ def _is_frozen_dataclass(value: Any) -> bool:
 @functools.cache
 def _fields(cls: type) -> _core.Fields:
     return _core.Fields(fields_of(cls))
-
-
-atexit.register(_fields.cache_clear)  # or nanobind may report its entries as leaks
 
 
 def stream_handle(stream: Any) -> int:
