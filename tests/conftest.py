@@ -3,6 +3,7 @@
     pytest                            the interpreter and the emulator
     pytest --backend gpu              the GPU; repeat the option for several backends
     pytest --target sm_80             another code path
+    pytest --through-explicit         each kernel is replaced by its `.explicit` form
 
 `@pytest.mark.backends("emulator", "gpu")` limits a test to some backends. The fixture `backend` names the current one.
 """
@@ -20,6 +21,8 @@ import hocket as ct
 from hocket import _core
 from hocket._runtime.arrays import array_like
 
+from .through_explicit import through_explicit
+
 BACKENDS = ("interpreter", "emulator", "gpu")
 
 # Few enough that small tests give a resident block several tiles, and odd, so that the shares are uneven.
@@ -29,10 +32,12 @@ EMULATED_SMS = 3
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=BACKENDS, help="where kernels run (repeatable)")
     parser.addoption("--target", help="the code path to compile, such as sm_80")
+    parser.addoption("--through-explicit", action="store_true", help="replace each kernel by its .explicit form")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "backends(*names): run only on those of these backends that are chosen")
+    config.addinivalue_line("markers", "as_written: tests the kernel's own source or hints, so not its .explicit form")
 
 
 def pytest_generate_tests(metafunc):
@@ -53,6 +58,13 @@ def _environment(request, tmp_path_factory):
         patch.setenv("HOCKET_EMULATED_SMS", str(EMULATED_SMS))
         if target := request.config.getoption("target"):
             patch.setenv("HOCKET_TARGET", target)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _route(request):
+    is_routed = request.config.getoption("through_explicit") and not request.node.get_closest_marker("as_written")
+    with through_explicit() if is_routed else contextlib.nullcontext():
         yield
 
 

@@ -2,6 +2,7 @@
 #include "ir/builder/builder.hpp"
 
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -10,6 +11,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
+#include "explicit/admit.hpp"
 #include "ir/builder/operations.hpp"
 #include "ir/builder/typing.hpp"
 
@@ -34,6 +36,44 @@ struct OpHandle {
   Op* op;
 };
 
+// Nor can it bind a Region.
+struct RegionHandle {
+  Region* region;
+};
+
+using AttributeMap = std::map<std::string, Attribute>;
+
+AttributeMap map_of(const Attributes& attributes) { return {attributes.begin(), attributes.end()}; }
+
+// For reading a finished kernel.
+void bind_regions(nb::module_& module) {
+  nb::class_<RegionHandle> regions(module, "Region");
+  nb::class_<OpHandle>(module, "Op")
+      .def(
+          "argument", [](OpHandle of, int index) { return of.op->body().arguments[index]; }, kBorrow)
+      .def_prop_ro("name", [](OpHandle of) { return of.op->name(); })
+      .def_prop_ro("attributes", [](OpHandle of) { return map_of(of.op->attributes); })
+      .def_prop_ro(
+          "operands", [](OpHandle of) { return of.op->operands; }, kBorrow)
+      .def_prop_ro(
+          "results", [](OpHandle of) { return of.op->results.all(); }, kBorrow)
+      .def_prop_ro("regions", [](OpHandle of) {
+        std::vector<RegionHandle> handles;
+        for (const auto& region : of.op->regions) handles.push_back({region.get()});
+        return handles;
+      });
+  regions.def_prop_ro(
+             "arguments", [](RegionHandle of) { return of.region->arguments.all(); }, kBorrow)
+      .def_prop_ro("ops", [](RegionHandle of) {
+        std::vector<OpHandle> handles;
+        for (Op& op : of.region->ops) handles.push_back({&op});
+        return handles;
+      });
+  module.def("float_of_bits", [](DType dtype, std::int64_t bits) { return decode(float_format(dtype), bits); });
+  module.def("body_of", [](const Kernel& kernel) { return RegionHandle{kernel.body.get()}; });
+  module.def("attributes_of", [](const Kernel& kernel) { return map_of(kernel.attributes); });
+}
+
 void bind_data(nb::module_& module) {
   nb::enum_<Opcode> opcodes(module, "Opcode");
 #define OP(opcode, ...) opcodes.value(#opcode, Opcode::opcode);
@@ -51,11 +91,11 @@ void bind_data(nb::module_& module) {
       .def_prop_ro("dtype", &Value::dtype)
       .def_prop_ro("shape", &Value::shape)
       .def_prop_ro("is_pointer", [](const Value& value) { return value.type.kind == Kind::Pointer; })
+      .def_prop_ro("is_future", [](const Value& value) { return value.type.kind == Kind::Future; })
       .def_prop_ro(
           "number", [](Value* value) { return number_of(value); },
           nb::sig("def number(self) -> bool | int | float | None"));
-  nb::class_<OpHandle>(module, "Op")
-      .def("argument", [](OpHandle of, int index) { return of.op->body().arguments[index]; }, kBorrow);
+  nb::class_<Type>(module, "Type").def(nb::new_(&Type::tile));
 
   nb::class_<MathOptions>(module, "MathOptions").def(nb::init<std::string, bool, bool>());
   nb::class_<AccessOptions>(module, "AccessOptions")
@@ -82,11 +122,17 @@ Value* pointer_parameter(Builder& b, DType dtype, const std::string& name, std::
                      {{"divisible_by", alignment}, {"alias", alias}, {"array", name}});
 }
 
+Kernel finish(Builder& b) {
+  Kernel kernel = b.finish();
+  if (kernel.level == kTemporal) admit(kernel);
+  return kernel;
+}
+
 void bind_structure(nb::class_<Builder>& builder) {
   builder.def(nb::init<std::string, const Location&>())
       .def("scalar_parameter", scalar_parameter, kBorrow)
       .def("pointer_parameter", pointer_parameter, kBorrow)
-      .def("finish", &Builder::finish)
+      .def("finish", finish)
       .def_prop_rw(
           "location", [](Builder& b) { return b.location(); },
           [](Builder& b, const Location& location) { b.location() = location; }, nb::rv_policy::move)
@@ -102,6 +148,14 @@ void bind_structure(nb::class_<Builder>& builder) {
       .def("for_loop", [](Builder& b, const Operand& start, const Operand& stop,
                           const Operand& step) { return OpHandle{&b.for_loop(start, stop, step)}; })
       .def("while_loop", [](Builder& b, Value* condition) { return OpHandle{&b.while_loop(condition)}; })
+      .def("role", [](Builder& b, const std::string& name, std::int64_t warps,
+                      std::optional<std::int64_t> registers) { return OpHandle{&role(b, name, warps, registers)}; })
+      .def("block_loop",
+           [](Builder& b, const std::map<std::string, std::int64_t>& order) {
+             Attributes attributes;
+             for (const auto& [name, value] : order) attributes.set(name, value);
+             return OpHandle{&block_loop(b, attributes)};
+           })
       .def("enter", [](Builder& b, OpHandle of, int region) { b.enter(*of.op->regions.at(region)); })
       .def("leave", &Builder::leave)
       .def_prop_ro("nesting", &Builder::nesting)
@@ -127,6 +181,7 @@ void bind_operations(nb::class_<Builder>& builder) {
 #define BIND(function) builder.def(#function, function, kBorrow)
   BIND(convert);
   BIND(convert_implicitly);
+  BIND(as_integer_scalar);
   BIND(unary);
   BIND(binary);
   BIND(operand_dtype);
@@ -167,6 +222,14 @@ void bind_operations(nb::class_<Builder>& builder) {
   BIND(grid_query);
   BIND(print_formatted);
   BIND(assert_that);
+  BIND(channel);
+  BIND(put);
+  builder.def("get", language::get, kBorrow);
+  BIND(consumed);
+  builder.def("copy", language::copy, kBorrow);
+  BIND(load_async);
+  BIND(mma_async);
+  builder.def("wait", language::wait, kBorrow);
 #undef BIND
   builder.def("slice", slice)
       .def("select_tile", select_tile)
@@ -180,6 +243,7 @@ void bind_operations(nb::class_<Builder>& builder) {
 
 void hocket::bind_builder(nb::module_& module) {
   language::bind_data(module);
+  language::bind_regions(module);
   nb::class_<Builder> builder(module, "Builder");
   language::bind_structure(builder);
   language::bind_operations(builder);

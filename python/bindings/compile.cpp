@@ -8,6 +8,7 @@
 
 #include "bindings.hpp"
 #include "compile/version.hpp"
+#include "ir/rewrite.hpp"
 #include "ir/text.hpp"
 #include "ir/verify.hpp"
 #include "runtime/executor.hpp"
@@ -81,6 +82,10 @@ void bind_compile(nb::module_& module) {
         return compile(kernel, options, {.timeout = timeout});
       },
       "kernel"_a, "options"_a, "timeout"_a, WithoutGil());
+  module.def(
+      "scheduled",
+      [](const Kernel& kernel, const CompileOptions& options) { return clone(*generate(kernel, options).scheduled); },
+      "kernel"_a, "options"_a, WithoutGil(), "The temporal IR that `compile` would lower.");
   module.def("compile_cuda", compile_text, "source"_a, "architecture"_a, "timeout"_a, "entry_registers"_a = 0,
              WithoutGil(), "Compiles any CUDA C++, with the flags and the disk cache of kernels.");
   module.def("run_passes", run_passes, "text"_a, "passes"_a, "target"_a, "locations"_a,

@@ -105,8 +105,10 @@ from hocket._language.block import (
     print,
     printf,
 )
+from hocket._language.channels import Channel, channel, copy
 from hocket._language.creation import arange, astile, full, ones, zeros
 from hocket._language.enums import MemoryOrder, MemoryScope, PaddingMode, RoundingMode
+from hocket._language.futures import Future, gather_async, load_async, load_at_async, mma_async
 from hocket._language.memory import (
     atomic_add,
     atomic_and,
@@ -128,6 +130,7 @@ from hocket._language.memory import (
 )
 from hocket._language.products import matmul, mma, mma_scaled
 from hocket._language.reductions import argmax, argmin, cumprod, cumsum, max, min, prod, reduce, scan, sum
+from hocket._language.roles import BlockOrder, blocks, pass_turn, role, take_turn, turn
 from hocket._language.shapes import (
     astype,
     bitcast,
@@ -146,16 +149,19 @@ from hocket._language.static import ensure_constant, function, static_assert, st
 from hocket._language.tile import Scalar, Tile
 from hocket._runtime.compiler import compile, compiler_timeout
 from hocket._runtime.emulator import emulate
-from hocket._runtime.hints import ByTarget
+from hocket._runtime.hints import ByTarget, Schedule
 from hocket._runtime.kernel import kernel, launch
 
 __all__ = [
     "Array",
     "ArrayAnnotation",
+    "BlockOrder",
     "ByTarget",
+    "Channel",
     "Constant",
     "ConstantAnnotation",
     "DType",
+    "Future",
     "IndexedWithInt64",
     "ListAnnotation",
     "MemoryOrder",
@@ -165,6 +171,7 @@ __all__ = [
     "RoundingMode",
     "Scalar",
     "ScalarInt64",
+    "Schedule",
     "Slice",
     "Tile",
     "TileAssertionError",
@@ -210,14 +217,17 @@ __all__ = [
     "bitwise_or",
     "bitwise_rshift",
     "bitwise_xor",
+    "blocks",
     "bool_",
     "broadcast_to",
     "cat",
     "cdiv",
     "ceil",
+    "channel",
     "compilation",
     "compile",
     "compiler_timeout",
+    "copy",
     "cos",
     "cosh",
     "cumprod",
@@ -244,6 +254,7 @@ __all__ = [
     "full",
     "function",
     "gather",
+    "gather_async",
     "gpu",
     "greater",
     "greater_equal",
@@ -261,7 +272,9 @@ __all__ = [
     "less_equal",
     "load",
     "load_advanced_indexing",
+    "load_async",
     "load_at",
+    "load_at_async",
     "log",
     "log2",
     "matmul",
@@ -270,6 +283,7 @@ __all__ = [
     "min",
     "minimum",
     "mma",
+    "mma_async",
     "mma_scaled",
     "mod",
     "mul",
@@ -279,6 +293,7 @@ __all__ = [
     "num_tiles",
     "ones",
     "pack_to_bytes",
+    "pass_turn",
     "permute",
     "pow",
     "print",
@@ -286,6 +301,7 @@ __all__ = [
     "prod",
     "reduce",
     "reshape",
+    "role",
     "rsqrt",
     "scan",
     "scatter",
@@ -301,12 +317,14 @@ __all__ = [
     "store_at",
     "sub",
     "sum",
+    "take_turn",
     "tan",
     "tanh",
     "tfloat32",
     "transpose",
     "truediv",
     "tune",
+    "turn",
     "uint8",
     "uint16",
     "uint32",

@@ -9,11 +9,13 @@
 #include "compile/describe.hpp"
 #include "compile/environment.hpp"
 #include "emit/emit.hpp"
+#include "explicit/loans.hpp"
 #include "ir/rewrite.hpp"
 #include "ir/text.hpp"
 #include "ir/verify.hpp"
 #include "lower/lower.hpp"
 #include "profile/add_probes.hpp"
+#include "schedule/hints.hpp"
 #include "schedule/schedule.hpp"
 #include "simplify/simplify.hpp"
 
@@ -24,12 +26,17 @@ namespace {
 class Pipeline {
  public:
   Pipeline(Kernel kernel, const Target& target, const Schedule& schedule, Remarks remarks)
-      : kernel(std::move(kernel)), remarks(std::move(remarks)), target_(target), schedule_(schedule) {}
+      : kernel(std::move(kernel)),
+        remarks(std::move(remarks)),
+        target_(target),
+        schedule_(schedule),
+        is_explicit_(this->kernel.level == kTemporal) {}
 
   // From tile IR to temporal IR.
   void schedule() {
     run("adapt-products");
     run("fuse-multiplies");
+    if (is_explicit_) return run("remove-idle-guards");
     if (schedule_.specialize) run("start-loads-early");
     const bool has_producer = !all_ops(*kernel.body, Opcode::LoadAsync).empty();
     if (schedule_.persistent && has_producer) run("add-block-loop");
@@ -40,10 +47,12 @@ class Pipeline {
   // From temporal IR to machine IR, unless that needs more shared memory than there is.
   bool lower() {
     const std::int64_t spare = deepen_rings_to_fit();
+    kernel.attributes.set("blocks_per_sm", blocks_per_sm_);
+    review_hints(kernel, schedule_, is_explicit_, remarks);
+    scheduled = std::make_shared<const Kernel>(clone(kernel));
     run("lower");
     run("simplify");
     run("plan-shared");
-    kernel.attributes.set("blocks_per_sm", blocks_per_sm_);
     run("trade-registers");
     return spare >= 0;
   }
@@ -59,6 +68,7 @@ class Pipeline {
         {"add-block-loop", [&] { add_block_loop(kernel, target_, remarks); }},
         {"start-products-early", [&] { start_products_early(kernel, schedule_, target_); }},
         {"partition", [&] { partition(kernel, schedule_); }},
+        {"remove-idle-guards", [&] { remove_idle_guards(kernel); }},
         {"lower", [&] { kernel = hocket::lower(kernel, target_, remarks).machine; }},
         {"plan-shared", [&] { plan_shared(kernel); }},
         {"trade-registers", [&] { trade_registers(kernel, target_); }},
@@ -76,6 +86,7 @@ class Pipeline {
 
   Kernel kernel;
   Remarks remarks;
+  std::shared_ptr<const Kernel> scheduled;
 
  private:
   // Only the lowering knows what else needs shared memory, so it runs once on trial. Returns the bytes that were spare.
@@ -87,14 +98,15 @@ class Pipeline {
     const std::int64_t fixed = trial.machine.attributes.integer("shared_bytes");
     const auto spare = [&](int blocks) { return target_.shared_bytes_each(blocks) - fixed; };
     std::int64_t one_more_each = 0;
-    for (const std::int64_t bytes : trial.slot_bytes) one_more_each += bytes;
+    for (const std::int64_t bytes : trial.slot_bytes) one_more_each += is_explicit_ ? 0 : bytes;
     if (spare(schedule_.blocks_per_sm) >= one_more_each) blocks_per_sm_ = schedule_.blocks_per_sm;
-    deepen_rings(kernel, schedule_, trial.slot_bytes, spare(blocks_per_sm_));
+    if (!is_explicit_) deepen_rings(kernel, schedule_, trial.slot_bytes, spare(blocks_per_sm_));
     return spare(1);
   }
 
   const Target& target_;
   Schedule schedule_;
+  bool is_explicit_;  // the user has written the roles
   int blocks_per_sm_ = 1;
 };
 
@@ -113,17 +125,6 @@ bool retreat(Schedule& schedule, const Kernel& kernel, Remarks& remarks) {
   return true;
 }
 
-[[noreturn]] void refuse_for_shared_memory(Kernel& machine, const Target& target) {
-  const Op* largest = std::ranges::max(all_ops(*machine.body, Opcode::Buffer), {}, [](const Op* buffer) {
-    return buffer->attributes.integer("slots") * buffer->attributes.integer("slot_bytes");
-  });
-  throw Error(
-      ErrorKind::UnsupportedFeature, largest->location,
-      fmt::format("this needs {} KiB of shared memory, but a block on {} can have {} KiB",
-                  (machine.attributes.integer("shared_bytes") + 1023) / 1024, target.name, target.shared_bytes / 1024),
-      "use smaller tiles");
-}
-
 }  // namespace
 
 Generated generate(const Kernel& kernel, const CompileOptions& options) {
@@ -131,13 +132,15 @@ Generated generate(const Kernel& kernel, const CompileOptions& options) {
   Pipeline tidy(clone(kernel), target, {}, {});
   for (const char* pass : {"simplify", "expand-pieces", "simplify", "fold-accesses"}) tidy.run(pass);
 
-  Schedule schedule = choose_schedule(tidy.kernel, target, tidy.remarks);
+  Schedule schedule = kernel.level == kTile ? choose_schedule(tidy.kernel, target, tidy.remarks) : Schedule{};
+  schedule = apply_hints(tidy.kernel, target, schedule);
   while (true) {
     Pipeline attempt(clone(tidy.kernel), target, schedule, tidy.remarks);
     attempt.schedule();
     if (attempt.lower()) {
       Generated generated = describe(attempt.kernel, std::move(attempt.remarks));
       if (options.probe_events > 0) generated.probes = add_probes(attempt.kernel, options.probe_events);
+      generated.scheduled = attempt.scheduled;
       generated.cuda = emit_cuda(attempt.kernel, options.bounded_waits);
       return generated;
     }

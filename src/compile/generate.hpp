@@ -1,6 +1,7 @@
 // The compiler proper: from tile IR to CUDA C++.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -43,6 +44,7 @@ struct Generated {
   Report report;
   ProbePlan probes;
   int entry_registers = 0;  // if not 0, the binary must have at least these for each thread, or its roles would hang
+  std::shared_ptr<const Kernel> scheduled;  // the temporal IR that was lowered, with its `blocks_per_sm`
 };
 
 Generated generate(const Kernel& kernel, const CompileOptions& options);

@@ -8,6 +8,7 @@
 
 #include "interpret/printing.hpp"
 #include "interpret/tiles.hpp"
+#include "ir/axes.hpp"
 #include "ir/rewrite.hpp"
 
 namespace hocket::interpreter {
@@ -16,6 +17,7 @@ namespace {
 constexpr std::int64_t kWorkBetweenPolls = 1 << 18;  // in elements
 constexpr std::int64_t kWorkOfAStep = 8;
 constexpr Word kRoundsBeforeSteppingAside = 256;
+constexpr const char* kTurnHelp = "take_turn() and pass_turn() must alternate on every path, as in `with ct.turn():`";
 
 Grid block_id(const Grid& grid, std::int64_t number) {
   return {static_cast<std::int32_t>(number % grid[0]), static_cast<std::int32_t>(number / grid[0] % grid[1]),
@@ -131,6 +133,8 @@ Status Block::step(Strand& strand) {
     case Opcode::Consumed:
       if (!use_channel(strand, step)) return Status::Waiting;
       break;
+    case Opcode::TakeTurn:
+    case Opcode::PassTurn: use_turn(strand, *step.op); break;
     case Opcode::LoadAsync:
     case Opcode::MmaAsync:
     case Opcode::Ready:
@@ -219,6 +223,9 @@ void Block::start_round(Frame& frame, std::vector<Datum> carried) {
 Status Block::yield(Strand& strand, const Step& step) {
   Frame& frame = strand.frames.back();
   if (frame.owner == nullptr) {
+    if (strand.turn != nullptr) {
+      throw Error(ErrorKind::Protocol, strand.turn->location, "the role ends without passing on this turn", kTurnHelp);
+    }
     strand.frames.clear();
     return Status::Finished;
   }
@@ -273,6 +280,9 @@ void Block::execute(const Step& step) {
     case Opcode::Role: start_strand(&op, step.routines[0]); break;
     default:
       compute(op, operands, result());
+      if (renamed_axes(op) && op.result()->type.rank() > 0) {  // it is still the tile in the slot
+        values_[step.results[0]].loan = values_[step.operands[0]].loan;
+      }
       if (world_.options.check_bounds && op.attributes.has("divisible_by")) {
         check_divisible(result(), op.result()->type, op.attributes.integer("divisible_by"), op.location, "this value");
       }
@@ -329,6 +339,16 @@ bool Block::use_channel(Strand& strand, const Step& step) {
   return true;
 }
 
+// A role is one strand here, so there is nobody to take turns with.
+void Block::use_turn(Strand& strand, const Op& op) {
+  const Op* held = std::exchange(strand.turn, op.is(Opcode::TakeTurn) ? &op : nullptr);
+  if ((held == nullptr) == op.is(Opcode::TakeTurn)) return;
+  throw Error(ErrorKind::Protocol, op.location,
+              held == nullptr ? "this passes on a turn that the role has not taken"
+                              : fmt::format("this takes a turn while that of {} lasts", held->location.brief()),
+              kTurnHelp);
+}
+
 void Block::use_future(Strand& strand, const Step& step) {
   const Op& op = *step.op;
   const Operands& operands = read_operands(step);
@@ -346,13 +366,13 @@ void Block::use_future(Strand& strand, const Step& step) {
   } else {
     compute(op, operands, future->tile);
     strand.products.start();
+    future->products = strand.products.started();
     for (const int number : step.operands) {
       const Datum& operand = values_[number];
       if (operand.loan) strand.products.note_read(op, operand.loan);
       if (operand.future) operand.future->taken_by = &op;
     }
   }
-  future->products = strand.products.started();
   values_[step.results[0]].future = std::move(future);
 }
 

@@ -63,6 +63,7 @@ class Block {
     const Op* role = nullptr;
     std::vector<Frame> frames;
     Products products;
+    const Op* turn = nullptr;  // the take_turn that has yet to be passed on
     Status status = Status::Running;
     bool steps_aside = false;
   };
@@ -89,6 +90,7 @@ class Block {
 
   // Channels and futures
   bool use_channel(Strand& strand, const Step& step);
+  static void use_turn(Strand& strand, const Op& op);
   void use_future(Strand& strand, const Step& step);
   const Elements& claim(Future& future, const Step& step);
 

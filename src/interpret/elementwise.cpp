@@ -220,7 +220,7 @@ void compute_elementwise(const Op& op, const Operands& operands, Elements& resul
   const DType to = op.result()->dtype();
   const auto each = [&](auto function) { for_each_lane(operands, result, function); };
   if (opcode == Opcode::Select) return each([](Word condition, Word x, Word y) { return condition != 0 ? x : y; });
-  if (opcode == Opcode::Assume) return each([](Word x, Word, Word) { return x; });
+  if (opcode == Opcode::Assume || opcode == Opcode::Copy) return each([](Word x, Word, Word) { return x; });
   if (opcode == Opcode::Bitcast) return each([&](Word x, Word, Word) { return wrap(to, x); });
   if (opcode == Opcode::Cast) {
     return each([&, rounding = rounding_of(op)](Word x, Word, Word) { return convert(x, from, to, rounding); });

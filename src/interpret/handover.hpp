@@ -24,7 +24,7 @@ struct Future {
   Elements tile;
   const Op* pending_load = nullptr;  // a load that has yet to fill `tile`, with
   std::vector<Elements> operands;
-  std::int64_t products = 0;  // how many its role had started, this one included
+  std::int64_t products = 0;  // for a product, how many its role had started, this one included
   const Op* taken_by = nullptr;
 };
 

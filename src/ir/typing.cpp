@@ -22,6 +22,7 @@ bool computes_on(Opcode opcode, DType dtype) {
   switch (opcode) {
     case Select:
     case Cast:
+    case Copy:
     case Bitcast: return true;
     case Min:
     case Max:

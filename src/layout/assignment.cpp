@@ -29,6 +29,13 @@ Layout plain_layout(const Type& type, int warps) {
   return Layout::blocked(type.shape, type.rank() - 1, type.rank() == 0 ? 1 : 4, warps);
 }
 
+int warps_beside(const Region& role) {
+  std::int64_t warps = 0;
+  for (const Op& other : role.parent->parent->ops)
+    warps += &other == role.parent ? 0 : other.attributes.integer("warps");
+  return std::max(static_cast<int>(warps), kWarpsPerGroup);  // as the scheduler supposed
+}
+
 // The carried value, or result of an `if`, that an operand of a loop or of a yield becomes.
 const Value* destination(const Use& use) {
   Op* owner = use.op->is(Opcode::Yield) ? use.op->parent->parent : use.op;
@@ -59,7 +66,7 @@ Layout coalesced_layout(const Op& access, const Facts& facts, int warps) {
 }
 
 LayoutAssignment::LayoutAssignment(Region& role, int warps, const Target& target, const Facts& facts)
-    : warps_(warps), target_(target), facts_(facts), uses_(role) {
+    : warps_(warps), other_warps_(warps_beside(role)), target_(target), facts_(facts), uses_(role) {
   std::vector<Op*> accesses;
   std::vector<Op*> products;
   std::vector<Op*> others;
@@ -210,7 +217,7 @@ Layout LayoutAssignment::of(const Value* value) const {
 Layout LayoutAssignment::at(const Op& op) const { return is_consumer(op) ? consumers_.at(&op) : of(op.result()); }
 
 ProductPlan LayoutAssignment::plan(const Op& product) const {
-  return plan_product(target_, ProductShape(product), warps_, products_feed_products_);
+  return plan_product(target_, ProductShape(product), warps_, products_feed_products_, other_warps_);
 }
 
 bool LayoutAssignment::is_coalesced(const Op& access, const Layout& layout, std::int64_t bytes) const {

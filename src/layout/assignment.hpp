@@ -49,6 +49,7 @@ class LayoutAssignment {
   void flow_back(const Value* value);
 
   int warps_;
+  int other_warps_;
   const Target& target_;
   const Facts& facts_;
   Uses uses_;

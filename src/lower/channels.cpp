@@ -84,12 +84,14 @@ Rings plan_rings(KernelContext& kernel) {
       if (op.is(Opcode::Get) && reading_roles.insert(&role_of(op)).second) readers += warps_of(op);
       if (!op.is(Opcode::Put)) continue;
       writers = warps_of(op);
+      std::vector<Way>& ways = ring.puts[&op];
       for (std::size_t i = 0; i + 1 < op.operands.size(); ++i) {
         if (i == ring.entries.size()) ring.entries.push_back({slot_layout(kernel, op.operands[i + 1]), 0});
-        const Way way = ring.puts[&op].emplace_back(choose_way(kernel, op.operands[i + 1], ring.entries[i].layout));
+        const Way way = ways.emplace_back(choose_way(kernel, op.operands[i + 1], ring.entries[i].layout));
         ring.ways |= 1U << static_cast<unsigned>(way);
       }
     }
+    if (ring.entries.empty()) ring.ways = 1U << static_cast<unsigned>(Way::Registers);  // each warp just arrives
     declare(kernel, *channel, ring, writers, readers);
   }
   return rings;

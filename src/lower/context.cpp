@@ -78,7 +78,7 @@ Value* RoleContext::compute(const Op& op, const Layout& layout) {
 
 Value* RoleContext::compute_elementwise(const Op& op, const Layout& layout) {
   Values operands = get(op.operands, layout);
-  if (op.is(Opcode::Assume)) return operands[0];
+  if (op.is(Opcode::Assume) || op.is(Opcode::Copy)) return operands[0];
 
   // Rounding toward minus infinity costs instructions that unsigned division does without.
   const bool divides = op.is(Opcode::FloorDiv) || op.is(Opcode::Mod) || op.is(Opcode::CeilDiv);

@@ -68,6 +68,8 @@ class RoleLowering {
       case Opcode::Put: return channels_.put(op);
       case Opcode::Get: return channels_.get(op);
       case Opcode::Consumed: return channels_.consumed(op);
+      case Opcode::TakeTurn:
+      case Opcode::PassTurn: return;
       case Opcode::Print: return print_values(role_, op);
       case Opcode::Assert: return check_assertion(role_, op);
       case Opcode::For:

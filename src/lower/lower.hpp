@@ -21,6 +21,9 @@ Lowered lower(const Kernel& kernel, const Target& target, Remarks& remarks);
 // Gives each buffer and ring of barriers its offset, and the kernel its `shared_bytes`, whether or not they fit.
 void plan_shared(Kernel& machine);
 
+// Throws the error for a planned kernel that needs more shared memory than there is, with a depth that would fit.
+[[noreturn]] void refuse_for_shared_memory(Kernel& machine, const Target& target);
+
 // Where roles are too many for each thread to have all the registers it can name, makes those that only move data hand
 // theirs to those that compute. Sets the kernel's `entry_registers` if so.
 void trade_registers(Kernel& machine, const Target& target);

@@ -1,17 +1,40 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "ir/rewrite.hpp"
 #include "lower/lower.hpp"
+#include "target/products.hpp"
 
 namespace hocket {
 namespace {
 
 constexpr std::int64_t kMostRegisters = 240;
+constexpr std::int64_t kFewestRegisters = 24;
+
+std::int64_t kib(std::int64_t bytes) { return (bytes + 1023) / 1024; }
+
+std::int64_t bytes_of(const Op* buffer) {
+  return buffer->attributes.integer("slots") * buffer->attributes.integer("slot_bytes");
+}
 
 std::int64_t alignment_of(const Op* ring) { return ring->attributes.integer("alignment", kBarrierBytes); }
 
 bool multiplies(const Op& role) {
   return contains(role, [](const Op& op) { return op.is(Opcode::GroupMma) || op.is(Opcode::WarpMma); });
+}
+
+// Budgets that the user has set may leave too few registers for a role.
+void check_budget(const Op& role, std::int64_t budget) {
+  std::int64_t needed = kFewestRegisters;
+  for (const Op* product : all_ops(role.body(), Opcode::GroupMma)) {
+    needed = std::max(needed, (product->attributes.integer("n") / 2) + kRegistersBesideInstruction);
+  }
+  if (budget >= needed) return;
+  throw Error(ErrorKind::Value, role.location,
+              fmt::format("role `{}` needs at least {} registers a thread, but has {}", role.attributes.text("name"),
+                          needed, std::max<std::int64_t>(budget, 0)),
+              "change the roles' `registers`, or leave them to the compiler");
 }
 
 }  // namespace
@@ -29,25 +52,58 @@ void plan_shared(Kernel& machine) {
   machine.attributes.set("shared_bytes", bytes);
 }
 
+void refuse_for_shared_memory(Kernel& machine, const Target& target) {
+  const std::vector<Op*> buffers = all_ops(*machine.body, Opcode::Buffer);
+  const Op* largest = std::ranges::max(buffers, {}, bytes_of);
+  const std::int64_t needed = machine.attributes.integer("shared_bytes");
+  std::string help = "use smaller tiles";
+  if (largest->attributes.has("channel")) {
+    const std::int64_t slots = largest->attributes.integer("slots");
+    const std::int64_t each = largest->attributes.integer("slot_bytes") + (2 * kBarrierBytes);
+    const std::int64_t excess = (needed - target.shared_bytes + each - 1) / each;
+    if (excess < slots)
+      help = fmt::format("a depth of {} fits, in {} KiB", slots - excess, kib(needed - (excess * each)));
+    help = fmt::format("each of this channel's {} slots takes {} KiB, and all else {} KiB; {}", slots,
+                       kib(bytes_of(largest) / slots), kib(needed - (slots * each)), help);
+  }
+  throw Error(ErrorKind::UnsupportedFeature, largest->location,
+              fmt::format("this needs {} KiB of shared memory, but a block on {} can have {} KiB", kib(needed),
+                          target.name, target.shared_bytes / 1024),
+              help);
+}
+
 void trade_registers(Kernel& machine, const Target& target) {
   const std::vector<Op*> roles = all_ops(*machine.body, Opcode::Role);
   const auto warps = static_cast<int>(machine.attributes.integer("warps"));
   const int entry = entry_registers(warps);
-  if (!target.hopper || entry > kMostRegisters || machine.attributes.integer("blocks_per_sm", 1) > 1) return;
+  const bool is_wanted =
+      std::ranges::any_of(roles, [](const Op* role) { return role->attributes.has("registers") || multiplies(*role); });
+  if (!target.hopper || !is_wanted || roles.size() == 1 || entry > kMostRegisters ||
+      machine.attributes.integer("blocks_per_sm", 1) > 1) {
+    for (Op* role : roles) role->attributes.erase("registers");
+    return;
+  }
 
   std::int64_t pool = std::int64_t{entry} * warps;
   std::int64_t computing_warps = 0;
+  const bool any_multiplies = std::ranges::any_of(roles, [](const Op* role) { return multiplies(*role); });
   for (Op* role : roles) {
     Attributes& own = role->attributes;
-    if (!own.has("registers") && multiplies(*role)) {
+    if (!own.has("registers") && (any_multiplies ? multiplies(*role) : !own.has("single_thread"))) {
       computing_warps += own.integer("warps");
       continue;
     }
     const std::int64_t frugal = own.has("single_thread") ? (entry > 128 ? 40 : 32) : (entry > 128 ? 88 : 56);
-    own.set("registers", own.integer("registers", frugal));
+    own.set("registers", own.integer("registers", std::min<std::int64_t>(frugal, entry)));
     pool -= own.integer("registers") * own.integer("warps");
   }
   if (computing_warps == warps) return;
+  if (pool < 0) {
+    throw Error(ErrorKind::Value, roles.back()->location,
+                fmt::format("the roles' budgets come to {} registers, but a block of {} warps has {}",
+                            ((std::int64_t{entry} * warps) - pool) * kLanes, warps, entry * warps * kLanes),
+                fmt::format("they may average {} a thread", entry));
+  }
 
   machine.attributes.set("entry_registers", entry);
   for (Op* role : roles) {
@@ -55,6 +111,7 @@ void trade_registers(Kernel& machine, const Target& target) {
       role->attributes.set("registers", std::min(pool / computing_warps / 8 * 8, kMostRegisters));
     }
     const std::int64_t count = role->attributes.integer("registers");
+    check_budget(*role, count);
     Op& change = Inserter::at_start(role->body(), role->location).op(Opcode::SetRegisters, {}, {}, {{"count", count}});
     change.attributes.set_flag("grow", count > entry);
   }

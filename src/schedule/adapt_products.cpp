@@ -7,27 +7,36 @@ namespace hocket {
 void adapt_products(Kernel& kernel, const Schedule& schedule, const Target& target) {
   kernel.level = kTemporal;
   ValueMap adapted;
+  std::vector<Op*> replaced;
+  int warps = schedule.warps;
   for (Op* op : all_ops(*kernel.body)) {
     op->operands = adapted(std::move(op->operands));
-    if (!op->is(Opcode::Mma)) continue;
+    if (op->is(Opcode::Role)) warps = static_cast<int>(op->attributes.integer("warps"));
+    if (!op->is(Opcode::Mma) && !op->is(Opcode::MmaAsync)) continue;
     const ProductShape shape(*op);
     const bool is_fp8 = shape.dtype == DType::E4M3 || shape.dtype == DType::E5M2;
-    if (!is_fp8 && op->result()->dtype() != DType::F16) continue;
-
-    Inserter at = Inserter::before(*op);
-    const bool on_wgmma = plan_product(target, shape, schedule.warps).unit == ProductUnit::WarpGroup;
-    const auto operand = [&](int i) {
-      return is_fp8 && !on_wgmma ? at.cast(op->operands[i], DType::F16) : op->operands[i];
-    };
-    Value* acc = at.cast(op->operands[2], DType::F32);
+    const bool on_wgmma = plan_product(target, shape, warps).unit == ProductUnit::WarpGroup;
+    const bool widens = is_fp8 && !on_wgmma;
     // An fp8 wgmma cuts its accumulator to 13 bits of fraction, so the running sum has to stay out of it.
     const bool keep_apart = is_fp8 && on_wgmma && !op->attributes.has("fast") && !is_zero(op->operands[2]);
+    if (!widens && !keep_apart && op->result()->dtype() != DType::F16) continue;
+
+    // Arithmetic follows the product, so one that the user started asynchronously is complete at once.
+    Inserter at = Inserter::before(*op);
+    const auto operand = [&](int i) { return widens ? at.cast(op->operands[i], DType::F16) : op->operands[i]; };
+    Value* acc = op->operands[2];
+    if (acc->type.kind == Kind::Future) acc = at.value(Opcode::Wait, {acc}, acc->type.with(Kind::Tile));
+    acc = at.cast(acc, DType::F32);
     Value* start = keep_apart ? at.broadcast(at.constant(DType::F32, 0), acc->shape()) : acc;
     Value* sum = at.value(Opcode::Mma, {operand(0), operand(1), start}, acc->type);
+    sum->op->attributes.set_flag("fast", !widens && op->attributes.has("fast"));
     Value* result = at.cast(keep_apart ? at.add(acc, sum) : sum, op->result()->dtype());
+    if (op->is(Opcode::MmaAsync)) result = at.value(Opcode::Ready, {result}, op->result()->type);
     result->name = op->result()->name;
     adapted.set(op->result(), result);
+    replaced.push_back(op);
   }
+  for (Op* op : replaced) op->erase();
   remove_dead_code(kernel);
 }
 

@@ -58,7 +58,9 @@ void add_block_loop(Kernel& kernel, const Target& target, Remarks& remarks) {
 
   Uses uses(inner);
   for (const Op* id : all_ops(inner, Opcode::BlockId)) {
-    uses.replace(id->result(), inner.arguments[id->attributes.integer("axis")]);
+    Value* coordinate = inner.arguments[id->attributes.integer("axis")];
+    if (!id->result()->name.empty()) coordinate->name = id->result()->name;
+    uses.replace(id->result(), coordinate);
   }
   remove_dead_code(kernel);
 }

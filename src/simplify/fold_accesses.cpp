@@ -47,7 +47,7 @@ void fold_indices(Op& op) {
     axes[k] = ramp->axis;
   }
   op.attributes.set("axes", axes);
-  for (int i = 1 + access.rank(); i <= (op.is(Opcode::Load) ? 2 : 1) + access.rank(); ++i) {  // mask and padding
+  for (int i = 1 + access.rank(); i <= (op.has(kWrites) ? 1 : 2) + access.rank(); ++i) {  // mask and padding
     const Op* broadcast = op.operands[i]->made_by(Opcode::Broadcast);
     if (broadcast != nullptr && broadcast->operands[0]->type.is_scalar()) op.operands[i] = broadcast->operands[0];
   }

@@ -9,7 +9,6 @@ namespace {
 
 constexpr std::int64_t kMostAccumulators = 208;  // of a thread's 255 registers
 constexpr std::int64_t kWidestInstruction = 256;
-constexpr int kRegistersBesideInstruction = 26;  // ptxas wants one wgmma, and these, to fit the entry registers
 
 bool has_instruction(DType dtype) {
   switch (dtype) {
@@ -24,7 +23,7 @@ bool has_instruction(DType dtype) {
   }
 }
 
-ProductPlan plan_warp_groups(const ProductShape& shape, int warps) {
+ProductPlan plan_warp_groups(const ProductShape& shape, int warps, int other_warps) {
   if (shape.m % 64 != 0) return {.reason = fmt::format("wgmma needs a multiple of 64 rows, not {}", shape.m)};
   if (warps % kWarpsPerGroup != 0) return {.reason = "wgmma needs whole warp groups"};
 
@@ -36,8 +35,7 @@ ProductPlan plan_warp_groups(const ProductShape& shape, int warps) {
   if (registers > kMostAccumulators || warps > 4 * kWarpsPerGroup) {
     return {.reason = fmt::format("the {}x{} result does not fit the registers that wgmma can use", shape.m, shape.n)};
   }
-  // One more warp group may be loading.
-  const std::int64_t room = entry_registers(warps + kWarpsPerGroup) - kRegistersBesideInstruction;
+  const std::int64_t room = entry_registers(warps + other_warps) - kRegistersBesideInstruction;
   for (std::int64_t n = 8; n <= kWidestInstruction && n / 2 <= room; n += 8) {
     const bool exists = is_float(shape.dtype) || n <= 32 || n % 16 == 0;
     if (exists && columns % n == 0) plan.instruction_n = n;
@@ -75,7 +73,7 @@ bool suits_tensor_cores(const ProductShape& shape) {
          shape.k * byte_width(shape.dtype) % kProductStepBytes == 0;
 }
 
-ProductPlan plan_product(const Target& target, const ProductShape& shape, int warps, bool whole_rows) {
+ProductPlan plan_product(const Target& target, const ProductShape& shape, int warps, bool whole_rows, int other_warps) {
   if (!has_instruction(shape.dtype)) {
     return {.reason = fmt::format("tensor cores do not take {}{}", public_name(shape.dtype),
                                   shape.dtype == DType::F32 ? "; cast the operands to tfloat32 to use them" : "")};
@@ -84,7 +82,7 @@ ProductPlan plan_product(const Target& target, const ProductShape& shape, int wa
     return {.reason = fmt::format("tensor cores need M, N and K to be multiples of 16, 8 and {}, not {}, {} and {}",
                                   kProductStepBytes / byte_width(shape.dtype), shape.m, shape.n, shape.k)};
   }
-  ProductPlan wide = target.hopper ? plan_warp_groups(shape, warps) : ProductPlan{};
+  ProductPlan wide = target.hopper ? plan_warp_groups(shape, warps, other_warps) : ProductPlan{};
   if (wide.unit == ProductUnit::WarpGroup) return wide;
   ProductPlan plan = plan_warps(shape, warps, whole_rows);
   plan.reason = std::move(wide.reason);

@@ -13,6 +13,8 @@ enum class ProductUnit : std::uint8_t {
 };
 
 inline constexpr int kProductStepBytes = 32;  // what one tensor-core instruction takes of K
+// ptxas wants the accumulators of one wgmma, and these, to fit the registers that a thread has on entry.
+inline constexpr int kRegistersBesideInstruction = 26;
 
 // The dimensions of an mma or mma_async.
 struct ProductShape {
@@ -35,6 +37,8 @@ struct ProductPlan {
 bool suits_tensor_cores(const ProductShape& shape);
 
 // `whole_rows` asks that a warp hold whole rows where it can, as it must to feed the result to another product.
-ProductPlan plan_product(const Target& target, const ProductShape& shape, int warps, bool whole_rows = false);
+// `other_warps` are those of the block's other roles.
+ProductPlan plan_product(const Target& target, const ProductShape& shape, int warps, bool whole_rows = false,
+                         int other_warps = kWarpsPerGroup);
 
 }  // namespace hocket

@@ -68,7 +68,7 @@ TYPE = [
     ("for i in range(n, 0, -1): pass", "step of range.. must be positive"),
     ("for i in range(0.5): pass", "must be an integer scalar, not the constant 0.5"),
     ("return n", "a kernel cannot return an int32 scalar"),
-    ("with A: pass", "`with` takes a call of a contextlib.contextmanager"),
+    ("with A: pass", "`with` takes a role, a turn or a call of a contextlib"),
     ("with twice():  # here\n    pass", "must yield once"),
     ("if n:\n    x = 1\nx + 1", "`x` is assigned on only some of the paths"),
     ("for i in range(n):\n    pass\ni + 1", "`i` is assigned only in the loop"),

@@ -63,7 +63,7 @@ def shrink(options):
 
 
 def replay(options):
-    failure = compare(options.replay.read_text(), options.backend, options.target).failure
+    failure = compare(options.replay.read_text(), options.backend, options.target, options.through_explicit).failure
     print(failure or "the program passes")
     return failure is not None
 
@@ -84,6 +84,7 @@ def main():
     task.add_argument("--replay", type=Path, metavar="FILE", help="run a saved program, in this process")
     parser.add_argument("--backend", choices=("interpreter", "emulator", "gpu"), default="emulator")
     parser.add_argument("--target", default="sm_90a", help="the code path, such as sm_80")
+    parser.add_argument("--through-explicit", action="store_true", help="the backend runs the .explicit form")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="worker processes")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each program")
     parser.add_argument("--failures", type=Path, default=Path("build/failures"), help="where failing programs go")

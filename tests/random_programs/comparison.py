@@ -15,6 +15,7 @@ import numpy as np
 import hocket as ct
 
 from ..conftest import mirrored
+from ..through_explicit import through_explicit
 from .arrays import SENTINEL, Array, make_arguments
 
 INVALID = "the interpreter refuses it"
@@ -68,8 +69,8 @@ def difference(name, expected, actual):
     )
 
 
-def compare(source, backend, target):
-    """`backend` may be "interpreter", to learn only whether the program is valid."""
+def compare(source, backend, target, written_out=False):
+    """`backend` runs the `.explicit` form if `written_out`. If not, "interpreter" only tells whether it is valid."""
     outcome = Outcome()
     with contextlib.ExitStack() as stack:
         try:
@@ -79,12 +80,17 @@ def compare(source, backend, target):
             expected, expected_lines = execute(module, "interpreter", HOCKET_STRICT="1")
         except (ct.TileError, SyntaxError) as error:
             return Outcome(f"{INVALID}: {error}")
-        if backend == "interpreter":
+        if written_out:
+            stack.enter_context(through_explicit())
+            module["kernel"] = module["kernel"].replace_hints()  # which forgets the interpreter's specialization
+        elif backend == "interpreter":
             return outcome
         try:
             settings = {"HOCKET_TARGET": target, "HOCKET_BOUNDED_WAITS": str(int(backend == "gpu"))}
             with mock.patch.dict(os.environ, settings):
-                outcome.has_roles = bool(ct.compile(module["kernel"], arguments).report.roles)
+                outcome.has_roles = backend != "interpreter" and bool(
+                    ct.compile(module["kernel"], arguments).report.roles
+                )
             actual, lines = execute(module, backend, **settings)
         except ct.TileError as error:
             outcome.failure = f"{type(error).__name__}: {error}"

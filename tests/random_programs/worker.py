@@ -6,10 +6,10 @@ import multiprocessing
 from .comparison import Outcome, compare
 
 
-def serve(connection, backend, target):
+def serve(connection, *settings):
     with contextlib.suppress(EOFError):  # the parent has ended
         while True:
-            connection.send(compare(connection.recv(), backend, target))
+            connection.send(compare(connection.recv(), *settings))
 
 
 class Worker:
@@ -23,7 +23,7 @@ class Worker:
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.connection, theirs = context.Pipe()
-            arguments = theirs, self.options.backend, self.options.target
+            arguments = theirs, self.options.backend, self.options.target, self.options.through_explicit
             self.process = context.Process(target=serve, args=arguments, daemon=True)
             self.process.start()
             theirs.close()

@@ -1,4 +1,4 @@
-"""Turns the Python source of a kernel into tile IR.
+"""Turns the Python source of a kernel into IR.
 
 It is an interpreter of Python's syntax, over values that are either known now or stand for values of the IR. It owns
 scopes, calls and loose constants. Every rule about dtypes and shapes belongs to the C++ builder.
@@ -6,6 +6,7 @@ scopes, calls and loose constants. Every rule about dtypes and shapes belongs to
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,11 +24,26 @@ from hocket._language.values import describe
 
 def trace(function: Callable[..., Any], arguments: Sequence[Argument]) -> _core.Kernel:
     """The IR of a kernel, given a description of each argument. Equal inputs give equal IR."""
+    slot_types: dict[object, list[_core.Type]] = {}
+    while True:
+        known = len(slot_types)
+        state = _round(function, arguments, slot_types)
+        if state.stuck is None:
+            return state.builder.finish()
+        if len(slot_types) == known:
+            raise state.stuck
+
+
+def _round(
+    function: Callable[..., Any], arguments: Sequence[Argument], slot_types: dict[object, list[_core.Type]]
+) -> context.Trace:
+    """One evaluation of the kernel. Only channels can make it take several: see _language/channels.py."""
     code = function.__code__
     builder = _core.Builder(function.__name__, _core.Location(code.co_filename, code.co_firstlineno, 1))
-    token = context.active.set(context.Trace(builder, calls.call))
+    state = context.Trace(builder, calls.call, slot_types=slot_types)
+    token = context.active.set(state)
     try:
-        with room_to_inline():
+        with room_to_inline(), contextlib.suppress(context.Abandoned):
             _run(function, arguments)
     except RecursionError:
         raise _located(
@@ -37,7 +53,7 @@ def trace(function: Callable[..., Any], arguments: Sequence[Argument]) -> _core.
         raise _located(error, builder).with_traceback(None) from error.__cause__
     finally:
         context.active.reset(token)
-    return builder.finish()
+    return state
 
 
 def _run(function: Any, arguments: Sequence[Argument]) -> None:

@@ -22,7 +22,7 @@ from hocket._frontend.scope import Scope, Unusable, from_host
 from hocket._frontend.source import Definition
 from hocket._frontend.structure import is_frozen_dataclass, new_dataclass
 from hocket._language import static, text
-from hocket._language.context import current
+from hocket._language.context import Abandoned, current
 from hocket._language.values import describe
 
 # Every function that one of these decorators has wrapped shares the wrapper's code.
@@ -142,6 +142,8 @@ def run(definition: Definition, scope: Scope, on_yield: Callable[[Any], None] | 
     """Evaluates the body of a function, and gives its result."""
     paths = statements.run_block(Frame(scope, definition.file, on_yield=on_yield), definition.body)
     paths = follow(scope, paths, Exit.NEXT, lambda: {Exit.RETURN: Path(True, {RESULT: None})})
+    if not paths:
+        raise Abandoned
     for name, held in paths[Exit.RETURN].variables.items():
         scope.assign(name, held)
     scope.has_returned = True
@@ -167,7 +169,12 @@ def inline(
     scope = enter(closure, args, kwargs)
     trace.builder.location = caller.inlining(definition.file, definition.node.lineno)
     trace.depth += 1
-    result = run(definition, scope, on_yield)
-    trace.depth -= 1
+    try:
+        result = run(definition, scope, on_yield)
+    except Abandoned:
+        trace.builder.location = caller
+        raise
+    finally:
+        trace.depth -= 1
     trace.builder.location = caller
     return result

@@ -11,6 +11,7 @@ for `if c: break` they are `c` and `not c`.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias, cast
@@ -19,7 +20,8 @@ from hocket import _core
 from hocket._errors import TileTypeError
 from hocket._frontend.scope import UNASSIGNED, Scope, Unusable, derived, plain
 from hocket._frontend.structure import Leaf, flatten, with_leaves
-from hocket._language.context import builder
+from hocket._language.context import Abandoned, builder
+from hocket._language.futures import Future
 from hocket._language.tile import Tile
 from hocket._language.values import Symbol, describe, number_of, operand, typed
 
@@ -65,7 +67,7 @@ def type_of(leaf: Leaf) -> tuple[object, ...]:
 def symbol(value: _core.Value, name: str = "") -> Symbol:
     if name and not value.name and name != RESULT:
         value.name = name
-    return Symbol(value) if value.is_pointer else Tile(value)
+    return Symbol(value) if value.is_pointer else Future(value) if value.is_future else Tile(value)
 
 
 def difference(first: object, second: object) -> tuple[str, str] | None:
@@ -151,8 +153,13 @@ def choose(condition: Condition, if_true: Callable[[], Any], if_false: Callable[
     values = []
     for side, arm in enumerate((if_true, if_false)):
         builder().enter(op, side)
-        values.append(arm())
+        with contextlib.suppress(Abandoned):
+            values.append(arm())
         builder().leave()
+    if not values:
+        raise Abandoned
+    if len(values) == 1:  # this round's IR is thrown away, so it does not matter which side that was
+        return _Join(op, condition).one(0, values[0], UNASSIGNED, "")
     chosen = _Join(op, condition).both(values[0], values[1], "")
     if isinstance(chosen, Unusable):
         raise chosen.error("this expression")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hocket._errors import TileSyntaxError, TileTypeError, TileValueError
-from hocket._frontend import calls, expressions, operators, static
+from hocket._frontend import calls, expressions, operators, static, temporal
 from hocket._frontend.closure import Closure, GeneratorContext
 from hocket._frontend.frame import Frame, locate, unsupported
 from hocket._frontend.limits import count_step
@@ -16,10 +16,11 @@ from hocket._frontend.loops import Range, run_loop
 from hocket._frontend.paths import FALLS_THROUGH, RESULT, Exit, Path, Paths, branch, follow, symbol
 from hocket._frontend.scope import from_host
 from hocket._frontend.source import bound_names
-from hocket._language.context import builder
+from hocket._language import roles
+from hocket._language.channels import Channel
+from hocket._language.context import Abandoned, builder
 from hocket._language.static import static_iter
-from hocket._language.tile import Tile
-from hocket._language.values import describe, operand, typed
+from hocket._language.values import Symbol, describe, operand, typed
 
 
 def run_block(frame: Frame, block: Sequence[ast.stmt], start: int = 0) -> Paths:
@@ -29,8 +30,11 @@ def run_block(frame: Frame, block: Sequence[ast.stmt], start: int = 0) -> Paths:
         handler = _HANDLERS.get(type(node))
         if handler is None:
             raise unsupported(node)
-        paths = handler(frame, node) or FALLS_THROUGH
-        if paths is not FALLS_THROUGH:
+        try:
+            paths = handler(frame, node)
+        except Abandoned:
+            return {}
+        if paths is not None and paths is not FALLS_THROUGH:
             if position == len(block) - 1:
                 return paths
             locate(node)
@@ -41,8 +45,9 @@ def run_block(frame: Frame, block: Sequence[ast.stmt], start: int = 0) -> Paths:
 def assign(frame: Frame, target: ast.expr, value: Any) -> None:
     match target:
         case ast.Name(name):
-            if isinstance(value, Tile) and value._number is None and not value._value.name:
-                value._value.name = name
+            named = value._symbol if isinstance(value, Channel) else value
+            if isinstance(named, Symbol) and named._number is None and not named._value.name:
+                named._value.name = name
             frame.scope.assign(name, value)
         case ast.Tuple(targets) | ast.List(targets):
             locate(target)
@@ -98,8 +103,8 @@ def _expression(frame: Frame, node: ast.Expr) -> None:
         value = None if node.value.value is None else expressions.evaluate(frame, node.value.value)
         locate(node)
         frame.on_yield(value)
-    else:
-        expressions.evaluate(frame, node.value)
+    elif isinstance(value := expressions.evaluate(frame, node.value), roles.Keyword):
+        value.refuse()
 
 
 def _define(frame: Frame, node: ast.FunctionDef) -> None:
@@ -143,12 +148,19 @@ def _for(frame: Frame, node: ast.For) -> Paths | None:
         return _for_range(frame, node, expressions.finish_call(frame, node.iter, callee))
     for item in static.items(frame, node.iter):
         assign(frame, node.target, item)
-        _loop_body(frame, node, "static_iter")
+        if not _loop_body(frame, node, "static_iter"):
+            return {}
     return None
 
 
 def _for_range(frame: Frame, node: ast.For, bounds: object) -> Paths:
+    def body(counter: object) -> Paths:
+        assign(frame, node.target, counter)
+        return _loop_body(frame, node, "range")
+
     locate(node.iter)
+    if isinstance(bounds, roles.Blocks):
+        return temporal.over_blocks(frame, bounds, _loop_names(node), body)
     if not isinstance(bounds, Range):
         raise TileTypeError(
             f"a `for` runs over a range, not {describe(bounds)}",
@@ -157,13 +169,8 @@ def _for_range(frame: Frame, node: ast.For, bounds: object) -> Paths:
     op = builder().for_loop(
         *(operand(bound, "an argument of range()") for bound in (bounds.start, bounds.stop, bounds.step))
     )
-
-    def body() -> Paths:
-        assign(frame, node.target, symbol(op.argument(0)))
-        return _loop_body(frame, node, "range")
-
     locate(node)
-    return run_loop(frame.scope, op, _loop_names(node), body)
+    return run_loop(frame.scope, op, _loop_names(node), lambda: body(symbol(op.argument(0))))
 
 
 def _while(frame: Frame, node: ast.While) -> Paths | None:
@@ -211,11 +218,13 @@ def _with(frame: Frame, node: ast.With, position: int = 0) -> Paths:
 
     enter = _CONTEXTS.get(type(context))
     if enter is None:
-        raise TileTypeError(f"`with` takes a call of a contextlib.contextmanager function, not {describe(context)}")
-    return enter(context, body)
+        raise TileTypeError(
+            f"`with` takes a role, a turn or a call of a contextlib.contextmanager function, not {describe(context)}"
+        )
+    return enter(frame, context, body)
 
 
-def _in_generator(context: GeneratorContext, body: Callable[[Any], Paths]) -> Paths:
+def _in_generator(frame: Frame, context: GeneratorContext, body: Callable[[Any], Paths]) -> Paths:
     """Inlines the generator, with the body at its `yield`. However the body is left, the rest of the generator runs."""
     outside, nesting = builder().location, builder().nesting
     outcomes: list[Paths] = []
@@ -234,7 +243,11 @@ def _in_generator(context: GeneratorContext, body: Callable[[Any], Paths]) -> Pa
 
 
 # For each type that `with` takes, how to run a body in it. The body is given the value for `as`.
-_CONTEXTS: dict[type, Callable[[Any, Callable[[Any], Paths]], Paths]] = {GeneratorContext: _in_generator}
+_CONTEXTS: dict[type, Callable[[Frame, Any, Callable[[Any], Paths]], Paths]] = {
+    GeneratorContext: _in_generator,
+    roles.Role: temporal.in_role,
+    roles.Turn: temporal.in_turn,
+}
 
 _HANDLERS: dict[type[ast.AST], Callable[[Frame, Any], Paths | None]] = {
     ast.Assign: _assign,

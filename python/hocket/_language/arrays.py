@@ -7,12 +7,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hocket import _core
-from hocket._dtypes import DType, dtype_from_core
+from hocket._dtypes import DType, dtype_from_core, int32, int64
+from hocket._errors import TileTypeError
 from hocket._language import access
 from hocket._language.context import builder, operation
 from hocket._language.enums import MemoryOrder, MemoryScope, PaddingMode
 from hocket._language.tile import Index, Shape, Tile, TileLike
-from hocket._language.values import STATIC, Symbol, constant_int, constant_ints, operand, operands, typed
+from hocket._language.values import (
+    STATIC,
+    Symbol,
+    as_tuple,
+    constant_int,
+    constant_ints,
+    number_of,
+    operand,
+    operands,
+    typed,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +71,27 @@ class Array:
         view = TiledView(self, shape, steps or (1,) * self.ndim, padding_mode)
         view._select((0,) * self.ndim)  # so that a bad shape is reported here
         return view
+
+    @operation
+    def as_strided(self, shape: Index, strides: Index, *, origin: Index | None = None) -> Array:
+        """Another view of the memory of an array that is not a slice. Nothing checks that it stays within that.
+
+        Index i along axis k lies `(origin[k] + i) * strides[k]` elements past the array's first.
+        """
+        if any(number_of(start) != 0 for start in self._origins):
+            raise TileTypeError("as_strided takes a whole array, not a slice", "use origin=")
+        extents = as_tuple(shape)
+        groups = [(0,) * len(extents) if origin is None else as_tuple(origin), extents, as_tuple(strides)]
+        if any(len(group) != len(extents) for group in groups):
+            raise TileTypeError("shape, strides and origin must have one length")
+        parts = [operands(group, "a part of a view") for group in groups]
+        is_wide = any(_core.dtype_of(part) == int64.core for group in parts for part in group)
+        dtype = (int64 if is_wide else int32).core
+        origins, extents, steps = (
+            tuple(Tile(builder().as_integer_scalar(part, dtype, "a part of a view")) for part in group)
+            for group in parts
+        )
+        return Array(self._base, origins, extents, steps)
 
     @operation
     def get_raw_memory(self) -> RawArrayMemory:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
 from hocket import _core
-from hocket._errors import TileStaticEvalError
+from hocket._errors import TileError, TileStaticEvalError
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -23,6 +24,9 @@ class Trace:
     is_static: Whether the host is evaluating the argument of `static_eval` or its like.
     steps: How much syntax has been evaluated.
     depth: How many calls are being inlined.
+    slot_types: What each channel carries, as far as this round and those before it have found.
+    channels: How many channels have been made at each place.
+    stuck: The error for the first path that was abandoned, should no later round get further.
     """
 
     builder: _core.Builder
@@ -30,6 +34,13 @@ class Trace:
     is_static: bool = False
     steps: int = 0
     depth: int = 0
+    slot_types: dict[object, list[_core.Type]] = field(default_factory=dict)
+    channels: Counter[object] = field(default_factory=Counter)
+    stuck: TileError | None = None
+
+
+class Abandoned(Exception):
+    """This round cannot follow the path any further. See channels.py."""
 
 
 active: ContextVar[Trace | None] = ContextVar("hocket.trace", default=None)

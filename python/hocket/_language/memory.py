@@ -30,14 +30,16 @@ def _axes_in(order: Order, array: Array) -> tuple[int, ...]:
     return tuple(range(array.ndim))[:: 1 if order == "C" else -1]
 
 
-def _tile(array: Array, index: Index, shape: Shape, order: Order, *, in_elements: bool = False) -> _core.Selection:
+def select_tile(
+    array: Array, index: Index, shape: Shape, order: Order, *, in_elements: bool = False
+) -> _core.Selection:
     parts = _core_array(array)
     extents = constant_ints(shape, "shape")
     steps = () if in_elements else extents
     return builder().select_tile(parts, operands(index, "an index"), extents, steps, _axes_in(order, array))
 
 
-def _elements(array: Array, indices: Index, mask: TileLike | None = None) -> _core.Selection:
+def select_elements(array: Array, indices: Index, mask: TileLike | None = None) -> _core.Selection:
     return builder().select_elements(_core_array(array), operands(indices, "an index"), access.mask(mask))
 
 
@@ -93,7 +95,7 @@ def load(
         memory_scope: Needed with every order but `WEAK`.
     """
     how = access.options(check_bounds, latency, allow_tma, memory_order, memory_scope)
-    return access.load(_tile(array, index, shape, order), access.padding(padding_mode, array.dtype), how)
+    return access.load(select_tile(array, index, shape, order), access.padding(padding_mode, array.dtype), how)
 
 
 @operation
@@ -115,7 +117,7 @@ def store(
     The tile must convert to the array's dtype by promotion. `memory_order` is `WEAK`, `RELAXED` or `RELEASE`.
     """
     how = access.options(check_bounds, latency, allow_tma, memory_order, memory_scope)
-    access.store(_tile(array, index, _shape_of(tile), order), tile, how)
+    access.store(select_tile(array, index, _shape_of(tile), order), tile, how)
 
 
 @operation
@@ -132,7 +134,7 @@ def load_at(
     allow_tma: bool | None = None,
 ) -> Tile:
     """As `load`, but the tile starts at the element `offset`, which may be anywhere, even before the array."""
-    selection = _tile(array, offset, shape, order, in_elements=True)
+    selection = select_tile(array, offset, shape, order, in_elements=True)
     return access.load(
         selection, access.padding(padding_mode, array.dtype), access.options(check_bounds, latency, allow_tma)
     )
@@ -151,7 +153,7 @@ def store_at(
     allow_tma: bool | None = None,
 ) -> None:
     """As `store`, but the tile starts at the element `offset`."""
-    selection = _tile(array, offset, _shape_of(tile), order, in_elements=True)
+    selection = select_tile(array, offset, _shape_of(tile), order, in_elements=True)
     access.store(selection, tile, access.options(check_bounds, latency, allow_tma))
 
 
@@ -171,7 +173,7 @@ def gather(
     An element whose mask is false, or whose index is negative or past the edge, is `padding_value`.
     """
     fill = operand(padding_value, "padding_value")
-    return access.load(_elements(array, indices, mask), fill, access.options(check_bounds, latency))
+    return access.load(select_elements(array, indices, mask), fill, access.options(check_bounds, latency))
 
 
 @operation
@@ -186,7 +188,7 @@ def scatter(
     latency: int | None = None,
 ) -> None:
     """Stores `value` where `gather` would read. Of several elements with one index, any may be the one that stays."""
-    access.store(_elements(array, indices, mask), value, access.options(check_bounds, latency))
+    access.store(select_elements(array, indices, mask), value, access.options(check_bounds, latency))
 
 
 @operation
@@ -238,7 +240,7 @@ def atomic_cas(
     Like every atomic, it indexes as `gather` does, and treats the elements one by one, in no set order.
     """
     return access.atomic(
-        "cas", _elements(array, indices), (expected, desired), check_bounds, memory_order, memory_scope
+        "cas", select_elements(array, indices), (expected, desired), check_bounds, memory_order, memory_scope
     )
 
 
@@ -254,7 +256,7 @@ def atomic_xchg(
     memory_scope: MemoryScope = MemoryScope.DEVICE,
 ) -> Tile:
     """Replaces each element with `update`, and gives the old elements."""
-    return access.atomic("xchg", _elements(array, indices), (update,), check_bounds, memory_order, memory_scope)
+    return access.atomic("xchg", select_elements(array, indices), (update,), check_bounds, memory_order, memory_scope)
 
 
 @operation
@@ -269,7 +271,7 @@ def atomic_add(
     memory_scope: MemoryScope = MemoryScope.DEVICE,
 ) -> Tile:
     """Adds `update` to each element, and gives the old elements."""
-    return access.atomic("add", _elements(array, indices), (update,), check_bounds, memory_order, memory_scope)
+    return access.atomic("add", select_elements(array, indices), (update,), check_bounds, memory_order, memory_scope)
 
 
 @operation
@@ -284,7 +286,7 @@ def atomic_min(
     memory_scope: MemoryScope = MemoryScope.DEVICE,
 ) -> Tile:
     """Lowers each integer to `update` if that is less, and gives the old elements."""
-    return access.atomic("min", _elements(array, indices), (update,), check_bounds, memory_order, memory_scope)
+    return access.atomic("min", select_elements(array, indices), (update,), check_bounds, memory_order, memory_scope)
 
 
 @operation
@@ -299,7 +301,7 @@ def atomic_max(
     memory_scope: MemoryScope = MemoryScope.DEVICE,
 ) -> Tile:
     """Raises each integer to `update` if that is greater, and gives the old elements."""
-    return access.atomic("max", _elements(array, indices), (update,), check_bounds, memory_order, memory_scope)
+    return access.atomic("max", select_elements(array, indices), (update,), check_bounds, memory_order, memory_scope)
 
 
 @operation
@@ -314,7 +316,7 @@ def atomic_and(
     memory_scope: MemoryScope = MemoryScope.DEVICE,
 ) -> Tile:
     """Clears the bits of each integer that are clear in `update`, and gives the old elements."""
-    return access.atomic("and", _elements(array, indices), (update,), check_bounds, memory_order, memory_scope)
+    return access.atomic("and", select_elements(array, indices), (update,), check_bounds, memory_order, memory_scope)
 
 
 @operation
@@ -329,7 +331,7 @@ def atomic_or(
     memory_scope: MemoryScope = MemoryScope.DEVICE,
 ) -> Tile:
     """Sets the bits of each integer that are set in `update`, and gives the old elements."""
-    return access.atomic("or", _elements(array, indices), (update,), check_bounds, memory_order, memory_scope)
+    return access.atomic("or", select_elements(array, indices), (update,), check_bounds, memory_order, memory_scope)
 
 
 @operation
@@ -344,4 +346,4 @@ def atomic_xor(
     memory_scope: MemoryScope = MemoryScope.DEVICE,
 ) -> Tile:
     """Flips the bits of each integer that are set in `update`, and gives the old elements."""
-    return access.atomic("xor", _elements(array, indices), (update,), check_bounds, memory_order, memory_scope)
+    return access.atomic("xor", select_elements(array, indices), (update,), check_bounds, memory_order, memory_scope)

@@ -82,6 +82,10 @@ class Tile(Symbol):
         """See `ct.insert`."""
         return shapes.insert(self, index, value)
 
+    def wait(self) -> Tile:
+        """The tile itself. A tile stands for a future that is complete, as in the first step of a loop."""
+        return Tile(builder().wait(typed(self)))
+
     def __getitem__(self, subscript: object) -> Tile:
         """Adds an axis of extent 1 for each `None`, as in `x[:, None]`."""
         items = as_tuple(subscript)

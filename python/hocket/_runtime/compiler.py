@@ -6,10 +6,12 @@ import contextlib
 import contextvars
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hocket import _core
+from hocket._explicit import module_source
+from hocket._frontend.signature import Argument
 from hocket._runtime.kernel import dispatcher_of, kernel
 
 _NVRTC = "libnvrtc.so.13"
@@ -80,6 +82,12 @@ class CompiledKernel:
     ptx: str = field(repr=False)
     cubin: bytes = field(repr=False)
     report: Report
+    _write_out: Callable[[], str] = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def explicit(self) -> str:
+        """The schedule as a Python module: a kernel of the same name and parameters, with its roles written out."""
+        return self._write_out()
 
 
 def compile(kernel: kernel, args: Sequence[object], *, target: str | None = None) -> CompiledKernel:
@@ -92,8 +100,16 @@ def compile(kernel: kernel, args: Sequence[object], *, target: str | None = None
     """
     arguments, device = dispatcher_of(kernel).describe(kernel, args)
     options = _core.CompileOptions(device, target)
-    compiled = _core.compile(kernel._trace(arguments, options.target), options, prepare())
-    return CompiledKernel(compiled.cuda, compiled.ptx, compiled.cubin, _report_of(compiled))
+    traced = kernel._trace(arguments, options.target)
+    compiled = _core.compile(traced, options, prepare())
+    write_out = functools.partial(explicit_source, kernel, arguments, traced, options)
+    return CompiledKernel(compiled.cuda, compiled.ptx, compiled.cubin, _report_of(compiled), write_out)
+
+
+def explicit_source(
+    kernel: kernel, arguments: Sequence[Argument], traced: _core.Kernel, options: _core.CompileOptions
+) -> str:
+    return module_source(kernel._pyfunc, arguments, _core.scheduled(traced, options), options.target)
 
 
 def _report_of(compiled: _core.Compiled) -> Report:

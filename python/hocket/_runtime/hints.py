@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from typing import Generic, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias, TypeVar
 
 _T = TypeVar("_T")
 
@@ -37,22 +39,75 @@ class ByTarget(Generic[_T]):
         return f"ByTarget({', '.join(f'{name}={value!r}' for name, value in entries.items())})"
 
 
-Hint: TypeAlias = int | ByTarget[int] | None
+def _field(allowed: Sequence[int] = (False, True)) -> Any:
+    return dataclasses.field(default=None, metadata={"allowed": allowed})
+
+
+# Each field has a line in the table of src/schedule/hints.cpp.
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """Steers the automatic scheduler, as in `@ct.kernel(schedule=ct.Schedule(depth=3))`.
+
+    A field that is None is the compiler's to choose. The report says whether each of the others was followed.
+
+    Attributes:
+        warp_groups: How many groups of four warps compute.
+        depth: The most slots that a ring may have.
+        specialize: Whether another warp group runs ahead and loads the operands of products.
+        persistent: Whether resident blocks loop over the grid.
+        overlap_products: Whether a loop starts a step's products before those of the last step have ended.
+        blocks_per_sm: How many blocks should fit an SM.
+    """
+
+    warp_groups: int | None = _field(range(1, 9))
+    depth: int | None = _field(range(1, 33))
+    specialize: bool | None = _field()
+    persistent: bool | None = _field()
+    overlap_products: bool | None = _field()
+    blocks_per_sm: int | None = _field(range(1, 33))
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            _check(field.name, getattr(self, field.name), field.metadata["allowed"])
+
+    def _given(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def __repr__(self) -> str:
+        return f"Schedule({', '.join(f'{name}={value}' for name, value in self._given().items())})"
+
+
+Hint: TypeAlias = int | Schedule | ByTarget[int] | ByTarget[Schedule] | None
+
+
+def _check(name: str, value: object, allowed: Sequence[int]) -> None:
+    if value is None:
+        return
+    if type(value) is not type(allowed[0]):
+        raise TypeError(f"{name} must be {'a bool' if allowed[0] is False else 'an integer'}, not {value!r}")
+    if value not in allowed:
+        rule = f"from {allowed[0]} to {allowed[-1]}" if isinstance(allowed, range) else f"one of {allowed}"
+        raise ValueError(f"{name} must be {rule}, not {value}")
 
 
 def check_hints(hints: Mapping[str, Hint]) -> None:
     for name, hint in hints.items():
-        if name not in _ALLOWED:
-            raise TypeError(f"{name!r} is not a hint; the hints are {', '.join(_ALLOWED)}")
-        allowed = _ALLOWED[name]
+        if name not in _ALLOWED and name != "schedule":
+            raise TypeError(f"{name!r} is not a hint; the hints are schedule, {', '.join(_ALLOWED)}")
         for value in hint._values() if isinstance(hint, ByTarget) else [hint]:
-            if value is not None and type(value) is not int:
-                raise TypeError(f"{name} must be an integer, not {value!r}")
-            if value is not None and value not in allowed:
-                rule = f"from {allowed[0]} to {allowed[-1]}" if isinstance(allowed, range) else f"one of {allowed}"
-                raise ValueError(f"{name} must be {rule}, not {value}")
+            if name != "schedule":
+                _check(name, value, _ALLOWED[name])
+            elif not isinstance(value, Schedule | None):
+                raise TypeError(f"schedule must be a ct.Schedule, not {value!r}")
 
 
 def hints_for_target(hints: Mapping[str, Hint], target: str) -> dict[str, int]:
-    chosen = {name: hint._for_target(target) if isinstance(hint, ByTarget) else hint for name, hint in hints.items()}
-    return {name: value for name, value in chosen.items() if value is not None}
+    """The attributes that the hints give a kernel."""
+    attributes: dict[str, int] = {}
+    for name, hint in hints.items():
+        value = hint._for_target(target) if isinstance(hint, ByTarget) else hint
+        if isinstance(value, Schedule):
+            attributes |= {f"schedule_{field}": int(number) for field, number in value._given().items()}
+        elif value is not None:
+            attributes[name] = value
+    return attributes

@@ -21,6 +21,7 @@ class kernel:
     Each hint may be a `ByTarget`. The compiler overrides one that it cannot meet.
 
     Args:
+        schedule: A `ct.Schedule`, which steers the automatic scheduler.
         num_ctas: How many SMs share one block: a power of two up to 16.
         occupancy: How many blocks should fit an SM, from 1 to 32.
         opt_level: From 0 to 3.

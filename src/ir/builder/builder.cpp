@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "ir/access.hpp"
+#include "ir/builder/futures.hpp"
 #include "ir/builder/typing.hpp"
 #include "ir/rewrite.hpp"
 
@@ -94,6 +95,7 @@ Kernel Builder::finish() {
     }
   }
   for (const auto& [loop, condition] : broken_loops_) loop->erase();
+  if (is_temporal()) settle_futures(kernel_);
   remove_dead_code(kernel_);
   return std::move(kernel_);
 }
@@ -135,7 +137,10 @@ Op& Builder::op(Opcode opcode, Values operands, const Types& results, Attributes
   for (const Value* operand : operands) {
     if (!sees(operand)) type_error("this value was computed in a branch or a loop that has ended");
   }
-  return open_.back().op(opcode, std::move(operands), results, std::move(attributes));
+  if ((info(opcode).levels & kTile) == 0) kernel_.level = kTemporal;
+  Op& made = open_.back().op(opcode, std::move(operands), results, std::move(attributes));
+  refuse_unawaited_operands(made);
+  return made;
 }
 
 Value* Builder::value(Opcode opcode, Values operands, const Type& type, Attributes attributes) {
@@ -164,7 +169,7 @@ Value* Builder::zeros(const Type& type) {
 Value* Builder::zeros_before(Op& next, const Type& type) {
   count_op();
   Inserter at = Inserter::before(next);
-  if (type.kind == Kind::Tile) return at.broadcast(constant(0, type.dtype), type.shape);
+  if (type.kind != Kind::Pointer) return at.broadcast(constant(0, type.dtype), type.shape);
   // There is no null pointer, but a pointer that exists comes from a parameter, or from a list.
   for (Value* parameter : kernel_.body->arguments.all()) {
     if (parameter->type == type) return parameter;
@@ -225,7 +230,7 @@ bool Builder::sees(const Value* value) const {
 }
 
 Value* Builder::merge(Op& branch, Value* if_true, Value* if_false) {
-  const Type type = (if_true != nullptr ? if_true : if_false)->type;
+  const Type type = (if_true == nullptr || (if_false != nullptr && is_future(if_false)) ? if_false : if_true)->type;
   for (const int side : {0, 1}) {
     Op& yield = branch.regions[side]->yield();
     Value* given = side == 0 ? if_true : if_false;
@@ -250,6 +255,7 @@ Value* Builder::carry_on(Value* argument, Value* next) {
     return nullptr;
   }
   loop.next(number) = next;
+  if (is_future(next)) loop.op.results[number]->type = next->type;
   return loop.op.results[number];
 }
 

@@ -1,4 +1,4 @@
-// Builds the tile IR of a user's kernel.
+// Builds the IR of a user's kernel: tile IR, or temporal IR as soon as it uses a role, a channel or a future.
 //
 // The Builder holds the kernel, the place where ops go and the source location. The operations of the language are
 // functions over it (operations.hpp), which apply the typing rules (typing.hpp) and throw an Error at the current
@@ -39,6 +39,7 @@ class Builder {
   Value* parameter(Type type, std::string name, Attributes promised);
   Kernel finish();  // removes what is dead; the Builder is then spent
 
+  [[nodiscard]] bool is_temporal() const { return kernel_.level == kTemporal; }
   Location& location() { return open_.back().location; }
   [[noreturn]] void fail(ErrorKind kind, std::string message, std::string help = {}) const;
   [[noreturn]] void type_error(std::string message, std::string help = {}) const;
@@ -58,6 +59,7 @@ class Builder {
   Op& branch(Value* condition);
   Op& for_loop(const Operand& start, const Operand& stop, const Operand& step);
   Op& while_loop(Value* condition);
+  Region& add_region(Op& op);
   void enter(Region& region);
   void leave();
   [[nodiscard]] int nesting() const { return static_cast<int>(open_.size()) - 1; }
@@ -76,7 +78,6 @@ class Builder {
   void repeat_if(Op& loop, Value* condition);
 
  private:
-  Region& add_region(Op& op);
   void count_op();
   Value* zeros_before(Op& next, const Type& type);
   void rewrite_as_while(Op& loop, Value* condition);

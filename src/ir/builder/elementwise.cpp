@@ -171,6 +171,9 @@ Value* sigmoid(Builder& b, const Operand& x, const MathOptions& options) {
 
 Value* astype(Builder& b, const Operand& x, DType dtype, const std::string& rounding) {
   const DType from = dtype_of(x);
+  if (from == dtype && b.is_temporal() && !shape_of(x).empty()) {  // what outlives a slot must not depend on its dtype
+    return b.value(Opcode::Cast, {b.typed(x)}, b.typed(x)->type);
+  }
   if (rounding.empty()) {
     if (dtype != DType::E8M0 || from == dtype || number_of(x)) return convert(b, x, dtype);
     b.type_error("a conversion to float8_e8m0fnu needs a rounding mode", "pass rounding_mode=RoundingMode.RZ or RP");

@@ -65,6 +65,7 @@ Value* index_of(Builder& b, Opcode opcode, Value* x, std::optional<std::int64_t>
 // ---- Matrix products (products.cpp) ---------------------------------------------------------------------------------
 
 Value* mma(Builder& b, Value* x, Value* y, Value* acc, bool fast = false);
+Value* mma_async(Builder& b, Value* x, Value* y, Value* acc, bool fast = false);  // acc may be a future
 Value* matmul(Builder& b, Value* x, Value* y);
 Value* mma_scaled(Builder& b, Value* x, Value* x_scale, Value* y, Value* y_scale, Value* acc);
 
@@ -133,5 +134,22 @@ Value* atomic(Builder& b, const std::string& op, const Selection& at, const Oper
 Value* grid_query(Builder& b, Opcode opcode, std::int64_t axis);  // BlockId or NumBlocks
 void print_formatted(Builder& b, const std::string& format, const Operands& values);
 void assert_that(Builder& b, const Operand& condition, const std::string& message);
+
+// ---- Roles, channels and futures (temporal.cpp) ---------------------------------------------------------------------
+// What these build has to go through `admit` (explicit/admit.hpp), which checks the rules that span a kernel.
+
+// These two have one region, to be filled between `enter` and `leave`.
+Op& role(Builder& b, const std::string& name, std::int64_t warps, std::optional<std::int64_t> registers);
+Op& block_loop(Builder& b, const Attributes& order);
+
+Value* channel(Builder& b, std::int64_t depth);
+void put(Builder& b, Value* channel, const Values& items);
+Values get(Builder& b, Value* channel, const Types& items);
+void consumed(Builder& b, Value* channel);
+Value* copy(Builder& b, Value* x);
+
+Value* load_async(Builder& b, const Selection& from, const std::optional<Operand>& padding,
+                  const AccessOptions& options);
+Value* wait(Builder& b, Value* future);
 
 }  // namespace hocket::language

@@ -84,9 +84,7 @@ Value* apply_scales(Builder& b, Value* x, Value* scales, int axis, std::int64_t 
   return binary(b, Opcode::Mul, convert(b, x, DType::BF16), reshaped(b, factors, x->shape()));
 }
 
-}  // namespace
-
-Value* mma(Builder& b, Value* x, Value* y, Value* acc, bool fast) {
+void check_product(const Builder& b, Value* x, Value* y, const Value* acc, bool fast) {
   const Shape shape = product_shape(b, x, y);
   if (acc->shape() != shape) {
     b.type_error(fmt::format("the product of {} and {} has shape {}, but acc has shape {}", show(x->shape()),
@@ -96,6 +94,13 @@ Value* mma(Builder& b, Value* x, Value* y, Value* acc, bool fast) {
   if (fast && !is_fp8(x->dtype())) {
     b.type_error(fmt::format("use_fast_acc is for 8-bit floats, not {}", public_name(x->dtype())));
   }
+}
+
+}  // namespace
+
+Value* mma(Builder& b, Value* x, Value* y, Value* acc, bool fast) {
+  check_product(b, x, y, acc, fast);
+  const Shape shape = acc->shape();
   const std::int64_t batch = product(batch_of(shape));
   Values operands{x, y, acc};
   for (Value*& operand : operands) {
@@ -105,6 +110,18 @@ Value* mma(Builder& b, Value* x, Value* y, Value* acc, bool fast) {
   Value* result = b.value(Opcode::Mma, operands, operands[2]->type);
   result->op->attributes.set_flag("fast", fast);
   return reshaped(b, result, shape);
+}
+
+Value* mma_async(Builder& b, Value* x, Value* y, Value* acc, bool fast) {
+  check_product(b, x, y, acc, fast);
+  const auto batched = [&](Value* factor) {
+    Shape shape = batch_of(acc->shape());
+    shape.insert(shape.end(), {rows(factor), columns(factor)});
+    return stretch(b, factor, shape);
+  };
+  Value* future = b.value(Opcode::MmaAsync, {batched(x), batched(y), acc}, acc->type.with(Kind::Future));
+  future->op->attributes.set_flag("fast", fast);
+  return future;
 }
 
 Value* matmul(Builder& b, Value* x, Value* y) {

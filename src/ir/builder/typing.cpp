@@ -59,7 +59,8 @@ std::string describe(const Operand& x) {
   if (const auto* large = std::get_if<std::uint64_t>(&x)) return fmt::format("the constant {}", *large);
   if (const auto* real = std::get_if<double>(&x)) return fmt::format("the constant {:#}", *real);
   const std::string dtype = fmt::format("{} {}", is_signed(dtype_of(x)) ? "an" : "a", public_name(dtype_of(x)));
-  return shape_of(x).empty() ? dtype + " scalar" : dtype + " tile of shape " + show(shape_of(x));
+  const std::string tile = shape_of(x).empty() ? dtype + " scalar" : dtype + " tile of shape " + show(shape_of(x));
+  return std::get<Value*>(x)->type.kind == Kind::Future ? "the future of " + tile : tile;
 }
 
 DType promote(const Builder& b, const Operand& x, const Operand& y) {

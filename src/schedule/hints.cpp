@@ -1,0 +1,152 @@
+#include "schedule/hints.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <variant>
+
+#include "analysis/memory.hpp"
+#include "ir/rewrite.hpp"
+#include "target/products.hpp"
+
+namespace hocket {
+namespace {
+
+constexpr std::string_view kPrefix = "schedule_";
+constexpr std::int64_t kMostElements = 208;   // of one tile, in each thread
+constexpr std::int64_t kOtherRegisters = 32;  // that a thread needs beside its tiles
+constexpr int kWarpsPerSm = 48;               // on the smallest target
+
+struct Hint {
+  std::string_view attribute;
+  std::variant<std::monostate, int Schedule::*, bool Schedule::*> member;
+  std::string_view obstacle;  // why it may not be followed
+  int unit = 1;
+
+  [[nodiscard]] std::string_view name() const {
+    return attribute.starts_with(kPrefix) ? attribute.substr(kPrefix.size()) : attribute;
+  }
+
+  void set(Schedule& schedule, std::int64_t value) const {
+    if (const auto* number = std::get_if<int Schedule::*>(&member)) schedule.** number = static_cast<int>(value) * unit;
+    if (const auto* flag = std::get_if<bool Schedule::*>(&member)) schedule.** flag = value != 0;
+  }
+
+  [[nodiscard]] std::string show(const Schedule& schedule) const {
+    if (const auto* flag = std::get_if<bool Schedule::*>(&member)) return schedule.**flag ? "True" : "False";
+    return fmt::format("{}", static_cast<double>(schedule.*std::get<int Schedule::*>(member)) / unit);
+  }
+};
+
+constexpr std::string_view kUnsuitableWarps = "the tiles do not suit so many warps, or so few";
+constexpr std::string_view kNoRoom = "more blocks would lack registers or shared memory";
+
+// Of two hints for one member, the later wins.
+constexpr auto kHints = std::to_array<Hint>({
+    {"num_ctas", {}, "a block runs on one SM"},
+    {"opt_level", {}, "every kernel is fully optimized"},
+    {"num_worker_warps", &Schedule::warps, kUnsuitableWarps},
+    {"occupancy", &Schedule::blocks_per_sm, kNoRoom},
+    {"schedule_warp_groups", &Schedule::warps, kUnsuitableWarps, kWarpsPerGroup},
+    {"schedule_blocks_per_sm", &Schedule::blocks_per_sm, kNoRoom},
+    {"schedule_depth", &Schedule::max_depth, "no ring has room or use for that many slots"},
+    {"schedule_specialize", &Schedule::specialize, "it takes loads for tensor cores that can run ahead, and fit"},
+    {"schedule_persistent", &Schedule::persistent, "it takes a producer, and blocks that do not communicate"},
+    {"schedule_overlap_products", &Schedule::overlap_products, "it takes room for two slots of each ring"},
+});
+
+bool is_any_product(const Op& op) { return op.is(Opcode::Mma) || op.is(Opcode::MmaAsync); }
+
+// The elements of the largest tile that each thread would hold. What a product multiplies does not count.
+std::int64_t elements_each(Region& region, std::int64_t warps) {
+  const std::vector<Op*> ops = all_ops(region);
+  const bool multiplies = std::ranges::any_of(ops, [](const Op* op) { return is_any_product(*op); });
+  std::int64_t largest = 0;
+  for (const Op* op : ops) {
+    if (multiplies ? !is_any_product(*op) : op->is(Opcode::LoadAsync)) continue;
+    for (const Value* result : op->results.all()) largest = std::max(largest, result->type.size());
+  }
+  return largest / (warps * kLanes);
+}
+
+bool suits_warps(const Kernel& kernel, const Target& target, const Schedule& chosen, int warps) {
+  if (warps + (chosen.specialize ? kWarpsPerGroup : 0) > kMaxWarps) return false;
+  if (warps < chosen.warps && elements_each(*kernel.body, warps) > kMostElements) return false;
+  return std::ranges::none_of(all_ops(*kernel.body, Opcode::Mma), [&](const Op* product) {
+    const ProductShape shape(*product);
+    return plan_product(target, shape, warps).unit < plan_product(target, shape, chosen.warps).unit;
+  });
+}
+
+// Blocks that share an SM do not trade registers, so every warp gets what the neediest does.
+int most_blocks(const Kernel& kernel, const Schedule& schedule) {
+  const std::vector<Op*> roles = all_ops(*kernel.body, Opcode::Role);
+  std::int64_t warps = roles.empty() ? schedule.warps + (schedule.specialize ? kWarpsPerGroup : 0) : 0;
+  std::int64_t elements = roles.empty() ? elements_each(*kernel.body, schedule.warps) : 0;
+  for (const Op* role : roles) {
+    warps += role->attributes.integer("warps");
+    elements = std::max(elements, elements_each(role->body(), role->attributes.integer("warps")));
+  }
+  int blocks = 1;
+  while ((blocks + 1) * warps <= kWarpsPerSm &&
+         entry_registers(static_cast<int>(warps), blocks + 1) >= elements + kOtherRegisters) {
+    ++blocks;
+  }
+  return blocks;
+}
+
+}  // namespace
+
+Schedule apply_hints(const Kernel& kernel, const Target& target, const Schedule& chosen) {
+  Schedule asked = chosen;
+  for (const Hint& hint : kHints) {
+    if (kernel.attributes.has(hint.attribute)) hint.set(asked, kernel.attributes.integer(hint.attribute));
+  }
+  if (!suits_warps(kernel, target, chosen, asked.warps)) asked.warps = chosen.warps;
+  asked.specialize = asked.specialize && chosen.specialize;
+  asked.persistent = asked.persistent && Memory(kernel).communication() == nullptr;
+  asked.overlap_products = asked.overlap_products && asked.max_depth > 1;
+  if (asked.blocks_per_sm > chosen.blocks_per_sm || asked.warps != chosen.warps) {
+    asked.blocks_per_sm = std::min(asked.blocks_per_sm, most_blocks(kernel, asked));
+  }
+  return asked;
+}
+
+void review_hints(const Kernel& scheduled, Schedule schedule, bool is_explicit, Remarks& remarks) {
+  Region& body = *scheduled.body;
+  schedule.specialize = all_ops(body, Opcode::Role).size() > 1;
+  schedule.persistent = !all_ops(body, Opcode::Blocks).empty();
+  schedule.blocks_per_sm = static_cast<int>(scheduled.attributes.integer("blocks_per_sm", 1));
+  schedule.max_depth = 0;
+  for (const Op* channel : all_ops(body, Opcode::Channel)) {
+    schedule.max_depth = std::max(schedule.max_depth, static_cast<int>(channel->attributes.integer("depth")));
+  }
+
+  for (const Hint& hint : kHints) {
+    if (!scheduled.attributes.has(hint.attribute)) continue;
+    const std::int64_t value = scheduled.attributes.integer(hint.attribute);
+    const auto ignore = [&](std::string_view reason) {
+      remarks.fell_back(scheduled.location, fmt::format("the hint {} is ignored: {}", hint.name(), reason));
+    };
+    if (std::holds_alternative<std::monostate>(hint.member)) {
+      ignore(hint.obstacle);
+      continue;
+    }
+    if (is_explicit && hint.member != decltype(hint.member){&Schedule::blocks_per_sm}) {
+      ignore("the kernel spells out its own schedule");
+      continue;
+    }
+    Schedule asked;
+    hint.set(asked, value);
+    const std::string given = fmt::format("the hint {}={}", hint.name(), hint.show(asked));
+    if (hint.show(asked) == hint.show(schedule)) {
+      remarks.chose(scheduled.location, given + " is followed");
+    } else {
+      remarks.fell_back(scheduled.location,
+                        fmt::format("{} is overridden by {}: {}", given, hint.show(schedule), hint.obstacle));
+    }
+  }
+}
+
+}  // namespace hocket

@@ -1,0 +1,17 @@
+// What the user has asked of the schedule: the fields of ct.Schedule, and cuTile's hints.
+//
+// Both arrive as attributes of the kernel, the fields with the prefix `schedule_`. One table in hints.cpp says which
+// member of Schedule each of them sets.
+#pragma once
+
+#include "schedule/schedule.hpp"
+
+namespace hocket {
+
+// The cost model's schedule, with each hint that can be followed. A kernel with roles takes only `blocks_per_sm`.
+Schedule apply_hints(const Kernel& kernel, const Target& target, const Schedule& chosen);
+
+// Says of each hint whether the scheduled kernel follows it, and if not, why.
+void review_hints(const Kernel& scheduled, Schedule schedule, bool is_explicit, Remarks& remarks);
+
+}  // namespace hocket
