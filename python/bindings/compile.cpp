@@ -55,6 +55,7 @@ void bind_results(nb::module_& module) {
       .def_prop_ro("choices", [](const Compiled& c) { return c.generated.report.choices; })
       .def_prop_ro("fallbacks", [](const Compiled& c) { return c.generated.report.fallbacks; })
       .def_prop_ro("verdict", [](const Compiled& c) { return c.generated.report.verdict; })
+      .def_prop_ro("warnings", [](const Compiled& c) { return c.generated.report.warnings; })
       .def_prop_ro("registers", [](const Compiled& c) { return c.resources.registers; })
       .def_prop_ro("spill_bytes", [](const Compiled& c) { return c.resources.spill_bytes; })
       .def_prop_ro("notes", [](const Compiled& c) { return c.resources.notes; })

@@ -157,8 +157,13 @@ class Dispatcher {
     const nb::object traced = kernel.attr("_trace")(reader.describe(), executor.options.target);
     const std::optional<double> timeout = executor.backend == Backend::Interpreter ? std::nullopt : prepare_compiler();
     Kernel& ir = nb::cast<Kernel&>(traced);
-    const nb::gil_scoped_release released;
-    return Executable::make(std::move(ir), executor, timeout);
+    std::shared_ptr<Executable> executable;
+    {
+      const nb::gil_scoped_release released;
+      executable = Executable::make(std::move(ir), executor, timeout);
+    }
+    nb::module_::import_("hocket._errors").attr("warn_unproved")(executable->warnings);
+    return executable;
   }
 
   std::vector<Parameter> parameters_;

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 import unicodedata
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -125,6 +127,19 @@ class TileCompilerExecutionError(TileInternalError):
 
 class TileCompilerTimeoutError(TileInternalError):
     """Compiling took longer than `compiler_timeout` allows."""
+
+
+class TileProtocolWarning(UserWarning):
+    """The checker could not prove a kernel's protocol. The message says why, and what was done about it."""
+
+
+def warn_unproved(messages: Iterable[str]) -> None:
+    """Issues each as a warning of the nearest caller outside Hocket."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "hocket":
+        level, frame = level + 1, frame.f_back
+    for message in messages:
+        warnings.warn(message, TileProtocolWarning, stacklevel=level)
 
 
 def from_core(kind: str, message: str, help: str, locations: Iterable[tuple[str, int, int]]) -> TileError:

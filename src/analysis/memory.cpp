@@ -7,7 +7,6 @@
 #include "ir/rewrite.hpp"
 
 namespace hocket {
-namespace {
 
 std::set<std::int64_t> alias_classes(const Kernel& kernel, Value* pointer) {
   std::set<std::int64_t> classes;
@@ -28,6 +27,8 @@ std::set<std::int64_t> alias_classes(const Kernel& kernel, Value* pointer) {
   }
   return classes;
 }
+
+namespace {
 
 // Whether each run of a store gives an element to the same thread: its tiles then coincide or are disjoint.
 bool keeps_owners(const Op& op, const Facts& facts, const Op& loop) {

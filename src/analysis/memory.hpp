@@ -10,6 +10,9 @@
 
 namespace hocket {
 
+// The alias classes of the arrays that a pointer may point into.
+std::set<std::int64_t> alias_classes(const Kernel& kernel, Value* pointer);
+
 bool acquires(const Op& op);
 bool releases(const Op& op);
 

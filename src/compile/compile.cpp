@@ -94,7 +94,7 @@ std::string report_text(const Compiled& compiled) {
                      plan.persistent ? ", persistent" : "") +
          section("roles", role_lines(report)) + section("channels", channel_lines(report)) +
          section("choices", report.choices) + section("fallbacks", report.fallbacks) +
-         section("ptxas notes", resources.notes) + "verdict: " + report.verdict;
+         section("ptxas notes", resources.notes) + section("warnings", report.warnings) + "verdict: " + report.verdict;
 }
 
 }  // namespace hocket

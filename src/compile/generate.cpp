@@ -8,6 +8,7 @@
 
 #include "compile/describe.hpp"
 #include "compile/environment.hpp"
+#include "compile/review.hpp"
 #include "emit/emit.hpp"
 #include "explicit/loans.hpp"
 #include "ir/rewrite.hpp"
@@ -125,9 +126,21 @@ bool retreat(Schedule& schedule, const Kernel& kernel, Remarks& remarks) {
   return true;
 }
 
+Generated finish(Kernel machine, Remarks remarks, const Review& review, const CompileOptions& options) {
+  Generated generated = describe(machine, std::move(remarks));
+  generated.report.verdict = review.verdict.name();
+  generated.report.warnings = review.warnings;
+  if (options.probe_events > 0) generated.probes = add_probes(machine, options.probe_events);
+  generated.cuda = emit_cuda(machine, options.bounded_waits || !review.is_proved());
+  generated.machine = std::make_shared<Kernel>(std::move(machine));
+  return generated;
+}
+
 }  // namespace
 
 Generated generate(const Kernel& kernel, const CompileOptions& options) {
+  Review review(kernel);
+  if (kernel.level == kMachine) return finish(clone(kernel), {}, review, options);
   const Target& target = target_named(options.target);
   Pipeline tidy(clone(kernel), target, {}, {});
   for (const char* pass : {"simplify", "expand-pieces", "simplify", "fold-accesses"}) tidy.run(pass);
@@ -137,14 +150,16 @@ Generated generate(const Kernel& kernel, const CompileOptions& options) {
   while (true) {
     Pipeline attempt(clone(tidy.kernel), target, schedule, tidy.remarks);
     attempt.schedule();
-    if (attempt.lower()) {
-      Generated generated = describe(attempt.kernel, std::move(attempt.remarks));
-      if (options.probe_events > 0) generated.probes = add_probes(attempt.kernel, options.probe_events);
+    if (!attempt.lower()) {
+      if (!retreat(schedule, kernel, tidy.remarks)) refuse_for_shared_memory(attempt.kernel, target);
+    } else if (review.accepts(attempt.kernel, schedule.specialize)) {
+      Generated generated = finish(std::move(attempt.kernel), std::move(attempt.remarks), review, options);
       generated.scheduled = attempt.scheduled;
-      generated.cuda = emit_cuda(attempt.kernel, options.bounded_waits);
       return generated;
+    } else {
+      tidy.remarks.fell_back(review.verdict.location, "no roles: the checker did not prove their protocol");
+      schedule.specialize = false;
     }
-    if (!retreat(schedule, kernel, tidy.remarks)) refuse_for_shared_memory(attempt.kernel, target);
   }
 }
 

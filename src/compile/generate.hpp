@@ -36,6 +36,7 @@ struct Report {
   std::vector<std::string> choices;    // "matmul.py:15: `a` is copied by TMA"
   std::vector<std::string> fallbacks;  // each optimization not taken, with its line and reason
   std::string verdict = "unknown";
+  std::vector<std::string> warnings;  // each time that the checker had no proof, why, and what was done about it
 };
 
 struct Generated {
@@ -43,10 +44,12 @@ struct Generated {
   LaunchPlan plan;
   Report report;
   ProbePlan probes;
+  std::shared_ptr<const Kernel> machine;  // what `cuda` was printed from
   int entry_registers = 0;  // if not 0, the binary must have at least these for each thread, or its roles would hang
   std::shared_ptr<const Kernel> scheduled;  // the temporal IR that was lowered, with its `blocks_per_sm`
 };
 
+// Machine IR is printed as it stands, unchecked. That is how tests run the mutants that the checker refuses.
 Generated generate(const Kernel& kernel, const CompileOptions& options);
 
 // Runs one pass by name, for tests of IR text.

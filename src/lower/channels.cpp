@@ -150,7 +150,10 @@ void ChannelEnds::put(const Op& op) {
   const Ring& ring = rings_.at(op.operands[0]);
   const std::vector<Way>& ways = ring.puts.at(&op);
   Value* cursor = ends_.at(op.operands[0]).put;
-  thread.op(Opcode::AwaitBarrier, {ring.empty, cursor}, {}, {{"previous_lap", 1}});
+  // Only warps that arrive may wait: nothing holds the ring back for the others, and it could lap them.
+  const bool one_warp = !one_thread_ && !ring.is_filled_by(Way::Async) && !ring.is_filled_by(Way::Registers);
+  thread.when(one_warp ? thread.apply(Opcode::Eq, thread.warp(), 0) : thread.boolean(true),
+              [&] { thread.op(Opcode::AwaitBarrier, {ring.empty, cursor}, {}, {{"previous_lap", 1}}); });
   Value* slot = thread.slot({ring.buffer, cursor});
   Value* full = thread.slot({ring.full, cursor});
 

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "emulate/emulator.hpp"
 #include "interpret/interpreter.hpp"
@@ -45,8 +46,11 @@ class Executable {
   // The arguments have the facts that the kernel was traced with. An empty grid does nothing.
   void launch(Arguments& arguments, const Launch& launch) const;
 
+  const std::vector<std::string> warnings;  // of its compile
+
  protected:
-  explicit Executable(const Kernel& kernel) : writes_(kernel) {}
+  explicit Executable(const Kernel& kernel, std::vector<std::string> warnings = {})
+      : warnings(std::move(warnings)), writes_(kernel) {}
 
  private:
   virtual void run(Arguments& arguments, const Launch& launch) const = 0;

@@ -73,7 +73,7 @@ void wait_for_producers(const Arguments& arguments, Stream stream) {
 class Loaded final : public Executable {
  public:
   Loaded(const Kernel& kernel, const Compiled& compiled, const Device& device)
-      : Executable(kernel),
+      : Executable(kernel, compiled.generated.report.warnings),
         device_(device),
         context_(device.context()),
         plan_(compiled.generated.plan),

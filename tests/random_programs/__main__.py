@@ -82,7 +82,7 @@ def main():
     task.add_argument("--show", type=int, metavar="SEED", help="print a program")
     task.add_argument("--shrink", type=int, metavar="SEED", help="cut a failing program down")
     task.add_argument("--replay", type=Path, metavar="FILE", help="run a saved program, in this process")
-    parser.add_argument("--backend", choices=("interpreter", "emulator", "gpu"), default="emulator")
+    parser.add_argument("--backend", choices=("interpreter", "checker", "emulator", "gpu"), default="emulator")
     parser.add_argument("--target", default="sm_90a", help="the code path, such as sm_80")
     parser.add_argument("--through-explicit", action="store_true", help="the backend runs the .explicit form")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="worker processes")

@@ -14,6 +14,7 @@ import numpy as np
 
 import hocket as ct
 
+from ..checker.support import generate_code
 from ..conftest import mirrored
 from ..through_explicit import through_explicit
 from .arrays import SENTINEL, Array, make_arguments
@@ -70,7 +71,10 @@ def difference(name, expected, actual):
 
 
 def compare(source, backend, target, written_out=False):
-    """`backend` runs the `.explicit` form if `written_out`. If not, "interpreter" only tells whether it is valid."""
+    """`backend` runs the `.explicit` form if `written_out`. If not, "interpreter" only tells whether it is valid.
+
+    "checker" proves the program, and does not run it.
+    """
     outcome = Outcome()
     with contextlib.ExitStack() as stack:
         try:
@@ -86,11 +90,13 @@ def compare(source, backend, target, written_out=False):
         elif backend == "interpreter":
             return outcome
         try:
+            if backend != "interpreter":
+                generated = generate_code(module["kernel"], arguments, target)
+                outcome.has_roles = generated.machine.count(" role ") > 1
+                outcome.failure = next((f"not proved: {warning}" for warning in generated.warnings), None)
+            if outcome.failure or backend == "checker":
+                return outcome
             settings = {"HOCKET_TARGET": target, "HOCKET_BOUNDED_WAITS": str(int(backend == "gpu"))}
-            with mock.patch.dict(os.environ, settings):
-                outcome.has_roles = backend != "interpreter" and bool(
-                    ct.compile(module["kernel"], arguments).report.roles
-                )
             actual, lines = execute(module, backend, **settings)
         except ct.TileError as error:
             outcome.failure = f"{type(error).__name__}: {error}"

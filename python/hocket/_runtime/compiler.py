@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hocket import _core
+from hocket._errors import warn_unproved
 from hocket._explicit import module_source
 from hocket._frontend.signature import Argument
 from hocket._runtime.kernel import dispatcher_of, kernel
@@ -102,6 +103,7 @@ def compile(kernel: kernel, args: Sequence[object], *, target: str | None = None
     options = _core.CompileOptions(device, target)
     traced = kernel._trace(arguments, options.target)
     compiled = _core.compile(traced, options, prepare())
+    warn_unproved(compiled.warnings)
     write_out = functools.partial(explicit_source, kernel, arguments, traced, options)
     return CompiledKernel(compiled.cuda, compiled.ptx, compiled.cubin, _report_of(compiled), write_out)
 

@@ -1,0 +1,38 @@
+// The checker by itself, for its tests.
+#include "check/check.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.hpp"
+#include "compile/generate.hpp"
+#include "ir/text.hpp"
+#include "ir/verify.hpp"
+
+namespace hocket {
+namespace {
+
+using namespace nb::literals;
+
+Kernel read(std::string_view text) {
+  Kernel kernel = parse(text);
+  verify(kernel);
+  return kernel;
+}
+
+}  // namespace
+
+void bind_check(nb::module_& module) {
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<Verdict>(module, "Verdict").def_prop_ro("name", &Verdict::name).def_ro("message", &Verdict::message);
+  nb::class_<Generated>(module, "Generated", "A compile that has stopped short of NVRTC.")
+      .def_prop_ro("machine", [](const Generated& generated) { return print(*generated.machine, true); })
+      .def_prop_ro("verdict", [](const Generated& generated) { return generated.report.verdict; })
+      .def_prop_ro("warnings", [](const Generated& generated) { return generated.report.warnings; });
+  module.def("generate", generate, "kernel"_a, "options"_a, WithoutGil());
+  module.def("parse", read, "text"_a);
+  module.def("check", check, "machine"_a, WithoutGil());
+}
+
+}  // namespace hocket

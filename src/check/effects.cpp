@@ -1,0 +1,172 @@
+// The members of TeamBuilder that say what each op does to shared memory, barriers and queues.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "check/team_builder.hpp"
+#include "ir/access.hpp"
+#include "target/target.hpp"
+
+namespace hocket::checker {
+namespace {
+
+constexpr std::int64_t kMatrixRowBytes = 16;
+constexpr int kMatrixRows = 8;
+
+bool may_repeat(const Op& op) {
+  const Op* outer = op.parent->parent;
+  return outer != nullptr && (Loop::matches(*outer) || may_repeat(*outer));
+}
+
+Footprint range(std::int64_t begin, std::int64_t end) { return {{{begin, end}}}; }
+
+}  // namespace
+
+void TeamBuilder::effect(const Op& op) {
+  const auto number = [&](std::string_view name) { return op.attributes.integer(name); };
+  const auto queued = [&](Action action, Queue queue, std::int64_t amount) -> Step& {
+    Step& step = add(action, op);
+    step.queue = queue;
+    step.amount = amount;
+    return step;
+  };
+  if ((op.is(Opcode::Cursor) || op.is(Opcode::InitBarriers)) && may_repeat(op))
+    throw BeyondReach{op.location, "a ring is started afresh in a loop"};
+
+  switch (op.opcode) {
+    case Opcode::Slot:
+      if (op.operands.size() == 1) return;
+      add(Action::Assign, op).places = {shared_.moves.emplace_back(place(op.result()), place(op.operands[1]))};
+      return;
+    case Opcode::Advance:
+      if (std::ranges::any_of(team_.warps, [&](int w) { return acting(op)[w] != acting(*op.operands[0]->op)[w]; }))
+        throw BeyondReach{op.location, "only some lanes of a warp advance a cursor"};
+      add(Action::Advance, op).buffer.place = place(op.operands[0]);
+      return;
+    case Opcode::LoadShared:
+    case Opcode::StoreShared:
+    case Opcode::LoadMatrices:
+    case Opcode::StoreMatrices:
+    case Opcode::CopyAsync: return thread_access(op);
+    case Opcode::BulkLoad:
+    case Opcode::BulkStore: return bulk_copy(op);
+    case Opcode::GroupMma: return product(op);
+    case Opcode::InitBarriers: add(Action::Init, op).barrier = {shared_.ring_number(ring_of(op.operands[0]))}; return;
+    case Opcode::AwaitBarrier:
+      queued(Action::Await, Queue::None, number("previous_lap")).barrier = {
+          shared_.ring_number(ring_of(op.operands[0])), place(op.operands[1])};
+      return;
+    case Opcode::Arrive: queued(Action::Arrive, Queue::None, number("bytes")).barrier = address(op.operands[0]); return;
+    case Opcode::ArriveAfterCopies: queued(Action::Arrive, Queue::Copies, 0).barrier = address(op.operands[0]); return;
+    case Opcode::Sync: return meet(Action::Meet, op, number("barrier"));
+    case Opcode::SyncWarp: add(Action::SyncWarp, op); return;
+    case Opcode::Fence:
+      if (op.attributes.text("of") != "barriers") add(Action::Fence, op);
+      return;
+    case Opcode::BulkCommit: queued(Action::Commit, Queue::Stores, 0); return;
+    case Opcode::MmaCommit: queued(Action::Commit, Queue::Products, 0); return;
+    case Opcode::BulkWait: queued(Action::Drain, Queue::Stores, number("pending")); return;
+    case Opcode::MmaWait: queued(Action::Drain, Queue::Products, number("pending")); return;
+    case Opcode::AwaitCopies: queued(Action::Drain, Queue::Copies, -1); return;
+    case Opcode::SetRegisters:
+      queued(Action::Registers, Queue::None, number("count") - terms_.kernel.attributes.integer("entry_registers"));
+      return;
+    default:
+      if (shared_.relevance.is_kept(op))
+        throw BeyondReach{op.location, fmt::format("the checker does not know the op `{}`", op.name())};
+  }
+}
+
+void TeamBuilder::meet(Action action, const Op& op, std::int64_t number) {
+  Step& step = add(action, op);
+  step.barrier = {shared_.named_barrier(number, op)};
+  step.amount = op.attributes.integer("warps");
+  if (std::ranges::any_of(step.parts, [](const Step::Part& part) { return part.lanes != kEveryLane; }))
+    throw BeyondReach{op.location, "only some lanes of a warp come to a named barrier"};
+}
+
+// Each of the `offsets` starts a run of `bytes`. If those depend on more than the thread, or there are none, the
+// footprint is that of `kind`, and failing that the whole slot.
+Step& TeamBuilder::touch(const Op& op, const Value* slot, Access kind, Queue queue, const Value* offsets,
+                         std::int64_t bytes) {
+  Step& step = add(Action::Touch, op);
+  step.buffer = address(slot);
+  step.queue = queue;
+  kind.unit = static_cast<int>(queue);
+  if (kind.footprint.ranges.empty()) kind.footprint = range(0, ring_of(slot).attributes.integer("slot_bytes"));
+  const PerThread* table = offsets != nullptr ? shared_.threads.evaluate(offsets) : nullptr;
+  const std::int64_t addressing = op.attributes.integer("matrices", kLanes / kMatrixRows) * kMatrixRows;
+  for (Step::Part& part : step.parts) {
+    kind.warp = part.warp;
+    if (table != nullptr)
+      kind.footprint = table->footprint(part.warp, part.lanes & (kEveryLane >> (kLanes - addressing)), bytes);
+    part.access = shared_.access_number(step.buffer.ring, kind);
+  }
+  return step;
+}
+
+void TeamBuilder::thread_access(const Op& op) {
+  const bool writes = op.results.size() == 0;
+  const bool copies = op.is(Opcode::CopyAsync);
+  const std::int64_t element = byte_width((writes ? op.operands[2] : op.result())->dtype());
+  const std::int64_t bytes = copies                          ? op.attributes.integer("bytes")
+                             : op.attributes.has("matrices") ? kMatrixRowBytes
+                                                             : op.attributes.integer("width") * element;
+  const Step step =
+      touch(op, op.operands[0], {.writes = writes}, copies ? Queue::Copies : Queue::None, op.operands[1], bytes);
+  if (!shared_.relevance.is_kept(op)) return;
+  if (writes) return send(op, step);
+  Step& receipt = add(Action::Receive, op);
+  receipt.buffer = step.buffer;
+  receipt.amount = shared_.cell_number(op);
+  receipt.target = variable(op.result());
+}
+
+// A cell gets the value of a store that fills just that cell. After any other write it holds who knows what.
+void TeamBuilder::send(const Op& op, const Step& write) {
+  for (std::size_t i = 0; i < protocol_.cells.size(); ++i) {
+    const Cell& cell = protocol_.cells[i];
+    if (cell.ring != write.buffer.ring) continue;
+    const Footprint bytes = range(cell.offset, cell.offset + byte_width(cell.dtype));
+    const auto footprint = [&](const Step::Part& part) -> const Footprint& {
+      return protocol_.rings[cell.ring].accesses[part.access].footprint;
+    };
+    std::vector<Step::Part> writers = write.parts;
+    std::erase_if(writers, [&](const Step::Part& part) { return !footprint(part).meets(bytes); });
+    if (writers.empty()) continue;
+    const bool exact = op.is(Opcode::StoreShared) && op.operands[2]->type == Type::scalar(cell.dtype) &&
+                       footprint(writers[0]) == bytes;
+    const Term sent =
+        exact ? term(op.operands[2], op) : opaque(op.operands[1], op, 1 + (here() * protocol_.warps) + writers[0].warp);
+    Step& step = add(Action::Send, op);
+    step.parts = std::move(writers);
+    step.buffer = write.buffer;
+    step.amount = static_cast<std::int64_t>(i);
+    step.term = sent;
+  }
+}
+
+void TeamBuilder::bulk_copy(const Op& op) {
+  const Op& map = *op.operands[0]->op;
+  const std::int64_t bytes = hocket::product(map.attributes.ints("box")) * byte_width(map.operands[0]->dtype());
+  const bool loads = op.is(Opcode::BulkLoad);
+  Step& step = touch(op, op.operands[1], {.writes = loads, .async_proxy = true}, loads ? Queue::None : Queue::Stores,
+                     op.operands[2], bytes);
+  if (std::ranges::any_of(step.parts, [](const Step::Part& part) { return part.lanes != kLeader; }))
+    throw BeyondReach{op.location, "a bulk copy is started by other lanes than the first"};
+  if (!loads) return;
+  step.barrier = address(op.operands[3]);
+  step.amount = bytes;
+  send(op, Step(step));
+}
+
+void TeamBuilder::product(const Op& op) {
+  for (const auto& [name, operand] : {std::pair("a_form", 1), std::pair("b_form", 3)}) {
+    const Ints& form = op.attributes.ints(name);
+    if (form.empty()) continue;
+    touch(op, op.operands[operand], {.async_proxy = true, .footprint = range(form[4], form[5])}, Queue::Products,
+          nullptr, 0);
+  }
+}
+
+}  // namespace hocket::checker

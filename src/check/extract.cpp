@@ -1,0 +1,121 @@
+#include "check/extract.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "check/team_builder.hpp"
+#include "ir/rewrite.hpp"
+#include "target/target.hpp"
+
+namespace hocket::checker {
+namespace {
+
+std::int64_t slot_bytes(const Op& ring) { return ring.attributes.integer("slot_bytes", kBarrierBytes); }
+
+// From here on, different slots are different memory.
+void require_disjoint(const Kernel& machine, const Protocol& protocol) {
+  std::map<std::int64_t, const Ring*> by_offset;
+  for (const Ring& ring : protocol.rings) {
+    if (ring.kind == Ring::Kind::Named) continue;
+    const std::int64_t offset = ring.op->attributes.integer("offset");
+    if (!by_offset.emplace(offset, &ring).second) throw BeyondReach{ring.op->location, "two rings share memory"};
+  }
+  std::int64_t end = machine.attributes.integer("shared_bytes");
+  for (auto next = by_offset.rbegin(); next != by_offset.rend(); ++next) {
+    const Ring& ring = *next->second;
+    if (next->first + (ring.slots * slot_bytes(*ring.op)) > std::exchange(end, next->first))
+      throw BeyondReach{ring.op->location, "a ring runs into the next, or past the block's shared memory"};
+    for (const Access& access : ring.accesses) {
+      const auto& ranges = access.footprint.ranges;
+      if (!ranges.empty() && (ranges.front().first < 0 || ranges.back().second > slot_bytes(*ring.op)))
+        throw BeyondReach{ring.op->location, "an access reaches outside its slot"};
+    }
+  }
+}
+
+// Places and rings that meet in any step are on one wheel.
+void find_wheels(Extraction& shared) {
+  Protocol& protocol = shared.protocol;
+  const int places = static_cast<int>(protocol.places.size());
+  std::vector<int> leaders(places + protocol.rings.size());
+  std::iota(leaders.begin(), leaders.end(), 0);
+  const auto slots = [&](int i) { return i < places ? protocol.places[i].slots : protocol.rings[i - places].slots; };
+  const auto unite = [&](int a, int b) {
+    if (slots(a) != slots(b)) throw BeyondReach{shared.terms.kernel.location, "a cursor does not fit its ring"};
+    std::ranges::replace(leaders, int{leaders[a]}, int{leaders[b]});
+  };
+  for (const auto& [to, from] : shared.moves) unite(to, from);
+  for (const Team& team : protocol.teams) {
+    for (const Step& step : team.steps) {
+      for (const Address& at : {step.buffer, step.barrier}) {
+        if (at.ring >= 0 && at.place >= 0) unite(at.place, places + at.ring);
+      }
+    }
+  }
+  for (int i = 0; i < std::ssize(leaders); ++i)
+    (i < places ? protocol.places[i].wheel : protocol.rings[i - places].wheel) = leaders[i];
+  protocol.wheels = static_cast<int>(leaders.size());
+}
+
+int add_ring(Protocol& protocol, Ring::Kind kind, const Op& op, int slots) {
+  protocol.rings.push_back({.kind = kind, .op = &op, .slots = slots, .first_barrier = protocol.barriers});
+  if (kind != Ring::Kind::Buffer) protocol.barriers += slots;
+  return static_cast<int>(protocol.rings.size()) - 1;
+}
+
+}  // namespace
+
+int Extraction::ring_number(const Op& declaration) {
+  const auto found = std::ranges::find(protocol.rings, &declaration, &Ring::op);
+  if (found != protocol.rings.end()) return static_cast<int>(found - protocol.rings.begin());
+  return add_ring(protocol, declaration.is(Opcode::Buffer) ? Ring::Kind::Buffer : Ring::Kind::Mbarriers, declaration,
+                  static_cast<int>(declaration.attributes.integer("slots")));
+}
+
+int Extraction::named_barrier(std::int64_t number, const Op& user) {
+  constexpr int kNamedBarriers = 16;
+  if (number < 0 || number >= kNamedBarriers)
+    throw BeyondReach{user.location, fmt::format("there is no named barrier {}", number)};
+  if (!named.contains(number)) named[number] = add_ring(protocol, Ring::Kind::Named, user, 1);
+  return named[number];
+}
+
+int Extraction::cell_number(const Op& load) {
+  const Cell cell{ring_number(ring_of(load.operands[0])), threads.evaluate(load.operands[1])->numbers[0],
+                  load.result()->dtype(), static_cast<int>(protocol.variables.size())};
+  for (int i = 0; i < std::ssize(protocol.cells); ++i) {
+    const Cell& other = protocol.cells[i];
+    if (other.ring == cell.ring && other.offset == cell.offset && other.dtype == cell.dtype) return i;
+  }
+  protocol.variables.resize(protocol.variables.size() + protocol.rings[cell.ring].slots);
+  protocol.cells.push_back(cell);
+  return static_cast<int>(protocol.cells.size()) - 1;
+}
+
+int Extraction::access_number(int ring, Access access) {
+  std::vector<Access>& all = protocol.rings[ring].accesses;
+  const auto [entry, is_new] = accesses.try_emplace({ring, access}, static_cast<int>(all.size()));
+  if (is_new) all.push_back(std::move(access));
+  return entry->second;
+}
+
+Protocol extract(const Kernel& machine, Terms& terms) {
+  const int warps = static_cast<int>(machine.attributes.integer("warps"));
+  Extraction shared{terms, Threads(warps), Relevance(machine, shared.threads), {.warps = warps}};
+  for (const Op* load : shared.relevance.receipts()) shared.cell_number(*load);
+
+  std::vector<int> left(warps);
+  std::iota(left.begin(), left.end(), 0);
+  while (!left.empty()) {
+    Team team = TeamBuilder(shared, left).build();
+    std::erase_if(left, [&](int warp) { return std::ranges::count(team.warps, warp) != 0; });
+    shared.protocol.teams.push_back(std::move(team));
+  }
+  require_disjoint(machine, shared.protocol);
+  find_wheels(shared);
+  return std::move(shared.protocol);
+}
+
+}  // namespace hocket::checker

@@ -1,0 +1,102 @@
+#include "check/knowledge.hpp"
+
+#include <algorithm>
+
+namespace hocket::checker {
+
+Chart::Chart(const Protocol& protocol) : protocol(protocol), queues_(protocol.warps) {
+  first_barrier_ = warp(protocol.warps, View::All);
+  holders = arrived(protocol.barriers);
+  for (const Team& team : protocol.teams) {
+    for (const Step& step : team.steps) {
+      if (step.queue == Queue::None) continue;
+      for (const Step::Part& part : step.parts) {
+        int& ages = queues_[part.warp][static_cast<int>(step.queue)].count;
+        ages = std::max(ages, step.action == Action::Drain ? static_cast<int>(step.amount) + 2 : 1);
+      }
+    }
+  }
+  for (auto& queues : queues_) {
+    for (Span& span : queues) span.first = std::exchange(holders, holders + span.count);
+  }
+  for (const Ring& ring : protocol.rings) {
+    const int deeds =
+        ring.kind == Ring::Kind::Buffer ? static_cast<int>(ring.accesses.size()) : kFirstWait + protocol.warps;
+    rings_.push_back({words, (deeds + kDeedsInWord - 1) / kDeedsInWord});
+    words += ring.slots * rings_.back().count;
+  }
+}
+
+Knowledge::Knowledge(const Chart& chart) : chart_(&chart), bits_(std::size_t{1} * chart.holders * chart.words) {
+  for (int ring = 0; ring < std::ssize(chart.protocol.rings); ++ring) {
+    if (chart.protocol.rings[ring].kind != Ring::Kind::Mbarriers) continue;
+    for (int slot = 0; slot < chart.protocol.rings[ring].slots; ++slot) {
+      const Deed init = chart.deed(ring, slot, Chart::kInit);
+      begin(init.word, init.first());
+    }
+  }
+}
+
+void Knowledge::begin(int word, Word bits) {
+  Word* column = bits_.data() + word;
+  for (int holder = 0; holder < chart_->holders; ++holder) column[holder * chart_->words] |= bits;
+}
+
+void Knowledge::end_phase(Deed phase) {
+  const Word first = phase.first();
+  const Word second = phase.second();
+  Word* column = bits_.data() + phase.word;
+  for (int holder = 0; holder < chart_->holders; ++holder) {
+    Word& bits = column[holder * chart_->words];
+    bits = (bits & ~second) | ((bits & first) << 1) | first;
+  }
+}
+
+void Knowledge::learn(int to, int from) {
+  Word* learner = &at(to, 0);
+  const Word* teacher = &at(from, 0);
+  for (int word = 0; word < chart_->words; ++word) learner[word] &= teacher[word];
+}
+
+void Knowledge::copy(int to, int from) { std::copy_n(&at(from, 0), chart_->words, &at(to, 0)); }
+
+void Knowledge::fence(int to, int from) {
+  for (int ring = 0; ring < std::ssize(chart_->protocol.rings); ++ring) {
+    const Ring& buffer = chart_->protocol.rings[ring];
+    if (buffer.kind != Ring::Kind::Buffer) continue;
+    for (int word = chart_->deed(ring, 0, 0).word, end = chart_->deed(ring, buffer.slots, 0).word; word < end; ++word)
+      at(to, word) &= kFirstBits | (at(from, word) << 1);
+  }
+}
+
+void Knowledge::turn(std::span<const int> turns) {
+  for (int number = 0; number < std::ssize(chart_->protocol.rings); ++number) {
+    const Ring& ring = chart_->protocol.rings[number];
+    const int by = turns[ring.wheel] % ring.slots;
+    if (by == 0) continue;
+    const auto column = [&](int slot) { return chart_->deed(number, slot, 0).word; };
+    const std::array<int, 3> columns{column(0), column(by), column(ring.slots)};
+    for (int holder = 0; holder < chart_->holders; ++holder) {
+      Word* row = &at(holder, 0);
+      std::rotate(row + columns[0], row + columns[1], row + columns[2]);
+    }
+    if (ring.kind == Ring::Kind::Buffer) continue;
+    const auto row = [&](int slot) {
+      return bits_.data() + (chart_->arrived(ring.first_barrier + slot) * chart_->words);
+    };
+    std::rotate(row(0), row(by), row(ring.slots));
+  }
+}
+
+bool Knowledge::unite(const Knowledge& other) {
+  Word* mine = bits_.data();
+  const Word* theirs = other.bits_.data();
+  Word news = 0;
+  for (std::size_t i = 0, size = bits_.size(); i < size; ++i) {
+    news |= theirs[i] & ~mine[i];
+    mine[i] |= theirs[i];
+  }
+  return news != 0;
+}
+
+}  // namespace hocket::checker

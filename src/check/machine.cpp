@@ -1,0 +1,185 @@
+#include "check/machine.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace hocket::checker {
+namespace {
+
+bool match(const Step& a, const Step& b) {
+  return b.action == Action::Branch && a.shape == b.shape && a.repeats == b.repeats;
+}
+
+Event as(Event::Kind kind, Event event) {
+  event.kind = kind;
+  return event;
+}
+
+}  // namespace
+
+State Machine::start() const {
+  return {{.next = std::vector<int>(protocol_.teams.size()),
+           .parked = std::vector<int>(protocol_.teams.size()),
+           .places = std::vector<int>(protocol_.places.size()),
+           .barriers = std::vector<Barrier>(protocol_.barriers)},
+          std::vector<Term>(protocol_.variables.size(), terms_.constant(0))};
+}
+
+const Step* Machine::step_of(const Control& control, int team) const {
+  const std::vector<Step>& steps = protocol_.teams[team].steps;
+  return control.next[team] < std::ssize(steps) ? &steps[control.next[team]] : nullptr;
+}
+
+Event Machine::event_of(const Control& control, int team) const {
+  const Step& step = *step_of(control, team);
+  const auto slot = [&](const Address& at) {
+    return at.place < 0 ? 0 : control.places[at.place] % protocol_.places[at.place].slots;
+  };
+  const int first_barrier = step.barrier.ring < 0 ? 0 : protocol_.rings[step.barrier.ring].first_barrier;
+  return {&step, team, slot(step.buffer), first_barrier + slot(step.barrier)};
+}
+
+bool Machine::is_ready(const Control& control, const Event& event) const {
+  const Step& step = *event.step;
+  switch (step.action) {
+    case Action::Branch: return false;
+    case Action::Meet: return control.parked[event.team] == 0;
+    case Action::Registers: return step.amount * std::ssize(step.parts) <= control.free_registers;
+    case Action::Await: {
+      const int lap = control.places[step.barrier.place] / protocol_.places[step.barrier.place].slots;
+      return control.barriers[event.barrier].lap != (lap ^ step.amount);
+    }
+    default: return true;
+  }
+}
+
+std::optional<Fault> Machine::settle(State& state, Trace& trace) const {
+  Control& control = state.control;
+  const int teams = static_cast<int>(protocol_.teams.size());
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (int team = 0; team < teams; ++team) {
+      while (step_of(control, team) != nullptr) {
+        const Event event = event_of(control, team);
+        if (!is_ready(control, event)) break;
+        moved = true;
+        if (!run(state, event, trace))
+          return Fault{Fault::Kind::Miscount, event, event.step->parts[0].warp, {}, 0, trace.size()};
+      }
+    }
+  }
+  for (int team = 0; team < teams; ++team) {
+    if (step_of(control, team) == nullptr || !choosers(control).empty()) continue;
+    return Fault{
+        .kind = Fault::Kind::Deadlock, .event = event_of(control, team), .position = trace.size(), .control = control};
+  }
+  return {};
+}
+
+// Returns false for a miscount.
+bool Machine::run(State& state, const Event& event, Trace& trace) const {
+  Control& control = state.control;
+  const Step& step = *event.step;
+  const auto cell = [&]() -> Term& {
+    return state.variables[protocol_.cells[step.amount].first_variable + event.buffer_slot];
+  };
+  if (step.action != Action::Meet) ++control.next[event.team];
+  switch (step.action) {
+    case Action::Jump: control.next[event.team] = step.target; return true;
+    case Action::Assign: assign(state, step); return true;
+    case Action::Receive: state.variables[step.target] = cell(); return true;
+    case Action::Send:
+      if (!step.parts.empty()) cell() = terms_.substitute(step.term, state.variables);
+      return true;
+    case Action::Advance: {
+      int& position = control.places[step.buffer.place];
+      position = (position + 1) % (2 * protocol_.places[step.buffer.place].slots);
+      return true;
+    }
+    case Action::Registers: control.free_registers -= step.amount * std::ssize(step.parts); return true;
+    default: break;
+  }
+  if (step.parts.empty()) return true;
+  trace.push_back(event);
+  if (step.action == Action::Signal || step.action == Action::Meet) return meet(control, event, trace);
+  const bool counts = step.action == Action::Arrive || (step.action == Action::Touch && step.barrier.ring >= 0);
+  return !counts || count(control, event, trace);
+}
+
+bool Machine::count(Control& control, const Event& event, Trace& trace) const {
+  const Step& step = *event.step;
+  Barrier& barrier = control.barriers[event.barrier];
+  std::int64_t threads = 0;
+  for (const Step::Part& part : step.parts) threads += std::popcount(part.lanes);
+  barrier.arrived += step.action == Action::Arrive ? threads : 0;
+  barrier.bytes += step.action == Action::Arrive ? threads * step.amount : -threads * step.amount;
+  const std::int64_t expected = protocol_.rings[step.barrier.ring].op->attributes.integer("arrivals");
+  if (barrier.arrived == expected && barrier.bytes == 0) {
+    barrier = {.lap = barrier.lap ^ 1};
+    trace.push_back(as(Event::Kind::Completion, event));
+  }
+  return barrier.arrived <= expected;
+}
+
+bool Machine::meet(Control& control, const Event& event, Trace& trace) const {
+  const Step& step = *event.step;
+  Barrier& barrier = control.barriers[event.barrier];
+  if (barrier.arrived > 0 && barrier.expected != step.amount) return false;
+  barrier.expected = step.amount;
+  barrier.arrived += std::ssize(step.parts);
+  control.parked[event.team] = step.action == Action::Meet ? 1 : 0;
+  if (barrier.arrived != barrier.expected) return barrier.arrived < barrier.expected;
+
+  barrier = {};
+  trace.push_back(as(Event::Kind::Completion, event));
+  for (int team = 0; team < std::ssize(control.parked); ++team) {
+    if (control.parked[team] == 0 || event_of(control, team).barrier != event.barrier) continue;
+    trace.push_back(as(Event::Kind::Release, event_of(control, team)));
+    control.parked[team] = 0;
+    ++control.next[team];
+  }
+  return true;
+}
+
+void Machine::assign(State& state, const Step& step) const {
+  std::vector<Term> values;
+  std::vector<int> positions;
+  for (const auto& [to, term] : step.variables) values.push_back(terms_.substitute(term, state.variables));
+  for (const auto& [to, from] : step.places) positions.push_back(state.control.places[from]);
+  for (std::size_t i = 0; i < values.size(); ++i) state.variables[step.variables[i].first] = values[i];
+  for (std::size_t i = 0; i < positions.size(); ++i) state.control.places[step.places[i].first] = positions[i];
+}
+
+// A branch goes first if no team that has one like it is elsewhere, and otherwise the deepest does.
+std::vector<int> Machine::choosers(const Control& control) const {
+  std::vector<int> best;
+  std::pair best_rank(false, -1);
+  for (int team = 0; team < std::ssize(protocol_.teams); ++team) {
+    const Step* branch = step_of(control, team);
+    if (branch == nullptr || branch->action != Action::Branch) continue;
+    const auto matches = [&](const Step& other) { return match(*branch, other); };
+    std::vector<int> present;
+    std::pair rank(true, branch->depth);
+    for (int other = 0; other < std::ssize(protocol_.teams); ++other) {
+      const Step* at = step_of(control, other);
+      if (at != nullptr && matches(*at)) {
+        present.push_back(other);
+      } else if (at != nullptr && std::ranges::any_of(protocol_.teams[other].steps, matches)) {
+        rank.first = false;
+      }
+    }
+    if (rank > best_rank) std::tie(best, best_rank) = std::pair(std::move(present), rank);
+  }
+  return best;
+}
+
+Term Machine::claim_of(const State& state, int team) const {
+  return terms_.substitute(step_of(state.control, team)->term, state.variables);
+}
+
+void Machine::take_branch(State& state, int team, bool holds, Trace& trace) const {
+  const Step* step = step_of(state.control, team);
+  trace.push_back({.step = step, .team = team, .kind = holds ? Event::Kind::Run : Event::Kind::Leap});
+  state.control.next[team] = holds ? state.control.next[team] + 1 : step->target;
+}
+
+}  // namespace hocket::checker

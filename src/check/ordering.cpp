@@ -1,0 +1,244 @@
+#include "check/ordering.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <set>
+
+#include "check/knowledge.hpp"
+
+namespace hocket::checker {
+namespace {
+
+using Part = Step::Part;
+
+// What each of the acting lanes is sure to know.
+int sure(const Part& part) { return Chart::warp(part.warp, part.lanes == kLeader ? View::Leader : View::All); }
+
+// What they know between them.
+int pooled(const Part& part) {
+  if (part.lanes == kEveryLane) return Chart::warp(part.warp, View::Any);
+  return Chart::warp(part.warp, (part.lanes & kLeader) != 0 ? View::Leader : View::All);
+}
+
+// The first view that learns what each acting lane learns. All later ones do too.
+int first_learner(Lanes lanes) {
+  return static_cast<int>(lanes == kEveryLane ? View::All : (lanes & kLeader) != 0 ? View::Leader : View::Any);
+}
+
+// Carries knowledge along one edge.
+class Walk {
+ public:
+  Walk(const Chart& chart, Knowledge& knowledge, const Trace& trace)
+      : chart_(chart), rings_(chart.protocol.rings), known_(knowledge), trace_(trace) {}
+
+  std::optional<Fault> run(bool exits) {
+    for (; position_ < trace_.size() && !fault_; ++position_) {
+      const Event& event = trace_[position_];
+      if (event.kind == Event::Kind::Completion) {
+        complete(event);
+      } else if (event.step->action != Action::Branch) {
+        for (const Part& part : event.step->parts) act(event, part);
+      }
+    }
+    if (exits && !fault_) exit();
+    return std::move(fault_);
+  }
+
+ private:
+  void act(const Event& event, const Part& part) {
+    const Step& step = *event.step;
+    if (event.kind == Event::Kind::Release) return learn(part, chart_.released(event.barrier));
+    switch (step.action) {
+      case Action::Touch: return touch(event, part);
+      case Action::Init: return initialize(step.barrier.ring, part);
+      case Action::Arrive:
+      case Action::Signal:
+      case Action::Meet: return arrive(event, part);
+      case Action::Await: return await(event, part);
+      case Action::SyncWarp: return learn(part, pooled(part));
+      case Action::Fence:
+        for (int view = first_learner(part.lanes); view <= static_cast<int>(View::Any); ++view) {
+          const int holder = Chart::warp(part.warp, static_cast<View>(view));
+          known_.fence(holder, std::min(holder, pooled(part)));
+        }
+        return;
+      case Action::Commit:
+        for (int age = chart_.ages(part.warp, step.queue) - 1; age > 0 && owns_queue(step, part); --age)
+          known_.copy(chart_.queue(part.warp, step.queue, age), chart_.queue(part.warp, step.queue, age - 1));
+        return;
+      case Action::Drain: {
+        // Each lane waits for its own copies alone, and only the leader starts stores.
+        const Lanes seeing = step.queue == Queue::Products ? kEveryLane
+                             : step.queue == Queue::Stores ? kLeader
+                                                           : ~kLeader;
+        if (owns_queue(step, part))
+          learn({part.warp, seeing}, chart_.queue(part.warp, step.queue, static_cast<int>(step.amount) + 1));
+        return;
+      }
+      default: return;
+    }
+  }
+
+  static bool owns_queue(const Step& step, const Part& part) {
+    return step.queue == Queue::Stores ? (part.lanes & kLeader) != 0 : part.lanes == kEveryLane;
+  }
+
+  void learn(const Part& part, int from) {
+    for (int view = first_learner(part.lanes); view <= static_cast<int>(View::Any); ++view)
+      known_.learn(Chart::warp(part.warp, static_cast<View>(view)), from);
+  }
+
+  void tell(int warp, Lanes lanes, int word, Word bits) {
+    for (int view = first_learner(lanes); view <= static_cast<int>(View::Any); ++view)
+      known_.at(Chart::warp(warp, static_cast<View>(view)), word) &= ~bits;
+  }
+
+  void touch(const Event& event, const Part& part) {
+    const Step& step = *event.step;
+    const int ring = step.buffer.ring;
+    const Access& access = rings_[ring].accesses[part.access];
+    for (int number = 0; number < std::ssize(rings_[ring].accesses); number += kDeedsInWord) {
+      Word unknown = known_.at(sure(part), chart_.deed(ring, event.buffer_slot, number).word);
+      for (unknown &= access.async_proxy ? ~Word{0} : kFirstBits; unknown != 0; unknown &= unknown - 1) {
+        const int bit = std::countr_zero(unknown);
+        const Access& other = rings_[ring].accesses[number + (bit / 2)];
+        if (!(access.writes || other.writes) || !access.footprint.meets(other.footprint)) continue;
+        return fail(bit % 2 == 0 ? Fault::Kind::Race : Fault::Kind::MissingFence, event, part.warp, other.warp,
+                    is_access(ring, event.buffer_slot, number + (bit / 2)));
+      }
+    }
+
+    const Deed deed = chart_.deed(ring, event.buffer_slot, part.access);
+    if (step.barrier.ring >= 0) arrive(event, part);
+    const bool leader_knew = (known_.at(Chart::warp(part.warp, View::Leader), deed.word) & deed.first()) == 0;
+    known_.begin(deed.word, deed.first() | (access.writes && !access.async_proxy ? deed.second() : 0));
+    if (step.barrier.ring >= 0) {
+      known_.at(chart_.arrived(event.barrier), deed.word) &= ~deed.first();
+    } else if (step.queue != Queue::None) {
+      known_.at(chart_.queue(part.warp, step.queue, 0), deed.word) &= ~deed.first();
+    } else {
+      tell(part.warp, part.lanes == kLeader && leader_knew ? kLeader : ~kLeader, deed.word, deed.first());
+    }
+  }
+
+  void initialize(int ring, const Part& part) {
+    for (int slot = 0; slot < rings_[ring].slots; ++slot) {
+      const Deed init = chart_.deed(ring, slot, Chart::kInit);
+      tell(part.warp, part.lanes, init.word, init.first());
+    }
+  }
+
+  [[nodiscard]] Deed barrier_deed(const Event& event, int number) const {
+    const int ring = event.step->barrier.ring;
+    return chart_.deed(ring, event.barrier - rings_[ring].first_barrier, number);
+  }
+
+  void require_initialized(const Event& event, const Part& part) {
+    const Deed init = barrier_deed(event, Chart::kInit);
+    if ((known_.at(sure(part), init.word) & init.first()) != 0) fail(Fault::Kind::Uninitialized, event, part.warp);
+  }
+
+  void arrive(const Event& event, const Part& part) {
+    require_initialized(event, part);
+    const Deed phase = barrier_deed(event, Chart::kPhase);
+    if ((known_.at(sure(part), phase.word) & phase.first()) != 0) fail(Fault::Kind::EarlyArrival, event, part.warp);
+    known_.learn(chart_.arrived(event.barrier), pooled(part));
+    if (event.step->queue != Queue::None && owns_queue(*event.step, part))
+      known_.learn(chart_.arrived(event.barrier), chart_.queue(part.warp, event.step->queue, 0));
+  }
+
+  // The lanes of a warp poll a barrier together.
+  void await(const Event& event, const Part& part) {
+    require_initialized(event, part);
+    const Deed phase = barrier_deed(event, Chart::kPhase);
+    if ((known_.at(sure(part), phase.word) & phase.second()) != 0) fail(Fault::Kind::EarlyWait, event, part.warp);
+    learn(part, chart_.released(event.barrier));
+    const Deed wait = barrier_deed(event, Chart::kFirstWait + part.warp);
+    known_.begin(wait.word, wait.first());
+    tell(part.warp, part.lanes, wait.word, wait.first());
+  }
+
+  void complete(const Event& event) {
+    const int arrived = chart_.arrived(event.barrier);
+    for (int warp = 0; warp < chart_.protocol.warps; ++warp) {
+      const Deed wait = barrier_deed(event, Chart::kFirstWait + warp);
+      if ((known_.at(arrived, wait.word) & wait.first()) == 0) continue;
+      fail(Fault::Kind::LateWait, event, event.step->parts[0].warp, warp, [&](const Event& other, const Part& part) {
+        return other.step->action == Action::Await && other.barrier == event.barrier && part.warp == warp;
+      });
+    }
+    const Deed phase = barrier_deed(event, Chart::kPhase);
+    known_.end_phase(phase);
+    known_.at(arrived, phase.word) &= ~phase.first();
+    known_.copy(chart_.released(event.barrier), arrived);
+  }
+
+  void exit() {
+    const int block = Chart::warp(0, View::Any);
+    for (int warp = 1; warp < chart_.protocol.warps; ++warp) known_.learn(block, Chart::warp(warp, View::Any));
+    for (int ring = 0; ring < std::ssize(rings_); ++ring) {
+      for (int number = 0; number < std::ssize(rings_[ring].accesses); ++number) {
+        for (int slot = 0; slot < rings_[ring].slots; ++slot) {
+          const Deed deed = chart_.deed(ring, slot, number);
+          if ((known_.at(block, deed.word) & deed.first()) != 0)
+            return fail(Fault::Kind::Unfinished, {}, 0, rings_[ring].accesses[number].warp,
+                        is_access(ring, slot, number));
+        }
+      }
+    }
+  }
+
+  using Culprit = std::function<bool(const Event&, const Part&)>;
+
+  static Culprit is_access(int ring, int slot, int number) {
+    return [=](const Event& event, const Part& part) {
+      return event.step->buffer.ring == ring && event.buffer_slot == slot && part.access == number;
+    };
+  }
+
+  void fail(Fault::Kind kind, const Event& event, int warp, int earlier_warp = 0, const Culprit& culprit = {}) {
+    if (fault_) return;
+    fault_ = {kind, event, warp, {}, earlier_warp, std::min(position_ + 1, trace_.size())};
+    const auto find_in = [&](std::size_t i) {
+      const auto did_it = [&](const Part& part) { return culprit(trace_[i], part); };
+      if (!fault_->earlier && std::ranges::any_of(trace_[i].step->parts, did_it)) fault_->earlier = trace_[i];
+    };
+    for (std::size_t i = position_; culprit && i-- > 0;) find_in(i);
+    if (culprit && position_ < trace_.size()) find_in(position_);  // another warp, in the same step
+  }
+
+  const Chart& chart_;
+  const std::vector<Ring>& rings_;
+  Knowledge& known_;
+  const Trace& trace_;
+  std::size_t position_ = 0;
+  std::optional<Fault> fault_;
+};
+
+}  // namespace
+
+std::optional<Fault> find_disorder(const Protocol& protocol, const Graph& graph) {
+  const Chart chart(protocol);
+  if (chart.words == 0) return {};
+  std::vector<std::optional<Knowledge>> at(graph.size());
+  at[0].emplace(chart);
+
+  // In sweeps, so that a node is mostly visited after all that lead to it.
+  std::set<int> pending{0};
+  for (int node = 0; !pending.empty();) {
+    const auto next = pending.upper_bound(node);
+    node = pending.extract(next != pending.end() ? next : pending.begin()).value();
+    for (const Edge& edge : graph[node]) {
+      Knowledge knowledge = *at[node];
+      if (std::optional<Fault> fault = Walk(chart, knowledge, edge.trace).run(edge.target == Edge::kEnd)) return fault;
+      if (edge.target < 0) continue;
+      knowledge.turn(edge.turns);
+      std::optional<Knowledge>& there = at[edge.target];
+      if (!there || there->unite(knowledge)) pending.insert(edge.target);
+      if (!there) there = std::move(knowledge);
+    }
+  }
+  return {};
+}
+
+}  // namespace hocket::checker

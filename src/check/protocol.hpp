@@ -1,0 +1,146 @@
+// A kernel, cut down to what orders its accesses to shared memory.
+//
+// Warps that take the same path and make the same waits form a *team*, which runs a flat list of steps. A role is one
+// team or several. Each step lists which lanes of which warps do it, and on which bytes.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "check/terms.hpp"
+#include "check/threads.hpp"
+
+namespace hocket::checker {
+
+// Thrown for a kernel that the checker cannot describe, or that would take it too long.
+struct BeyondReach {
+  Location location;
+  std::string reason;
+};
+
+// The bytes of a slot that one warp touches in one way.
+struct Access {
+  auto operator<=>(const Access&) const = default;
+
+  int warp = 0;
+  bool writes = false;
+  bool async_proxy = false;  // TMA and wgmma
+  int unit = 0;              // tells apart the accesses that end in different ways
+  Footprint footprint;
+};
+
+// A ring of buffers or of mbarriers, or a named barrier as a ring of one.
+struct Ring {
+  enum class Kind : std::uint8_t { Buffer, Mbarriers, Named };
+
+  Kind kind{};
+  const Op* op = nullptr;
+  int slots = 1;
+  int wheel = -1;  // the rings and places of one wheel turn together
+  int first_barrier = 0;
+  std::vector<Access> accesses;
+};
+
+// A cursor or a slot. Its position counts slots, over two laps.
+struct Place {
+  int slots = 1;
+  int wheel = -1;
+  bool is_cursor = true;
+};
+
+// The slot of a ring at which a place stands.
+struct Address {
+  int ring = -1;
+  int place = -1;
+};
+
+// A scalar that steers some team, as it lies in each slot of a ring.
+struct Cell {
+  int ring = -1;
+  std::int64_t offset = 0;
+  DType dtype{};
+  int first_variable = 0;
+};
+
+// The asynchronous work that a warp itself can wait for.
+enum class Queue : std::uint8_t { None, Copies, Stores, Products };
+inline constexpr int kQueues = 4;
+
+enum class Action : std::uint8_t {
+  Touch,      // `buffer`. It ends at once, in `queue`, or by counting `amount` bytes on `barrier`
+  Init,       // every barrier of the ring `barrier`
+  Arrive,     // at `barrier`, for each lane, expecting `amount` more bytes; with `queue`, once that is done
+  Await,      // `barrier`, `amount` laps before the cursor's
+  Signal,     // the named `barrier`, at which `amount` warps meet
+  Meet,       // the same, and wait
+  SyncWarp,   //
+  Fence,      // between the proxies
+  Commit,     // a group of `queue`
+  Drain,      // `queue`, until at most `amount` groups are left; with -1, what is not committed too
+  Registers,  // takes `amount` from the block's pool
+  Advance,    // the place `buffer`
+  Assign,     // `variables` and `places`, all at once
+  Send,       // `term` to cell `amount` of `buffer`
+  Receive,    // variable `target` from cell `amount` of `buffer`
+  Branch,     // to `target`, unless the claim `term` holds
+  Jump,       // to `target`
+};
+
+struct Step {
+  struct Part {
+    int warp = 0;
+    Lanes lanes = 0;
+    int access = -1;  // of the ring
+  };
+
+  Action action{};
+  const Op* op = nullptr;
+  std::vector<Part> parts;
+  Address buffer;
+  Address barrier;
+  Queue queue = Queue::None;
+  std::int64_t amount = 0;
+  Term term = nullptr;
+  int target = 0;
+  std::vector<std::pair<int, Term>> variables;
+  std::vector<std::pair<int, int>> places;
+
+  // Of a branch:
+  bool repeats = false;  // it ends a trip of a loop
+  int depth = 0;         // how many loops and branches enclose it
+  Term shape = nullptr;  // its claim with the team's own variables blotted out, by which other teams' are matched
+};
+
+struct Team {
+  std::string role;
+  std::vector<int> warps;
+  std::vector<Step> steps;
+};
+
+struct Variable {
+  const Value* value = nullptr;  // null for a cell, or the trip number of a `while`
+  int team = -1;                 // none for a cell
+};
+
+// Of a `for` that a team runs.
+struct Counter {
+  int variable = 0;
+  Term start = nullptr;
+  Term stop = nullptr;
+  Term step = nullptr;
+};
+
+struct Protocol {
+  int warps = 0;
+  int barriers = 0;  // in all rings
+  int wheels = 0;
+  std::vector<Ring> rings;
+  std::vector<Place> places;
+  std::vector<Cell> cells;
+  std::vector<Variable> variables;
+  std::vector<Counter> counters;
+  std::vector<Team> teams;
+};
+
+}  // namespace hocket::checker

@@ -1,0 +1,126 @@
+#include "check/relevance.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "analysis/memory.hpp"
+#include "check/protocol.hpp"
+#include "ir/access.hpp"
+#include "ir/rewrite.hpp"
+
+namespace hocket::checker {
+namespace {
+
+enum class Bearing : std::uint8_t { None, Reads, Writes, Synchronizes };
+
+Bearing bearing_of(const Op& op) {
+  switch (op.opcode) {
+    case Opcode::LoadShared:
+    case Opcode::LoadMatrices:
+    case Opcode::BulkStore:
+    case Opcode::GroupMma: return Bearing::Reads;
+    case Opcode::StoreShared:
+    case Opcode::StoreMatrices:
+    case Opcode::CopyAsync: return Bearing::Writes;
+    case Opcode::Role:
+    case Opcode::Print:
+    case Opcode::Assert:
+    case Opcode::Shuffle:
+    case Opcode::WarpMma:
+    case Opcode::MmaFence:
+    case Opcode::Pin:
+    case Opcode::AwaitPreviousGrid:
+    case Opcode::LaunchNextGrid: return Bearing::None;
+    default: return op.has(kEffect) ? Bearing::Synchronizes : Bearing::None;
+  }
+}
+
+bool is_single(const Value* value) { return value->type.rank() == 0; }
+
+}  // namespace
+
+const Op& ring_of(const Value* slot) {
+  std::set<const Op*> rings;
+  std::unordered_set<const Value*> seen;
+  for (std::vector<const Value*> pending{slot}; !pending.empty();) {
+    const Value* value = pending.back();
+    pending.pop_back();
+    if (!seen.insert(value).second) continue;
+    if (value->made_by(Opcode::Slot) != nullptr) value = value->op->operands[0];
+    const Values sources = incoming(value);
+    if (sources.empty()) rings.insert(value->op);
+    pending.insert(pending.end(), sources.begin(), sources.end());
+  }
+  const Op& ring = **rings.begin();
+  if (rings.size() > 1 || (!ring.is(Opcode::Buffer) && !ring.is(Opcode::Barriers)))
+    throw BeyondReach{ring.location, "which ring a slot belongs to is decided at run time"};
+  return ring;
+}
+
+Relevance::Relevance(const Kernel& kernel, Threads& threads)
+    : kernel_(kernel), threads_(threads), ops_(all_ops(*kernel.body)) {
+  for (const Op* op : ops_) {
+    if (op->is(Opcode::StoreGlobal) || op->is(Opcode::AtomicGlobal))
+      written_.merge(alias_classes(kernel, op->operands[0]));
+    if (op->is(Opcode::BulkStore)) written_.merge(alias_classes(kernel, op->operands[0]->op->operands[0]));
+  }
+  for (const Op* op : ops_) {
+    const Bearing bearing = bearing_of(*op);
+    if (bearing == Bearing::Synchronizes) keep(*op);
+    for (const Op* outer = op; bearing == Bearing::Writes && outer != nullptr; outer = outer->parent->parent) {
+      if (Loop::matches(*outer)) keep(*outer);
+    }
+    if (op->is(Opcode::Yield) || op->is(Opcode::Slot)) continue;
+    for (const Value* operand : op->operands) {
+      if (operand->type.kind == Kind::Slot) need(operand);
+    }
+  }
+}
+
+bool Relevance::is_function(const Value* value) const {
+  const Op* op = value->op;
+  if (op == nullptr) return kernel_.is_parameter(value);
+  if (!is_single(value) || !op->regions.empty() || !std::ranges::all_of(op->operands, is_single)) return false;
+  if (!op->is(Opcode::LoadGlobal)) return !op->has(kReads | kWrites | kEffect);
+  const auto is_written = [&](std::int64_t id) { return written_.contains(id); };
+  return !op->attributes.has("order") && std::ranges::none_of(alias_classes(kernel_, op->operands[0]), is_written);
+}
+
+void Relevance::keep(const Op& op) {
+  if (!kept_.insert(&op).second) return;
+  if (op.is(Opcode::For)) std::ranges::for_each_n(op.operands.begin(), 3, [&](const Value* bound) { need(bound); });
+  if (op.is(Opcode::If) || op.is(Opcode::While)) need(op.operands[0]);
+  if (op.is(Opcode::While)) need(op.body().yield().operands[0]);
+  if (op.parent->parent != nullptr) keep(*op.parent->parent);
+}
+
+void Relevance::need(const Value* value) {
+  if (!needed_.insert(value).second || kernel_.is_parameter(value)) return;
+  const Op& op = value->op != nullptr ? *value->op : *value->region->parent;
+  if (op.is(Opcode::LoadShared)) return need_receipt(op);
+  if (op.regions.empty()) {
+    if (is_function(value)) std::ranges::for_each(op.operands, [&](const Value* operand) { need(operand); });
+    return;
+  }
+  if (Loop::matches(op) || value->type.kind == Kind::Slot) keep(op);
+  if (op.is(Opcode::If)) need(op.operands[0]);
+  if (Loop::matches(op) && value->op != nullptr)
+    need(op.body().arguments[value->index + op.body().arguments.size() - op.results.size()]);
+  for (const Value* source : incoming(value)) need(source);
+}
+
+void Relevance::need_receipt(const Op& load) {
+  const PerThread* offset = threads_.evaluate(load.operands[1]);
+  if (!is_single(load.result()) || offset == nullptr) return;
+  if (std::ranges::count(offset->numbers, offset->numbers[0]) != std::ssize(offset->numbers)) return;
+  receipts_.push_back(&load);
+  keep(load);
+  for (const Op* op : ops_) {
+    if (bearing_of(*op) != Bearing::Writes || &ring_of(op->operands[0]) != &ring_of(load.operands[0])) continue;
+    keep(*op);
+    if (op->is(Opcode::StoreShared) && is_single(op->operands[2])) need(op->operands[2]);
+  }
+}
+
+}  // namespace hocket::checker

@@ -1,0 +1,45 @@
+// Which ops of a kernel bear on its protocol.
+//
+// Those that synchronize do, then the loops and branches around them, then whatever those depend on, through shared
+// memory too. A branch around nothing but accesses is left out, and so is a loop around nothing but reads: the accesses
+// are taken to happen, which can only add conflicts.
+#pragma once
+
+#include <set>
+#include <unordered_set>
+
+#include "check/threads.hpp"
+
+namespace hocket::checker {
+
+// The declaration of the ring that a slot, or a ring, belongs to.
+const Op& ring_of(const Value* slot);
+
+class Relevance {
+ public:
+  Relevance(const Kernel& kernel, Threads& threads);
+
+  [[nodiscard]] bool is_kept(const Op& op) const { return kept_.contains(&op); }
+  [[nodiscard]] bool is_needed(const Value* value) const { return needed_.contains(value); }
+
+  // The loads of scalars from a fixed place in a slot, on which control flow depends.
+  [[nodiscard]] const std::vector<const Op*>& receipts() const { return receipts_; }
+
+  // Whether the value is a function of its op's operands alone. A load is, if the kernel never writes that array.
+  [[nodiscard]] bool is_function(const Value* value) const;
+
+ private:
+  void keep(const Op& op);
+  void need(const Value* value);
+  void need_receipt(const Op& load);
+
+  const Kernel& kernel_;
+  Threads& threads_;
+  std::vector<Op*> ops_;
+  std::set<std::int64_t> written_;  // alias classes
+  std::unordered_set<const Op*> kept_;
+  std::unordered_set<const Value*> needed_;
+  std::vector<const Op*> receipts_;
+};
+
+}  // namespace hocket::checker

@@ -1,0 +1,38 @@
+// Decides what follows from a set of claims, by Fourier-Motzkin elimination with rounding. Where it runs out of effort,
+// it errs toward "anything is possible".
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "check/terms.hpp"
+
+namespace hocket::checker {
+
+// Quick knows only linear arithmetic, which is enough where roles share their loops. Thorough also looks into choices
+// and quotients, and compares each loop's counter with the other loops' bounds.
+enum class Effort : std::uint8_t { Quick, Thorough };
+
+using Claims = std::vector<Term>;
+
+class Solver {
+ public:
+  Solver(Terms& terms, Effort effort) : terms_(terms), effort_(effort) {}
+
+  bool implies(const Claims& known, Term claim);
+  bool implies_equal(const Claims& known, Term x, Term y);
+  std::optional<bool> decide(const Claims& known, Term claim);
+
+ private:
+  const std::vector<Term>& unknowns_in(Term term);
+  Claims connected_to(Term claim, Claims known);
+
+  Terms& terms_;
+  Effort effort_;
+  std::unordered_map<Term, std::vector<Term>> unknowns_;
+  std::map<Claims, bool> possible_;
+};
+
+}  // namespace hocket::checker

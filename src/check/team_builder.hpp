@@ -1,0 +1,84 @@
+// Writes the steps of one team, and finds out on the way which warps belong to it.
+//
+// It starts with every warp that has no team yet, and follows the first. Whenever the path or a wait depends on a
+// number that differs between warps, those that disagree drop out, and are left for a later team.
+#pragma once
+
+#include <map>
+#include <unordered_map>
+
+#include "check/protocol.hpp"
+#include "check/relevance.hpp"
+
+namespace hocket::checker {
+
+// What all teams share.
+struct Extraction {
+  int ring_number(const Op& declaration);
+  int named_barrier(std::int64_t number, const Op& user);
+  int cell_number(const Op& load);  // or -1
+  int access_number(int ring, Access access);
+
+  Terms& terms;
+  Threads threads;
+  Relevance relevance;
+  Protocol protocol;
+  std::vector<std::pair<int, int>> moves;  // pairs of places that take each other's position
+  std::map<std::int64_t, int> named;
+  std::map<std::pair<int, Access>, int> accesses;
+};
+
+class TeamBuilder {
+ public:
+  TeamBuilder(Extraction& shared, std::vector<int> warps);
+
+  Team build();
+
+ private:
+  using Acting = std::vector<Lanes>;  // for each warp of the block
+
+  // team_builder.cpp: control flow
+  void visit(const Region& region, Acting acting);
+  void role(const Op& op);
+  void branch(const Op& op);
+  void branch_on_thread(const Op& op, const PerThread& condition);
+  void loop(const Op& op);
+  Acting narrowed(Acting acting, const Value* condition);
+  void assign(const Op& op, const Values& targets, const Values& sources);
+  int add_branch(const Op& op, Term claim, bool repeats);
+  Step& add(Action action, const Op& op);
+
+  // scalars.cpp: values
+  Term term(const Value* value, const Op& user);
+  Term derive(const Value* value);
+  Term opaque(const Value* value, const Op& at, std::int64_t which = 0);
+  std::optional<std::int64_t> agree_on(const PerThread& table, const Op& user);
+  int variable(const Value* value);
+  int place(const Value* value);
+  Address address(const Value* slot);
+
+  // effects.cpp: all other ops
+  void effect(const Op& op);
+  Step& touch(const Op& op, const Value* slot, Access kind, Queue queue, const Value* offsets, std::int64_t bytes);
+  void thread_access(const Op& op);
+  void send(const Op& op, const Step& write);
+  void bulk_copy(const Op& op);
+  void product(const Op& op);
+  void meet(Action action, const Op& op, std::int64_t number);
+
+  [[nodiscard]] const Acting& acting(const Op& op) const { return acting_.at(op.parent); }
+  [[nodiscard]] int here() const { return static_cast<int>(team_.steps.size()); }
+
+  Extraction& shared_;
+  Terms& terms_;
+  Protocol& protocol_;
+  Team team_;
+  int depth_ = 0;
+  std::unordered_map<const Region*, Acting> acting_;
+  std::unordered_map<const Value*, Term> known_;
+  std::unordered_map<const Value*, int> variables_;
+  std::unordered_map<const Value*, int> places_;
+  std::unordered_map<const Op*, int> trips_;  // the variable that tells the trips of each loop apart
+};
+
+}  // namespace hocket::checker

@@ -1,0 +1,268 @@
+#include "check/terms.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <unordered_set>
+
+#include "check/arithmetic.hpp"
+
+namespace hocket::checker {
+namespace {
+
+using enum Node::Kind;
+
+constexpr std::int64_t kLargestWeight = 1 << 20;  // arithmetic with larger numbers is likely to be meant to wrap
+
+// Any term, read as a sum.
+struct Linear {
+  explicit Linear(const Term& term)
+      : number(term->is(Sum) ? term->number : 0),
+        parts(term->is(Sum) ? std::span(term->parts) : std::span(&term, 1)),
+        weights(term->is(Sum) ? std::span(term->weights) : std::span(&kOne, 1)) {}
+
+  static constexpr std::int64_t kOne = 1;
+  std::int64_t number;
+  std::span<const Term> parts;
+  std::span<const std::int64_t> weights;
+};
+
+std::int64_t multiply_add(std::int64_t x, std::int64_t y, std::int64_t z) {
+  return static_cast<std::int64_t>((static_cast<std::uint64_t>(x) * y) + z);
+}
+
+bool is_modest(const Term& term) {
+  const auto fits = [](std::int64_t number) { return number >= -kLargestWeight && number <= kLargestWeight; };
+  const Linear sum(term);
+  return fits(sum.number) && std::ranges::all_of(sum.weights, fits);
+}
+
+bool is_same_function(const Value* a, const Value* b) {
+  const auto same_type = [](const Value* x, const Value* y) { return x->type == y->type; };
+  if (a->op == nullptr || b->op == nullptr) return a == b;
+  return a->op->opcode == b->op->opcode && a->op->attributes == b->op->attributes && same_type(a, b) &&
+         std::ranges::equal(a->op->operands, b->op->operands, same_type);
+}
+
+bool is_nonnegative(const Kernel& kernel, const Value* value) {
+  if (kernel.is_parameter(value)) return kernel.promises[value->index].has("nonnegative");
+  const Opcode opcode = value->op->opcode;
+  return value->dtype() == DType::U32 || opcode == Opcode::BlockId || opcode == Opcode::NumBlocks ||
+         opcode == Opcode::ResidentId || opcode == Opcode::ResidentCount;
+}
+
+}  // namespace
+
+bool mentions(Term term, const std::function<bool(Term)>& test) {
+  std::unordered_set<Term> seen;
+  const std::function<bool(Term)> visit = [&](Term part) {
+    return seen.insert(part).second && (test(part) || std::ranges::any_of(part->parts, visit));
+  };
+  return visit(term);
+}
+
+std::size_t Terms::Hash::operator()(const Ints& key) const {
+  std::size_t hash = 0;
+  for (const std::int64_t word : key) hash = (hash * 1000003) ^ word;
+  return hash;
+}
+
+Term Terms::intern(Node node) {
+  Ints key{static_cast<std::int64_t>(node.kind), node.number};
+  if (node.is(Opaque)) key.push_back(reinterpret_cast<std::intptr_t>(node.value));
+  for (const Term part : node.parts) key.push_back(part->id);
+  key.insert(key.end(), node.weights.begin(), node.weights.end());
+  Term& found = interned_[std::move(key)];
+  if (found != nullptr) return found;
+
+  node.id = static_cast<int>(nodes_.size());
+  for (const Term part : node.parts)
+    node.variables.insert(node.variables.end(), part->variables.begin(), part->variables.end());
+  std::ranges::sort(node.variables);
+  node.variables.erase(std::ranges::unique(node.variables).begin(), node.variables.end());
+  return found = &nodes_.emplace_back(std::move(node));
+}
+
+Term Terms::constant(std::int64_t number) {
+  return intern({.kind = Sum, .number = number, .nonnegative = number >= 0});
+}
+
+Term Terms::variable(int number) { return intern({.kind = Variable, .number = number, .variables = {number}}); }
+
+Term Terms::add(Term x, Term y, std::int64_t times) {
+  const Linear left(x);
+  const Linear right(y);
+  Node sum{.kind = Sum, .number = multiply_add(right.number, times, left.number)};
+  for (std::size_t i = 0, j = 0; i < left.parts.size() || j < right.parts.size();) {
+    const bool from_left =
+        j == right.parts.size() || (i < left.parts.size() && left.parts[i]->id <= right.parts[j]->id);
+    const Term part = from_left ? left.parts[i] : right.parts[j];
+    std::int64_t weight = from_left ? left.weights[i++] : 0;
+    if (j < right.parts.size() && right.parts[j] == part) weight = multiply_add(right.weights[j++], times, weight);
+    if (weight == 0) continue;
+    sum.parts.push_back(part);
+    sum.weights.push_back(weight);
+  }
+  if (sum.number == 0 && sum.weights == Ints{1}) return sum.parts[0];
+  sum.nonnegative = sum.number >= 0 && std::ranges::all_of(sum.parts, &Node::nonnegative) &&
+                    std::ranges::all_of(sum.weights, [](std::int64_t weight) { return weight > 0; });
+  return intern(std::move(sum));
+}
+
+// A claim about a choice between two constants is one about its test.
+Term Terms::plain_claim(Term claim) {
+  const Linear sum(claim);
+  if (sum.parts.size() != 1 || !sum.parts[0]->is(Choice)) return claim;
+  const std::vector<Term>& sides = sum.parts[0]->parts;
+  if (!sides[1]->is_constant() || !sides[2]->is_constant()) return claim;
+  const auto holds = [&](Term side) { return multiply_add(side->number, sum.weights[0], sum.number) >= 0; };
+  if (holds(sides[1]) == holds(sides[2])) return constant(holds(sides[1]) ? 0 : -1);
+  return holds(sides[1]) ? sides[0] : denial(sides[0]);
+}
+
+Term Terms::choice(Term test, Term then, Term otherwise) {
+  test = plain_claim(test);
+  if (test->nonnegative || then == otherwise) return then;
+  if (test->is_constant()) return otherwise;
+  return intern(
+      {.kind = Choice, .parts = {test, then, otherwise}, .nonnegative = then->nonnegative && otherwise->nonnegative});
+}
+
+Term Terms::quotient(Term x, std::int64_t divisor) {
+  if (x->is_constant()) return constant(floor_divide(x->number, divisor));
+  if (divisor == 1) return x;
+  return intern({.kind = Quotient, .number = divisor, .parts = {x}, .nonnegative = x->nonnegative});
+}
+
+Term Terms::opaque(const Value* value, std::vector<Term> counters, std::int64_t which) {
+  return intern({.kind = Opaque, .number = which, .parts = std::move(counters), .value = value});
+}
+
+std::int64_t Terms::function_number(const Value* value) {
+  const auto [entry, is_new] = function_numbers_.try_emplace(value);
+  if (!is_new) return entry->second;
+  const auto same =
+      std::ranges::find_if(functions_, [&](const Value* other) { return is_same_function(value, other); });
+  entry->second = same - functions_.begin();
+  if (same == functions_.end()) functions_.push_back(value);
+  return entry->second;
+}
+
+Term Terms::apply(const Value* value, std::vector<Term> operands) {
+  const Op* op = value->op;
+  if (op != nullptr && op->is(Opcode::Select)) return choice(claim_that(operands[0]), operands[1], operands[2]);
+  if (op != nullptr && is_integral_arithmetic(*op)) {
+    if (std::ranges::all_of(operands, &Node::is_constant)) {
+      Ints numbers;
+      for (const Term operand : operands) numbers.push_back(operand->number);
+      if (const auto result = calculate(*op, numbers)) return constant(*result);
+    }
+    const bool on_bools = op->operands[0]->dtype() == DType::Bool;
+    if (const Term known = on_bools ? interpret_logic(*op, operands) : interpret(*op, operands)) return known;
+  }
+  return intern({.kind = Function,
+                 .number = function_number(value),
+                 .parts = std::move(operands),
+                 .value = value,
+                 .nonnegative = is_nonnegative(kernel, value)});
+}
+
+Term Terms::interpret_logic(const Op& op, const std::vector<Term>& operands) {
+  const Term no = constant(0);
+  const Term yes = constant(1);
+  const auto pick = [&](Term x, Term then, Term otherwise) { return choice(claim_that(x), then, otherwise); };
+  const Term x = operands[0];
+  const Term y = operands.back();
+  switch (op.opcode) {
+    case Opcode::Cast: return pick(x, yes, no);
+    case Opcode::Not: return pick(x, no, yes);
+    case Opcode::And: return pick(x, y, no);
+    case Opcode::Or: return pick(x, yes, y);
+    case Opcode::Ne:
+    case Opcode::Xor: return pick(x, pick(y, no, yes), y);
+    case Opcode::Eq: return pick(x, y, pick(y, no, yes));
+    default: return nullptr;
+  }
+}
+
+Term Terms::interpret(const Op& op, const std::vector<Term>& operands) {
+  const DType from = op.operands[0]->dtype();
+  const DType to = op.result()->dtype();
+  if (from == DType::U64 || !std::ranges::all_of(operands, is_modest)) return nullptr;
+  const Term zero = constant(0);
+  const Term one = constant(1);
+  const Term x = operands[0];
+  const Term y = operands.back();
+  const auto if_equal = [&](Term a, Term b, Term then, Term otherwise) {
+    return choice(subtract(a, b), choice(subtract(b, a), then, otherwise), otherwise);
+  };
+  const auto remainder = [&](std::int64_t divisor) { return add(x, quotient(x, divisor), -divisor); };
+  const std::int64_t by = y->is_constant() ? y->number : -1;
+  switch (op.opcode) {
+    case Opcode::Lt: return choice(claim_below(x, y), one, zero);
+    case Opcode::Le: return choice(subtract(y, x), one, zero);
+    case Opcode::Eq: return if_equal(x, y, one, zero);
+    case Opcode::Ne: return if_equal(x, y, zero, one);
+    case Opcode::Min: return choice(subtract(y, x), x, y);
+    case Opcode::Max: return choice(subtract(y, x), y, x);
+    case Opcode::FloorDiv: return by > 0 ? quotient(x, by) : nullptr;
+    case Opcode::CeilDiv: return by > 0 ? quotient(add(x, by - 1), by) : nullptr;
+    case Opcode::Mod: return by > 0 ? remainder(by) : nullptr;
+    case Opcode::Shr: return by >= 0 && by < 20 ? quotient(x, 1 << by) : nullptr;
+    case Opcode::And: return by > 0 && std::has_single_bit<std::uint64_t>(by + 1) ? remainder(by + 1) : nullptr;
+    case Opcode::Cast:
+      if (to == DType::Bool) return if_equal(x, zero, zero, one);
+      if (to == DType::U32 && from == DType::I32) return choice(x, x, add(x, std::int64_t{1} << 32));
+      if (to == DType::I32 && from == DType::U32)
+        return choice(add(x, -(std::int64_t{1} << 31)), add(x, -(std::int64_t{1} << 32)), x);
+      return is_signed(to) && bit_width(to) > bit_width(from) ? x : nullptr;
+    default: break;
+  }
+  if (bit_width(from) < 32) return nullptr;
+  switch (op.opcode) {
+    case Opcode::Add: return add(x, y);
+    case Opcode::Sub: return is_signed(from) ? subtract(x, y) : nullptr;
+    case Opcode::Neg: return is_signed(from) ? subtract(zero, x) : nullptr;
+    case Opcode::Shl: return by >= 0 && by < 20 ? add(zero, x, 1 << by) : nullptr;
+    case Opcode::Mul:
+      return y->is_constant() ? add(zero, x, y->number) : x->is_constant() ? add(zero, y, x->number) : nullptr;
+    default: return nullptr;
+  }
+}
+
+Term Terms::rebuild(Term term, std::vector<Term> parts) {
+  switch (term->kind) {
+    case Choice: return choice(parts[0], parts[1], parts[2]);
+    case Quotient: return quotient(parts[0], term->number);
+    case Function: return apply(term->value, std::move(parts));
+    case Opaque: return opaque(term->value, std::move(parts), term->number);
+    default: break;
+  }
+  Term sum = constant(term->number);
+  for (std::size_t i = 0; i < parts.size(); ++i) sum = add(sum, parts[i], term->weights[i]);
+  return sum;
+}
+
+Term Terms::rewrite(Term term, const std::function<Term(Term)>& change, bool only_variables, Memo& memo) {
+  if (term->is_constant() || (only_variables && term->variables.empty())) return term;
+  if (const auto found = memo.find(term); found != memo.end()) return found->second;
+  std::vector<Term> parts;
+  for (const Term part : term->parts) parts.push_back(rewrite(part, change, only_variables, memo));
+  Term result = parts == term->parts ? term : rebuild(term, std::move(parts));
+  if (!result->is(Sum) && (!only_variables || term->is(Variable))) result = change(result);
+  return memo[term] = result;
+}
+
+Term Terms::rewrite(Term term, const std::function<Term(Term)>& change) {
+  Memo memo;
+  return rewrite(term, change, false, memo);
+}
+
+Term Terms::substitute(Term term, const std::vector<Term>& variables) {
+  if (term->is(Variable)) return variables[term->number];
+  const auto stays = [&](int i) { return variables[i]->is(Variable) && variables[i]->number == i; };
+  if (std::ranges::all_of(term->variables, stays)) return term;
+  Memo memo;
+  return rewrite(term, [&](Term leaf) { return variables[leaf->number]; }, true, memo);
+}
+
+}  // namespace hocket::checker

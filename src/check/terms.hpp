@@ -1,0 +1,97 @@
+// Symbolic scalars. Equal terms are one object, so two roles that work a value out alike get the same pointer: this is
+// the checker's value numbering.
+//
+// Sums of 32- and 64-bit integers are kept in a normal form, and are taken not to overflow. Comparisons, logic, min,
+// max and select all become the one form `test >= 0 ? a : b`. A bool is true if it is at least 1. Any other op is a
+// function about which nothing is known until its operands are constants.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "ir/kernel.hpp"
+
+namespace hocket::checker {
+
+struct Node;
+using Term = const Node*;
+
+struct Node {
+  enum class Kind : std::uint8_t {
+    Sum,       // number + the sum of weights[i] * parts[i]. No part is a sum, and a constant has none
+    Choice,    // parts[0] >= 0 ? parts[1] : parts[2]
+    Quotient,  // parts[0] / number, rounded down
+    Variable,  // of the protocol, with this number
+    Function,  // what `value`, and every value like it, is for these operands: a parameter, a load, arithmetic
+    Opaque,    // what `value` alone is, when the loops around it have these counters
+  };
+
+  [[nodiscard]] bool is(Kind other) const { return kind == other; }
+  [[nodiscard]] bool is_constant() const { return kind == Kind::Sum && parts.empty(); }
+
+  Kind kind{};
+  std::int64_t number = 0;
+  std::vector<Term> parts;
+  Ints weights;
+  const Value* value = nullptr;
+
+  // These follow from the rest.
+  int id = 0;
+  bool nonnegative = false;
+  std::vector<int> variables;  // all that it mentions, in order
+};
+
+bool mentions(Term term, const std::function<bool(Term)>& test);
+
+class Terms {
+ public:
+  explicit Terms(const Kernel& kernel) : kernel(kernel) {}
+
+  Term constant(std::int64_t number);
+  Term variable(int number);
+  Term add(Term x, Term y, std::int64_t times = 1);  // x + times * y
+  Term add(Term x, std::int64_t y) { return add(x, constant(y)); }
+  Term subtract(Term x, Term y) { return add(x, y, -1); }
+  Term choice(Term test, Term then, Term otherwise);
+  Term apply(const Value* value, std::vector<Term> operands);  // of a parameter, or of an op with one result
+  Term opaque(const Value* value, std::vector<Term> counters, std::int64_t which = 0);
+
+  // A *claim* is a term that stands for `term >= 0`.
+  Term claim_that(Term boolean) { return plain_claim(add(boolean, -1)); }
+  Term claim_below(Term x, Term y) { return add(subtract(y, x), -1); }
+  Term denial(Term claim) { return claim_below(claim, constant(0)); }
+
+  // Rebuilds the term from its leaves up. `change` gets each part that is not a sum, after its own parts.
+  Term rewrite(Term term, const std::function<Term(Term)>& change);
+  Term substitute(Term term, const std::vector<Term>& variables);
+
+  const Kernel& kernel;
+
+ private:
+  using Memo = std::unordered_map<Term, Term>;
+  struct Hash {
+    std::size_t operator()(const Ints& key) const;
+  };
+
+  Term intern(Node node);
+  Term quotient(Term x, std::int64_t divisor);
+  Term plain_claim(Term claim);
+  Term interpret(const Op& op, const std::vector<Term>& operands);
+  Term interpret_logic(const Op& op, const std::vector<Term>& operands);
+  Term rebuild(Term term, std::vector<Term> parts);
+  Term rewrite(Term term, const std::function<Term(Term)>& change, bool only_variables, Memo& memo);
+  std::int64_t function_number(const Value* value);
+
+  std::deque<Node> nodes_;
+  std::unordered_map<Ints, Term, Hash> interned_;
+  std::vector<const Value*> functions_;
+  std::unordered_map<const Value*, std::int64_t> function_numbers_;
+};
+
+}  // namespace hocket::checker
