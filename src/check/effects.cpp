@@ -68,6 +68,9 @@ void TeamBuilder::effect(const Op& op) {
     case Opcode::BulkWait: queued(Action::Drain, Queue::Stores, number("pending")); return;
     case Opcode::MmaWait: queued(Action::Drain, Queue::Products, number("pending")); return;
     case Opcode::AwaitCopies: queued(Action::Drain, Queue::Copies, -1); return;
+    case Opcode::Assert:
+      if (shared_.relevance.can_assume(op)) add(Action::Assume, op).term = terms_.claim_that(term(op.operands[0], op));
+      return;
     case Opcode::SetRegisters:
       queued(Action::Registers, Queue::None, number("count") - terms_.kernel.attributes.integer("entry_registers"));
       return;

@@ -196,7 +196,8 @@ class Narrator {
     verdict.message = "deadlock" + section("", lines).substr(1);
     verdict.help =
         "each reader of a channel must make one `get` and one `consumed` for each `put`, and cannot borrow more slots "
-        "than the channel has; roles must not wait for each other in a circle";
+        "than the channel has; roles must not wait for each other in a circle. If such inputs never come, say so with "
+        "`ct.assert_`";
   }
 
   void tell_unfinished(const Fault& fault, Verdict& verdict) const {

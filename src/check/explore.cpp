@@ -66,7 +66,13 @@ class Explorer {
         }
         machine_.take_branch(path.state, team, holds.value_or(false), path.trace);
       }
-      if (fault_ || (fault_ = machine_.settle(path.state, path.trace))) return;
+      if (fault_) return;
+      std::optional<Fault> fault = machine_.settle(path.state, path.trace);
+      for (const Term claim : std::exchange(path.state.asserted, {})) {
+        if (solver_.implies(path.known, terms_.denial(claim))) return;
+        path.known.push_back(claim);
+      }
+      if ((fault_ = std::move(fault))) return;
       choosers = machine_.choosers(path.state.control);
       if (choosers.empty()) return graph_[from].push_back({std::move(path.trace)});
       const auto is_open = [&](int team) {

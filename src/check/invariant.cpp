@@ -18,9 +18,13 @@ Invariants::Invariants(const Protocol& protocol, Terms& terms, Solver& solver, E
     : protocol_(protocol), terms_(terms), solver_(solver) {
   for (const Team& team : protocol.teams) {
     for (const Step& step : team.steps) {
-      if (step.action == Action::Branch) add_once(claims_, step.term);
+      if (step.action == Action::Branch || step.action == Action::Assume) add_once(claims_, step.term);
       if (step.action == Action::Send) add_once(sent_, step.term);
     }
+  }
+  for (const Counter& counter : protocol.counters) {
+    for (const Term bound : {counter.start, counter.stop})
+      add_once(claims_, terms_.claim_below(terms_.variable(counter.variable), bound));
   }
   if (effort == Effort::Thorough) compare_counters();
 }

@@ -90,6 +90,9 @@ bool Machine::run(State& state, const Event& event, Trace& trace) const {
     case Action::Send:
       if (!step.parts.empty()) cell() = terms_.substitute(step.term, state.variables);
       return true;
+    case Action::Assume:
+      if (!step.parts.empty()) state.asserted.push_back(terms_.substitute(step.term, state.variables));
+      return true;
     case Action::Advance: {
       int& position = control.places[step.buffer.place];
       position = (position + 1) % (2 * protocol_.places[step.buffer.place].slots);

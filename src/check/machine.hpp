@@ -53,6 +53,7 @@ struct Control {
 struct State {
   Control control;
   std::vector<Term> variables;
+  std::vector<Term> asserted;  // claims that the run has passed, for its driver to take in
 };
 
 struct Fault {

@@ -83,6 +83,7 @@ enum class Action : std::uint8_t {
   Assign,     // `variables` and `places`, all at once
   Send,       // `term` to cell `amount` of `buffer`
   Receive,    // variable `target` from cell `amount` of `buffer`
+  Assume,     // the claim `term`: an assertion ends the kernel if it does not hold
   Branch,     // to `target`, unless the claim `term` holds
   Jump,       // to `target`
 };

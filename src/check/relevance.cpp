@@ -87,6 +87,20 @@ bool Relevance::is_function(const Value* value) const {
   return !op->attributes.has("order") && std::ranges::none_of(alias_classes(kernel_, op->operands[0]), is_written);
 }
 
+bool Relevance::is_at_hand(const Value* value) const {
+  if (is_needed(value) || kernel_.is_parameter(value)) return true;
+  return is_function(value) &&
+         std::ranges::all_of(value->op->operands, [&](const Value* operand) { return is_at_hand(operand); });
+}
+
+bool Relevance::can_assume(const Op& assertion) const {
+  for (const Op* outer = assertion.parent->parent; outer != nullptr; outer = outer->parent->parent) {
+    const bool picks_threads = outer->is(Opcode::If) && threads_.evaluate(outer->operands[0]) != nullptr;
+    if (!is_kept(*outer) && !picks_threads && !outer->is(Opcode::Role)) return false;
+  }
+  return is_at_hand(assertion.operands[0]);
+}
+
 void Relevance::keep(const Op& op) {
   if (!kept_.insert(&op).second) return;
   if (op.is(Opcode::For)) std::ranges::for_each_n(op.operands.begin(), 3, [&](const Value* bound) { need(bound); });

@@ -28,7 +28,11 @@ class Relevance {
   // Whether the value is a function of its op's operands alone. A load is, if the kernel never writes that array.
   [[nodiscard]] bool is_function(const Value* value) const;
 
+  // Whether the protocol can say when this assertion runs, and what it says, at no further cost.
+  [[nodiscard]] bool can_assume(const Op& assertion) const;
+
  private:
+  [[nodiscard]] bool is_at_hand(const Value* value) const;
   void keep(const Op& op);
   void need(const Value* value);
   void need_receipt(const Op& load);

@@ -62,8 +62,8 @@ void TeamBuilder::branch(const Op& op) {
   Values slots = op.results.all();
   std::ranges::replace_if(slots, [](const Value* result) { return result->type.kind != Kind::Slot; }, nullptr);
 
-  int leap = add_branch(op, terms_.claim_that(term(condition, op)), false);
   ++depth_;
+  int leap = add_branch(op, terms_.claim_that(term(condition, op)), false);
   for (const auto& side : op.regions) {
     visit(*side, acting(op));
     assign(side->yield(), slots, side->yield().operands);

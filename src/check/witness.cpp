@@ -25,6 +25,9 @@ class Run {
     bool is_decided = true;
     while (is_decided && run_.trace.size() < kLongestTrace) {
       run_.fault = machine.settle(state, run_.trace);
+      for (const Term claim : std::exchange(state.asserted, {})) {
+        if (evaluate(claim)->is_constant() && !evaluate(claim)->nonnegative) return {.inputs = std::move(run_.inputs)};
+      }
       const std::vector<int> choosers = machine.choosers(state.control);
       run_.is_complete = run_.fault || choosers.empty();
       if (run_.is_complete) break;

@@ -89,6 +89,7 @@ def test_every_kind_of_item(launch):
 def test_roles_that_wait_for_each_other(launch):
     @ct.kernel
     def kernel(out, n):
+        ct.assert_(n > 0)
         there, back = ct.channel(1), ct.channel(1)
         with ct.role("left"):
             value = ct.arange(64, dtype=ct.int32)
@@ -129,6 +130,7 @@ def test_an_empty_put_publishes_stores(launch):
 def test_several_slots_are_borrowed_and_a_loop_carries_one(launch):
     @ct.kernel
     def differences(x, out):
+        ct.assert_(x.shape[0] > 0)
         ring = ct.channel(3)
         with ct.role("producer"):
             for k in range(x.shape[0]):
