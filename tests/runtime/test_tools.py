@@ -14,6 +14,7 @@ from hocket._command import main
 from hocket._core import Activity
 from hocket._tools.perfetto import read_trace
 from hocket._tools.summary import findings_of
+from hocket._tools.tensor_cores import idle_shares
 from hocket._tools.timeline import Timeline
 
 from .processes import on_mock_gpu
@@ -180,10 +181,16 @@ def test_the_limit_is_traced_to_its_cause(feeder, worker, tensor_cycles, limit):
     assert found.startswith(f"limited by: {limit}")
 
 
+def test_a_wait_that_products_in_flight_hide_is_not_the_costliest():
+    timeline = timeline_of(60, worker={"MULTIPLY": 10, "FULL_SLOT": 55, "STORE": 15, "STAGING": 20})
+    assert list(idle_shares(timeline, "worker").values()) == [0.05, 0.2, 0.15, 0]
+    assert "waits for a staging buffer" in findings_of(timeline)[0]
+
+
 @on_mock_gpu
 def test_profile_reads_its_recording_back_from_the_gpu(driver):
     with tempfile.TemporaryDirectory() as folder:
         script = write_script(folder, "assert (multiply(ct.gpu.DeviceArray).numpy() == 320).all()")
-        assert main(["profile", "--no-picture", "-o", folder, script]) == 0
+        assert main(["profile", "-o", folder, script]) == 0
         timeline = read_trace(Path(folder) / "product.json")
     assert timeline.gpu == "Mock GPU" and timeline.roles == ["producer", "consumer"]

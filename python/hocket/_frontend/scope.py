@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -94,7 +94,7 @@ class HostScope:
     def __init__(self, function: FunctionType) -> None:
         self.function = function
         self.cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        self.namespaces: tuple[dict[str, Any], ...] = (function.__globals__, function.__builtins__)
+        self.namespaces: tuple[dict[str, Any], ...] = (function.__globals__, cast(Any, function).__builtins__)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, HostScope) and other.function is self.function

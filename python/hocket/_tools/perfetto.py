@@ -40,7 +40,7 @@ def _events(timeline: Timeline, track: Track, cycles_per_us: float) -> Iterator[
         return round(1000 * cycles / cycles_per_us)
 
     yield {"ph": "M", "name": "thread_name", "args": {"name": track.label}}
-    for site, start, end in track.spans:
+    for site, start, end, _ in track.spans:
         yield {
             "ph": "X",
             "name": f"{site.phrase} ({site.place})",

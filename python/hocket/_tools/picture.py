@@ -16,6 +16,7 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from hocket._core import Activity
 from hocket._tools.summary import findings_of, heading_of, leading_role
+from hocket._tools.tensor_cores import BusyTimes
 from hocket._tools.timeline import PHRASES, Timeline, Track
 
 # Work is cool and dark, waits that cost nothing are pale, and the others are warm.
@@ -33,7 +34,7 @@ _COLOURS = {
     Activity.PREVIOUS_GRID: "#e79ac0",
 }
 _PALE = {Activity.PRODUCTS, Activity.EMPTY_SLOT, Activity.SYNC, Activity.STAGING, Activity.PREVIOUS_GRID}
-_INK, _FAINT = "#20262e", "#68717d"
+_INK, _FAINT, _BUSY = "#20262e", "#68717d", "#3d4754"
 
 # Users' names are text, whatever their matplotlibrc says and however many dollar signs they hold.
 _STYLE: dict[Any, Any] = {
@@ -62,7 +63,9 @@ def draw(timeline: Timeline, file: Path) -> None:
     leader = next(track for track in tracks if track.role == leading_role(timeline))
     start, close = _start_window(tracks, leader), _close_window(leader)
     has_close = 2 * (close[1] - close[0]) < start[1]
-    lanes = [len(tracks)] * (1 + has_close) + [len(order)]
+    busy = None if timeline.tensor_load is None else BusyTimes(tracks)
+    height = len(tracks) + (busy is not None)
+    lanes = [height] * (1 + has_close) + [len(order)]
 
     with matplotlib.rc_context(_STYLE):
         body = sum(count * _LANE + _AROUND_PANEL for count in lanes)
@@ -70,11 +73,11 @@ def draw(timeline: Timeline, file: Path) -> None:
         figure.set_layout_engine("constrained", h_pad=0.08, w_pad=0.12)
         header, *panels = figure.subplots(len(lanes) + 1, height_ratios=[_HEADER, *(n * _LANE for n in lanes)])
         _draw_header(header, timeline)
-        _draw_tracks(panels[0], tracks, start, f"Block {leader.block} from its start, in {timeline.unit}")
+        _draw_tracks(panels[0], tracks, busy, start, f"Block {leader.block} from its start, in {timeline.unit}")
         if has_close:
-            frame = Rectangle((close[0], -0.48), close[1] - close[0], len(tracks) - 0.04, fill=False, ec=_INK, lw=1)
+            frame = Rectangle((close[0], -0.48), close[1] - close[0], height - 0.04, fill=False, ec=_INK, lw=1)
             panels[0].add_patch(frame)
-            _draw_tracks(panels[1], tracks, close, "The framed part, with source lines")
+            _draw_tracks(panels[1], tracks, busy, close, "The framed part, with source lines")
         _draw_shares(panels[-1], timeline)
         _draw_legend(figure, timeline)
         figure.savefig(file)
@@ -108,7 +111,7 @@ def _draw_header(axes: Axes, timeline: Timeline) -> None:
         axes.text(0, y, text, va="center", fontdict=style, in_layout=False)
 
 
-def _draw_tracks(axes: Axes, tracks: list[Track], window: Window, title: str) -> None:
+def _draw_tracks(axes: Axes, tracks: list[Track], busy: BusyTimes | None, window: Window, title: str) -> None:
     left, right = window
     for lane, track in enumerate(tracks):
         spans = [span for span in track.spans if span.end > left and span.start < right]
@@ -119,12 +122,17 @@ def _draw_tracks(axes: Axes, tracks: list[Track], window: Window, title: str) ->
             linewidth=0,
             snap=False,  # or a span thinner than a pixel would be drawn either a pixel wide or not at all
         )
-        for site, start, end in spans:
+        for site, start, end, _ in spans:
             shown = max(start, left), min(end, right)
             _label(axes, lane, shown, right - left, site.activity, f"line {site.lines}", site.lines)
         axes.vlines(track.block_ends, lane - 0.5, lane + 0.5, color=_INK, linewidth=1.2)
+    labels = [track.label for track in tracks]
+    if busy is not None:
+        bars = [(start, end - start) for start, end in busy.intervals]
+        axes.broken_barh(bars, (len(tracks) - _BAR / 4, _BAR / 2), facecolors=_BUSY, linewidth=0, snap=False)
+        labels.append("tensor cores")
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    _frame(axes, title, [track.label for track in tracks], window)
+    _frame(axes, title, labels, window)
 
 
 def _draw_shares(axes: Axes, timeline: Timeline) -> None:
@@ -143,6 +151,8 @@ def _draw_shares(axes: Axes, timeline: Timeline) -> None:
 def _draw_legend(figure: Figure, timeline: Timeline) -> None:
     seen = [activity for activity in _COLOURS if any(timeline.does(role, activity) for role in timeline.roles)]
     handles: list[Any] = [Patch(color=_COLOURS[activity], label=PHRASES[activity].format("")) for activity in seen]
+    if timeline.tensor_load is not None:
+        handles.append(Patch(color=_BUSY, label="busy, estimated from the peak rate"))
     if any(track.block_ends for track in timeline.tracks):
         handles += [Line2D([], [], linestyle="", marker="|", color=_INK, markersize=10, label="a logical block ends")]
     figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False, handlelength=1.2)

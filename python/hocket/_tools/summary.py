@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hocket._core import Activity
+from hocket._tools.tensor_cores import idle_shares
 from hocket._tools.timeline import WORK, Site, Timeline
 
 _TENSOR_CORES = Activity.MULTIPLY, Activity.PRODUCTS
@@ -48,7 +49,7 @@ def _lines(timeline: Timeline) -> Iterator[str]:
     for role in timeline.roles:
         yield from _table(timeline, role)
     if timeline.tensor_load is not None:
-        yield f"tensor cores: a block's products need {timeline.tensor_load:.0%} of its time at the peak rate"
+        yield f"tensor cores: busy for {timeline.tensor_load:.0%} of a block's time; time is exposed when they are idle"
     yield from findings_of(timeline)
     if any(track.is_cut_short for track in timeline.tracks):
         yield "note: the timeline ends early, though these totals are of the whole kernel; --events keeps more"
@@ -62,11 +63,13 @@ def _table(timeline: Timeline, role: str) -> Iterator[str]:
     cycles, visits = timeline.cycles(role), timeline.visits(role)
     tracks = len(list(timeline.tracks_of(role)))
     yield f"{role}:"
-    yield f"  {'time':>6} {'times':>8} {timeline.unit + ' each':>12}"
+    idle = None if timeline.tensor_load is None else idle_shares(timeline, role)
+    yield f"  {'time':>6}{'' if idle is None else ' exposed'} {'times':>8} {timeline.unit + ' each':>12}"
     shown = {site: share for site, share in timeline.shares(role).items() if share >= _SMALLEST_SHOWN}
     width = max((len(site.place) for site in shown), default=0)
     for site, share in shown.items():
-        numbers = f"{share:6.1%} {max(visits[site] / tracks, 1):8,.0f} {cycles[site] / visits[site]:12,.0f}"
+        exposed = "" if idle is None else f" {idle[site]:7.1%}"
+        numbers = f"{share:6.1%}{exposed} {max(visits[site] / tracks, 1):8,.0f} {cycles[site] / visits[site]:12,.0f}"
         yield f"  {numbers}  {site.place:{width}}  {site.phrase}"
 
 
@@ -77,21 +80,22 @@ def _is_loss(timeline: Timeline, role: str, site: Site) -> bool:
 
 
 def _costliest_wait(timeline: Timeline) -> str:
+    multiplies = timeline.tensor_load is not None
     losses = [
         (share, role, site)
         for role in timeline.roles
-        for site, share in timeline.shares(role).items()
+        for site, share in (idle_shares(timeline, role) if multiplies else timeline.shares(role)).items()
         if _is_loss(timeline, role, site)
     ]
     if not losses:
         return "none"
-    _, role, site = max(losses, key=lambda loss: loss[0])
-    return _sentence(timeline, role, site)
+    share, role, site = max(losses, key=lambda loss: loss[0])
+    return _sentence(timeline, role, site) + (f" ({share:.1%} with the tensor cores idle)" if multiplies else "")
 
 
 def _limit(timeline: Timeline) -> str:
     if timeline.tensor_load is not None and timeline.tensor_load >= _SATURATED:
-        return "the tensor cores, which are hardly ever idle"
+        return f"the tensor cores, which are busy for {timeline.tensor_load:.0%} of the time"
     role = leading_role(timeline)
     kinds = [_TENSOR_CORES, *((activity,) for activity in Activity if activity not in _TENSOR_CORES)]
     kind = max(kinds, key=lambda activities: timeline.share(role, *activities))

@@ -60,6 +60,7 @@ class Span(NamedTuple):
     site: Site
     start: int
     end: int
+    tensor_cycles: int  # that the wgmma which it issues need
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,10 @@ def _track_of(track: dict[str, Any], probes: list[dict[str, Any]], numbered: boo
         block=track["block"],
         role=track["role"],
         label=f"{track['role']} {track['group']}" if numbered else track["role"],
-        spans=[Span(sites[probe], start, end) for start, (probe, end) in zip(starts, events, strict=True)],
+        spans=[
+            Span(sites[probe], start, end, probes[probe]["tensor_cycles"])
+            for start, (probe, end) in zip(starts, events, strict=True)
+        ],
         block_ends=[end for probe, end in events if probes[probe]["ends_block"]],
         cycles=cycles,
         visits=visits,
