@@ -43,7 +43,13 @@ def _trace_written_out(kernel, arguments, target):
         raise ct.TileInternalError(f"the explicit form is refused: {error}\n{source}") from None
 
 
+def _compile_as_written(*args, _compile=ct.compile, **keywords):
+    with mock.patch.object(ct.kernel, "_trace", _trace):
+        return _compile(*args, **keywords)
+
+
 @contextlib.contextmanager
 def through_explicit():
-    with mock.patch.object(ct.kernel, "_trace", _trace_written_out):
+    """Launches run the explicit form. `ct.compile` still reports on the kernel itself."""
+    with mock.patch.object(ct.kernel, "_trace", _trace_written_out), mock.patch("hocket.compile", _compile_as_written):
         yield

@@ -66,12 +66,13 @@ void fold_into_load(Op& load, const Uses& uses, ValueMap& folded) {
     const std::optional<Ints> renamed = renamed_axes(*user);
     if (!renamed) break;
     for (std::int64_t& axis : axes) axis = axis < 0 ? -1 : (*renamed)[axis];
+    if (user->result()->name.empty()) user->result()->name = last->name;
     last = user->result();
   }
   if (last == load.result()) return;
   Op& direct = Inserter::before(load).op(Opcode::Load, load.operands, {}, load.attributes);
   direct.attributes.set("axes", axes);
-  folded.set(last, direct.add_result(last->type, last->name.empty() ? load.result()->name : last->name));
+  folded.set(last, direct.add_result(last->type, last->name));
 }
 
 void fold_into_store(Op& store) {

@@ -95,6 +95,7 @@ def test_the_timeout_bounds_the_wait(cache):
         pass
 
 
+@pytest.mark.as_written
 def test_a_launch_that_timed_out_names_its_kernel_and_can_be_repeated(cache):
     y = np.zeros_like(X)
     with ct.compiler_timeout(1e-6), pytest.raises(ct.TileCompilerTimeoutError, match=r"kernels\.py:\d+"):

@@ -24,6 +24,7 @@ def test_the_forms_of_the_decorator():
     kernel.library_state = 1
 
 
+@pytest.mark.as_written
 def test_hints_reach_the_ir():
     kernel = ct.kernel(occupancy=ct.ByTarget(sm_90=2, sm_100=4, default=1), opt_level=0)(nothing)
     assert "{occupancy = 2, opt_level = 0}" in hints_in_ir(kernel)

@@ -241,6 +241,7 @@ def test_the_strict_interpreter_poisons_padding(monkeypatch):
 
 
 @pytest.mark.backends("interpreter", "emulator")
+@pytest.mark.as_written
 def test_printing_and_faults_reach_python(launch, capsys):
     @ct.kernel
     def checked(n):
@@ -255,6 +256,7 @@ def test_printing_and_faults_reach_python(launch, capsys):
 
 
 @pytest.mark.backends("interpreter", "emulator")
+@pytest.mark.as_written
 def test_a_stray_access_is_an_error_at_its_line(launch, monkeypatch):
     @ct.kernel
     def stray(x, y):

@@ -67,6 +67,7 @@ def hocket(tmp_path, capsys, monkeypatch):
     return run
 
 
+@pytest.mark.as_written
 def test_explain_reports_each_specialization_once(hocket):
     body = "assert (multiply() == 320).all()\nmultiply()\nmultiply(columns=slice(2, None))"
     fast, slow = hocket("explain", body=body).split("== product (a $cript's é.py:5), grid 9\n")[1:]
@@ -98,6 +99,7 @@ def test_how_a_script_may_end(hocket, options, body, status, message):
     assert message in hocket("explain", *options, body=body, status=status)
 
 
+@pytest.mark.as_written
 def test_profile_counts_every_step_and_changes_no_result(hocket):
     output = hocket("profile", body="assert (multiply() == 320).all()")
     assert re.search(rf"é.py:{MMA_LINE} +waits for a slot of `x\w*` to fill", output)

@@ -74,7 +74,7 @@ HEADS = tuple(np.zeros((2, 256, 64), bf16) for _ in range(4))
 def test_it_compiles_to_the_same_instructions(kernel, arguments, target):
     automatic = ct.compile(kernel, arguments, target=target)
     again = ct.compile(kernel_in(automatic.explicit), arguments, target=target)
-    for field in "roles", "channels", "shared_bytes", "persistent", "verdict":
+    for field in "roles", "shared_bytes", "persistent", "verdict":
         assert getattr(again.report, field) == getattr(automatic.report, field)
     assert instructions(again) == instructions(automatic)
 

@@ -20,6 +20,9 @@ from hocket._explicit.variables import Variables, inlined_values, takes_time
 
 _INDENT = "    "
 
+# For the results that the user has not named.
+_NAMES = {"view": "array", "to_pointer": "array", "channel": "ring", "mma": "product", "mma_async": "product"}
+
 
 class Writer:
     """Attributes:
@@ -33,6 +36,7 @@ class Writer:
         self._parameters = parameters
         self._arrays = Arrays(parameters, body)
         self._variables = Variables([*RESERVED, *parameters.names, *taken])
+        self._tile_names = {result.name for op in body.all_ops() if op.name == "get" for result in op.results}
         self._combiners: dict[Op, str] = {}
         self._destinations: dict[Value, str] = {}  # the variable that a value is bound for
         self._expressions = self._spell(body)
@@ -134,13 +138,13 @@ class Writer:
             self.lines += wrapped(f"{name} = ", tree, indent)
 
     def _wish(self, value: Value) -> str:
-        if destination := self._destinations.get(value):
-            return value.name or destination
-        if wait := value.made_by("wait"):
-            return value.name or wait.operands[0].name
-        return value.name or (
-            "array" if value.made_by("view", "to_pointer") else "ring" if value.made_by("channel") else ""
-        )
+        op = value.op
+        if op is not None and op.name == "channel" and value.name in self._tile_names:
+            return value.name + "_ring"
+        wish = value.name or self._destinations.get(value)
+        if wish or op is None:
+            return wish or ""
+        return self._wish(op.operands[0]) if op.name == "wait" else _NAMES.get(op.name, "")
 
     def _targets(self, values: Sequence[Value], op: Op, after: int, others: Sequence[str] = ()) -> list[str]:
         names: list[str] = []
@@ -153,10 +157,10 @@ class Writer:
         return ", ".join(map(self._variables.bind, names, values))
 
     def _simple_statement(self, op: Op, indent: str) -> None:
-        if op.results and op.result in self._inlined:
-            return
         if op in self._combiners:
             self._define_combiner(op)
+        if op.results and op.result in self._inlined:
+            return
         expression = self._resolved(self._expressions[op][0])
         names = self._targets(op.results, op, op.end)
         self.lines += wrapped(f"{self._bind(names, op.results)} = " if set(names) - {"_"} else "", expression, indent)

@@ -26,11 +26,15 @@ def takes_time(op: Op) -> bool:
     return op.name in _TAKES_TIME or not op.results
 
 
+def _is_combining(op: Op) -> bool:
+    return op.region.owner is not None and op.region.owner.name in ("reduce", "scan")
+
+
 def inlined_values(expressions: dict[Op, list[ast.expr]]) -> set[Value]:
     """`expressions` has what each op that is printed evaluates, in the order of the text."""
     counts = Counter(value for trees in expressions.values() for tree in trees for value in mentions(tree))
     users = {value: op for op, trees in expressions.items() for tree in trees for value in mentions(tree)}
-    pauses = [op.position for op in expressions if takes_time(op)]
+    pauses = [op.position for op in expressions if takes_time(op) and not _is_combining(op)]
     sizes: dict[Value, int] = {}
     light: set[Value] = set()  # made of scalars alone
     for op, trees in expressions.items():
