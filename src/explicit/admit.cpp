@@ -213,6 +213,10 @@ void admit(Kernel& kernel) {
   for (const Op* channel : all_ops(*kernel.body, Opcode::Channel)) check_channel(uses.of(channel->result()));
   order_global_memory(kernel);
   guard_loans(kernel);
+  for (const Op* channel : all_ops(*kernel.body, Opcode::Channel)) {  // for the report, which gives no lines
+    std::string& name = channel->result()->name;
+    if (name.empty()) name = fmt::format("line_{}", channel->location.line);
+  }
 }
 
 }  // namespace hocket

@@ -139,7 +139,7 @@ class Writer:
 
     def _wish(self, value: Value) -> str:
         op = value.op
-        if op is not None and op.name == "channel" and value.name in self._tile_names:
+        if op is not None and op.name == "channel" and value.name and value.name in self._tile_names:
             return value.name + "_ring"
         wish = value.name or self._destinations.get(value)
         if wish or op is None:
