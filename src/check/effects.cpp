@@ -59,6 +59,12 @@ void TeamBuilder::effect(const Op& op) {
     case Opcode::Arrive: queued(Action::Arrive, Queue::None, number("bytes")).barrier = address(op.operands[0]); return;
     case Opcode::ArriveAfterCopies: queued(Action::Arrive, Queue::Copies, 0).barrier = address(op.operands[0]); return;
     case Opcode::Sync: return meet(Action::Meet, op, number("barrier"));
+    case Opcode::Signal:
+    case Opcode::AwaitSignal: {
+      const Term barrier = term(op.operands[0], op);
+      if (!barrier->is_constant()) throw BeyondReach{op.location, "the number of a barrier is decided at run time"};
+      return meet(op.is(Opcode::Signal) ? Action::Signal : Action::Meet, op, barrier->number);
+    }
     case Opcode::SyncWarp: add(Action::SyncWarp, op); return;
     case Opcode::Fence:
       if (op.attributes.text("of") != "barriers") add(Action::Fence, op);

@@ -27,6 +27,8 @@ Bearing bearing_of(const Op& op) {
     case Opcode::Print:
     case Opcode::Assert:
     case Opcode::Shuffle:
+    case Opcode::Any:
+    case Opcode::Wall:
     case Opcode::WarpMma:
     case Opcode::MmaFence:
     case Opcode::Pin:
@@ -104,7 +106,8 @@ bool Relevance::can_assume(const Op& assertion) const {
 void Relevance::keep(const Op& op) {
   if (!kept_.insert(&op).second) return;
   if (op.is(Opcode::For)) std::ranges::for_each_n(op.operands.begin(), 3, [&](const Value* bound) { need(bound); });
-  if (op.is(Opcode::If) || op.is(Opcode::While)) need(op.operands[0]);
+  if (op.is(Opcode::If) || op.is(Opcode::While) || op.is(Opcode::Signal) || op.is(Opcode::AwaitSignal))
+    need(op.operands[0]);
   if (op.is(Opcode::While)) need(op.body().yield().operands[0]);
   if (op.parent->parent != nullptr) keep(*op.parent->parent);
 }

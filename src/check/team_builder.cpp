@@ -82,7 +82,8 @@ void TeamBuilder::branch_on_thread(const Op& op, const PerThread& condition) {
     if (!shared_.relevance.is_kept(inner)) return false;
     if (inner.is(Opcode::If)) return shared_.threads.evaluate(inner.operands[0]) == nullptr;
     return Loop::matches(inner) || inner.is(Opcode::AwaitBarrier) || inner.is(Opcode::Sync) ||
-           inner.is(Opcode::Advance) || inner.is(Opcode::LoadShared);
+           inner.is(Opcode::AwaitSignal) || inner.is(Opcode::Signal) || inner.is(Opcode::Advance) ||
+           inner.is(Opcode::LoadShared);
   };
   for (const bool holds : {true, false}) {
     const Region& side = *op.regions[holds ? 0 : 1];
@@ -154,9 +155,11 @@ int TeamBuilder::add_branch(const Op& op, Term claim, bool repeats) {
   const auto is_shuffled = [](Term part) {
     return part->is(Node::Kind::Opaque) && part->value->made_by(Opcode::Shuffle);
   };
-  const auto is_own = [&](Term part) { return part->is(Node::Kind::Opaque) && shared_.threads.evaluate(part->value); };
+  const auto is_own = [&](Term part) {
+    return part->is(Node::Kind::Opaque) && (shared_.threads.evaluate(part->value) || part->value->made_by(Opcode::Any));
+  };
   if (mentions(claim, is_own) && !mentions(claim, is_shuffled))
-    throw BeyondReach{op.location, "the lanes of a warp may part here, and then synchronize"};
+    throw BeyondReach{op.location, "the threads of a role may part here, and then synchronize"};
 
   Step& step = add(Action::Branch, op);
   step.term = claim;
