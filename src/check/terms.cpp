@@ -86,7 +86,9 @@ Term Terms::constant(std::int64_t number) {
   return intern({.kind = Sum, .number = number, .nonnegative = number >= 0});
 }
 
-Term Terms::variable(int number) { return intern({.kind = Variable, .number = number, .variables = {number}}); }
+Term Terms::variable(int number) {
+  return intern({.kind = Node::Kind::Variable, .number = number, .variables = {number}});
+}
 
 Term Terms::add(Term x, Term y, std::int64_t times) {
   const Linear left(x);
@@ -248,7 +250,7 @@ Term Terms::rewrite(Term term, const std::function<Term(Term)>& change, bool onl
   std::vector<Term> parts;
   for (const Term part : term->parts) parts.push_back(rewrite(part, change, only_variables, memo));
   Term result = parts == term->parts ? term : rebuild(term, std::move(parts));
-  if (!result->is(Sum) && (!only_variables || term->is(Variable))) result = change(result);
+  if (!result->is(Sum) && (!only_variables || term->is(Node::Kind::Variable))) result = change(result);
   return memo[term] = result;
 }
 
@@ -258,8 +260,8 @@ Term Terms::rewrite(Term term, const std::function<Term(Term)>& change) {
 }
 
 Term Terms::substitute(Term term, const std::vector<Term>& variables) {
-  if (term->is(Variable)) return variables[term->number];
-  const auto stays = [&](int i) { return variables[i]->is(Variable) && variables[i]->number == i; };
+  if (term->is(Node::Kind::Variable)) return variables[term->number];
+  const auto stays = [&](int i) { return variables[i]->is(Node::Kind::Variable) && variables[i]->number == i; };
   if (std::ranges::all_of(term->variables, stays)) return term;
   Memo memo;
   return rewrite(term, [&](Term leaf) { return variables[leaf->number]; }, true, memo);
