@@ -42,7 +42,7 @@ FUTURES = [
     ("f = ct.mma_async(x, x, acc)\ny = ct.mma(x, x, f)", "without waiting"),
     ("f = ct.mma_async(x, x, acc)\nf.reshape((1, 64, 64))", "without waiting"),
     ("for k in range(n):\n    acc = ct.mma_async(x, x, acc * 2)  # here\nacc.wait()", "without waiting"),
-    ("ring.put(ct.mma_async(x, x, acc))", "only straight from a load"),
+    ("ring.put(ct.mma_async(x, x, acc))", "takes the futures of loads"),
     (
         "f = ct.mma_async(x, x, acc)\nct.mma_async(x, x, f).wait()\nct.store(out, (0, 0), f.wait())",
         "has taken that over",

@@ -64,6 +64,14 @@ void make_tiles_ready(Op& op) {
   }
 }
 
+// Only a load that goes straight to the put can be copied into the slot. One that was carried is in registers.
+void await_carried_items(Op& put) {
+  for (Value*& item : put.operands) {
+    if (is_future(item) && !is_load(item))
+      item = Inserter::before(put).value(Opcode::Wait, {item}, item->type.with(Kind::Tile));
+  }
+}
+
 // Finds dropped futures. Work in flight is a debt, which a wait, a put or a product that takes it over pays, and which
 // control flow hands on. A carried value that is in debt on only some paths is given the benefit of the doubt, since
 // a condition may well say on which. Even so, every future has to reach some payment.
@@ -175,11 +183,11 @@ void refuse_unawaited_operands(const Op& op) {
     const Value* operand = op.operands[i];
     if (!is_future(operand) || (op.is(Opcode::MmaAsync) && i == 2)) continue;
     if (Loop::matches(op) && i >= std::ssize(op.operands) - op.results.size()) continue;
-    if (is_load(operand) && (op.is(Opcode::Put) || renamed_axes(op))) continue;
+    if (op.is(Opcode::Put) ? operand->made_by(Opcode::MmaAsync) == nullptr : is_load(operand) && renamed_axes(op))
+      continue;
     throw Error(ErrorKind::Type, op.location, fmt::format("this reads {} without waiting for it", future_name(operand)),
-                op.is(Opcode::Put)
-                    ? "put() takes a future only straight from a load; wait() gives the tile of any other"
-                    : "its wait() gives the tile");
+                op.is(Opcode::Put) ? "put() takes the futures of loads; wait() gives the tile of a product"
+                                   : "its wait() gives the tile");
   }
 }
 
@@ -189,6 +197,7 @@ void settle_futures(Kernel& kernel) {
   for (Op* op : all_ops(*kernel.body)) {
     refuse_unawaited_operands(*op);
     make_tiles_ready(*op);
+    if (op->is(Opcode::Put)) await_carried_items(*op);
   }
   refuse_dropped(kernel, carried);
   for (Op* op : all_ops(*kernel.body)) {
