@@ -77,7 +77,6 @@ def assembly_line(a, w, counts, out):
         ct.store(out, (ct.bid(0), 0), acc)
 
 
-@pytest.mark.filterwarnings("ignore::hocket.TileProtocolWarning")  # the counts agree only by what the slots hold
 def test_computed_operands_and_a_count_that_comes_by_channel(launch_on_each_path):
     a, w, out = integers((5 * 64, 64), np.int8), integers((64, 64), np.float16), Output((3 * 64, 64))
     counts = np.array([5, 0, 1], np.int32)
