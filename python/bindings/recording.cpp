@@ -54,6 +54,7 @@ void bind_recording(nb::module_& module) {
       .value("STAGING", Activity::Staging)
       .value("COPIES", Activity::Copies)
       .value("SYNC", Activity::Sync)
+      .value("TURN", Activity::Turn)
       .value("PREVIOUS_GRID", Activity::PreviousGrid);
 }
 

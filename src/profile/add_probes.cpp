@@ -19,6 +19,7 @@ std::optional<Activity> wait_of(const Op& op) {
     case Opcode::BulkWait: return Activity::Staging;
     case Opcode::AwaitCopies: return Activity::Copies;
     case Opcode::Sync: return Activity::Sync;
+    case Opcode::AwaitSignal: return Activity::Turn;
     case Opcode::AwaitPreviousGrid: return Activity::PreviousGrid;
     default: return std::nullopt;
   }

@@ -29,6 +29,7 @@ enum class Activity : std::uint8_t {
   Staging,
   Copies,
   Sync,
+  Turn,
   PreviousGrid,
 };
 

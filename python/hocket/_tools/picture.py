@@ -31,9 +31,10 @@ _COLOURS = {
     Activity.STAGING: "#f5942e",
     Activity.COPIES: "#b5713f",
     Activity.SYNC: "#f2cd4b",
+    Activity.TURN: "#c9d8f2",
     Activity.PREVIOUS_GRID: "#e79ac0",
 }
-_PALE = {Activity.PRODUCTS, Activity.EMPTY_SLOT, Activity.SYNC, Activity.STAGING, Activity.PREVIOUS_GRID}
+_PALE = {Activity.PRODUCTS, Activity.EMPTY_SLOT, Activity.TURN, Activity.SYNC, Activity.STAGING, Activity.PREVIOUS_GRID}
 _INK, _FAINT, _BUSY = "#20262e", "#68717d", "#3d4754"
 
 # Users' names are text, whatever their matplotlibrc says and however many dollar signs they hold.

@@ -13,7 +13,7 @@ from hocket._core import Activity
 from hocket._tools.tensor_cores import idle_shares
 from hocket._tools.timeline import WORK, Site, Timeline
 
-_TENSOR_CORES = Activity.MULTIPLY, Activity.PRODUCTS
+_TENSOR_CORES = Activity.MULTIPLY, Activity.PRODUCTS, Activity.TURN
 _SLOTS = Activity.FULL_SLOT, Activity.EMPTY_SLOT
 
 # With the tensor cores this busy, a role's other waits are hidden behind products in flight.

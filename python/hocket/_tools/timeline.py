@@ -25,6 +25,7 @@ PHRASES = {
     Activity.STAGING: "waits for a staging buffer",
     Activity.COPIES: "waits for its copies",
     Activity.SYNC: "waits at a sync",
+    Activity.TURN: "waits for its turn",
     Activity.PREVIOUS_GRID: "waits for the previous kernel",
 }
 WORK = {Activity.LOAD, Activity.MULTIPLY, Activity.COMPUTE, Activity.STORE}
