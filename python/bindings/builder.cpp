@@ -188,6 +188,7 @@ void bind_operations(nb::class_<Builder>& builder) {
   BIND(where);
   BIND(is_nan);
   BIND(sigmoid);
+  BIND(derivative);
   BIND(astype);
   BIND(bitcast);
   BIND(assume_divisible_by);

@@ -64,6 +64,7 @@ Memory::Memory(const Kernel& kernel) {
     if (op->has(kWrites)) written_.insert(classes.begin(), classes.end());
     const bool only_adds_up =
         op->is(Opcode::Atomic) && uses.of(op->result()).empty() && !acquires(*op) && !releases(*op);
+    if (only_adds_up && op->attributes.text("op") == "add") sums_.insert(op);
     if (communication_ == nullptr && !Access(*op).is_weak() && !only_adds_up) communication_ = op;
   }
 }
@@ -111,6 +112,8 @@ class Memory::Pending {
     for (const std::int64_t id : memory_->classes_.at(&op)) {
       if (!op.has(kWrites)) {
         read_.insert(id);
+      } else if (memory_->sums_.contains(&op)) {
+        summed_.insert(id);
       } else {
         add_write(id, loop != nullptr && keeps_owners(op, *facts_, *loop) ? &op : nullptr);
       }
@@ -131,12 +134,14 @@ class Memory::Pending {
   void merge(const Pending& other) {
     acquired_ |= other.acquired_;
     read_.insert(other.read_.begin(), other.read_.end());
+    summed_.insert(other.summed_.begin(), other.summed_.end());
     for (const auto& [id, harmless_to] : other.written_) add_write(id, harmless_to);
   }
 
   [[nodiscard]] bool conflicts(const Op& op) const {
-    if (acquired_ || (releases(op) && !(read_.empty() && written_.empty()))) return true;
+    if (acquired_ || (releases(op) && !(read_.empty() && written_.empty() && summed_.empty()))) return true;
     return std::ranges::any_of(memory_->classes_.at(&op), [&](std::int64_t id) {
+      if (summed_.contains(id) && !memory_->sums_.contains(&op)) return true;
       return (written_.contains(id) && written_.at(id) != &op) || (op.has(kWrites) && read_.contains(id));
     });
   }
@@ -145,6 +150,7 @@ class Memory::Pending {
   const Facts* facts_;
   std::unordered_set<const Op*>* points_;
   Classes read_;
+  Classes summed_;
   std::map<std::int64_t, const Op*> written_;  // each class, and the one op, if any, that need not wait for its writes
   bool acquired_ = false;
 };

@@ -44,6 +44,7 @@ class Memory {
   std::unordered_map<const Op*, Classes> classes_;  // of each access
   Classes written_;
   std::unordered_set<const Op*> after_acquire_;
+  std::unordered_set<const Op*> sums_;  // relaxed adds whose results nobody reads, which may run in any order
   const Op* communication_ = nullptr;
   bool awaits_previous_grid_ = false;
 };

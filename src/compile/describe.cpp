@@ -16,11 +16,14 @@ LaunchValue at_launch(const Value* value, std::int64_t scale) {
 
 TensorMapPlan tensor_map_plan(const Op& map) {
   const Value* base = map.operands[0];
-  TensorMapPlan plan{base->index, byte_width(base->dtype()), number(map.attributes, "swizzle"), {}};
+  const int bytes = byte_width(base->dtype());
+  const DType bits = bytes == 1 ? DType::U8 : bytes == 2 ? DType::U16 : bytes == 4 ? DType::U32 : DType::U64;
+  const DType element = map.attributes.has("numeric") && is_float(base->dtype()) ? base->dtype() : bits;
+  TensorMapPlan plan{base->index, element, number(map.attributes, "swizzle"), {}};
   const Ints& box = map.attributes.ints("box");
   for (std::size_t k = 0; k < box.size(); ++k) {
-    plan.axes.push_back({at_launch(map.operands[1 + (2 * k)], 1),
-                         at_launch(map.operands[2 + (2 * k)], plan.element_bytes), static_cast<int>(box[k])});
+    plan.axes.push_back({at_launch(map.operands[1 + (2 * k)], 1), at_launch(map.operands[2 + (2 * k)], bytes),
+                         static_cast<int>(box[k])});
   }
   return plan;
 }

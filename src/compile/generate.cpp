@@ -36,12 +36,14 @@ class Pipeline {
   // From tile IR to temporal IR.
   void schedule() {
     run("adapt-products");
+    if (schedule_.specialize && !is_explicit_) shape_loops();
     run("fuse-multiplies");
     if (is_explicit_) return run("remove-idle-guards");
     if (schedule_.specialize) run("start-loads-early");
     const bool has_producer = !all_ops(*kernel.body, Opcode::LoadAsync).empty();
     if (schedule_.persistent && has_producer) run("add-block-loop");
     run("start-products-early");  // while the program is still one, so that releases can follow the waits
+    if (schedule_.turns && has_producer && schedule_.warps > kWarpsPerGroup) run("add-turns");
     run("partition");
   }
 
@@ -64,6 +66,12 @@ class Pipeline {
         {"fold-accesses", [&] { fold_accesses(kernel); }},
         {"expand-pieces", [&] { expand_pieces(kernel); }},
         {"adapt-products", [&] { adapt_products(kernel, schedule_, target_); }},
+        {"defer-sums", [&] { defer_sums(kernel, remarks); }},
+        {"guard-masks", [&] { guard_masks(kernel); }},
+        {"rotate-loops", [&] { rotate_loops(kernel, schedule_, target_, remarks); }},
+        {"split-loops", [&] { split_loops(kernel, remarks); }},
+        {"fold-scales", [&] { fold_scales(kernel); }},
+        {"add-turns", [&] { add_turns(kernel, remarks); }},
         {"fuse-multiplies", [&] { fuse_multiplies(kernel); }},
         {"start-loads-early", [&] { start_loads_early(kernel, remarks); }},
         {"add-block-loop", [&] { add_block_loop(kernel, target_, remarks); }},
@@ -90,6 +98,15 @@ class Pipeline {
   std::shared_ptr<const Kernel> scheduled;
 
  private:
+  void shape_loops() {
+    run("defer-sums");
+    run("guard-masks");  // before rotating, so that the first step, which is peeled off, can skip its mask too
+    if (schedule_.rotate && schedule_.overlap_products && target_.hopper) run("rotate-loops");
+    run("split-loops");
+    run("fold-scales");  // once no mask stands between a scale and its reduction
+    run("simplify");
+  }
+
   // Only the lowering knows what else needs shared memory, so it runs once on trial. Returns the bytes that were spare.
   std::int64_t deepen_rings_to_fit() {
     Remarks unheard;

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "ir/type.hpp"
+
 namespace hocket {
 
 // A launch has at most 65,535 blocks along y and z, so a larger logical grid takes several launches, each with its own
@@ -25,7 +27,7 @@ struct LaunchValue {
   std::int64_t offset = 0;
 };
 
-// The arguments of cuTensorMapEncodeTiled, innermost axis first. Elements are unsigned integers and pad with zero.
+// The arguments of cuTensorMapEncodeTiled, innermost axis first. Elements pad with zero.
 // The compiler has checked alignments. No array of such a kernel is empty.
 struct TensorMapPlan {
   struct Axis {
@@ -34,9 +36,9 @@ struct TensorMapPlan {
     int box = 1;
   };
 
-  int base = 0;  // the index of a pointer parameter
-  int element_bytes = 0;
-  int swizzle_bytes = 0;  // 32, 64, 128, or 0 for none
+  int base = 0;               // the index of a pointer parameter
+  DType element = DType::U8;  // an unsigned integer, unless a store adds
+  int swizzle_bytes = 0;      // 32, 64, 128, or 0 for none
   std::vector<Axis> axes;
 };
 

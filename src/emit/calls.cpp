@@ -26,6 +26,7 @@ class Call {
       case Opcode::SetRegisters: return call(numbers({"count", "grow"}), {});
       case Opcode::Shuffle:
         return tile(fmt::format("hk::shuffle_xor<{}>({}, {})", op_.result()->type.size(), each(0), number("xor")));
+      case Opcode::Any: return call(std::to_string(op_.operands[0]->type.size()), {each(0)});
       case Opcode::Print: return printing();
       case Opcode::Assert: return assertion();
       case Opcode::LoadGlobal:
@@ -51,6 +52,9 @@ class Call {
       case Opcode::Arrive:
         return op_.attributes.has("bytes") ? call("", {scalar(0), numbers({"bytes"})}) : call("", scalars());
       case Opcode::Sync: return call(numbers({"barrier", "warps"}), {});
+      case Opcode::Signal:
+      case Opcode::AwaitSignal: return call(numbers({"warps"}), scalars());
+      case Opcode::BulkStore: return call(numbers({"add"}), scalars());
       case Opcode::Fence: return fmt::format("hk::fence_{}()", op_.attributes.text("of"));
       case Opcode::BulkWait: return call(numbers({"pending", "read"}), {});
       case Opcode::MmaWait: return call(numbers({"pending"}), {});

@@ -87,13 +87,20 @@ Op& Inserter::for_loop(Value* start, Value* stop, Value* step, const Values& ini
   return loop;
 }
 
+Op& Inserter::branch(Value* condition, const std::function<Values()>& taken, const std::function<Values()>& otherwise) {
+  Op& made = op(Opcode::If, {condition});
+  fill(made.add_region(), [&](const Values&) { return taken(); });
+  fill(made.add_region(), [&](const Values&) { return otherwise(); });
+  for (const Value* value : made.body().yield().operands) made.add_result(value->type, value->name);
+  return made;
+}
+
 void Inserter::when(Value* condition, const std::function<void()>& body) {
-  Op& branch = op(Opcode::If, {condition});
-  fill(branch.add_region(), [&](const Values&) {
+  const auto taken = [&] {
     body();
     return Values{};
-  });
-  fill(branch.add_region(), [](const Values&) { return Values{}; });
+  };
+  branch(condition, taken, [] { return Values{}; });
 }
 
 const Op* splat_constant(const Value* value) {

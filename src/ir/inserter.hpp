@@ -40,6 +40,7 @@ class Inserter {
   using Body = std::function<Values(const Values& arguments)>;
   void fill(Region& region, const Body& body);
   Op& for_loop(Value* start, Value* stop, Value* step, const Values& initial, const Body& body);
+  Op& branch(Value* condition, const std::function<Values()>& taken, const std::function<Values()>& otherwise);
   void when(Value* condition, const std::function<void()>& body);  // an `if` with no results and no else
 
   [[nodiscard]] Region& region() const { return *region_; }

@@ -12,46 +12,113 @@ Division divide(Inserter& at, Value* x, Value* y) {
   return {at.apply(Opcode::FloorDiv, {x, y}), at.apply(Opcode::Mod, {x, y})};
 }
 
+Value* is_odd(Inserter& at, Value* x) { return at.apply(Opcode::Ne, at.apply(Opcode::And, x, 1), 0); }
+
+// x, or with `flip` its mirror image among `count` places.
+Value* mirrored(Inserter& at, Value* flip, Value* x, Value* count) {
+  return at.apply(Opcode::Select, {flip, at.apply(Opcode::Sub, {at.apply(Opcode::Sub, count, 1), x}), x});
+}
+
 // Blocks are numbered down the columns of a band, so that those that run together cover a compact patch. Odd bands are
 // swept backwards, and so start on data that is still in L2.
 std::pair<Value*, Value*> place_in_bands(Inserter& at, Value* number, Value* rows, Value* columns, std::int64_t band) {
   const auto [which, within] = divide(at, number, at.apply(Opcode::Mul, columns, band));
   Value* top = at.apply(Opcode::Mul, which, band);
   const auto [column, row] = divide(at, within, at.apply(Opcode::Min, at.apply(Opcode::Sub, {rows, top}), band));
-  Value* mirrored = at.apply(Opcode::Sub, {at.apply(Opcode::Sub, columns, 1), column});
-  Value* is_odd = at.apply(Opcode::Ne, at.apply(Opcode::And, which, 1), 0);
-  return {at.add(top, row), at.apply(Opcode::Select, {is_odd, mirrored, column})};
+  return {at.add(top, row), mirrored(at, is_odd(at, which), column, columns)};
 }
+
+// The grid as rows of blocks whose work grows along the row. A band has enough rows to give each resident block two of
+// its blocks, and is sorted by work. Rounds are dealt to and fro, so whoever draws a long block draws a short one next,
+// while the blocks that run together lie in few rows and share what those read. The last band takes the rows that are
+// left over and ends on its shortest blocks; bands before it alternate in direction, so that work never jumps.
+//
+// That balances as well as a shared counter does, and leaves no state for streams or graphs to share.
+std::pair<Value*, Value*> place_by_work(Inserter& at, Value* number, Value* rows, Value* columns, Value* residents,
+                                        bool grows) {
+  Value* band = at.apply(Opcode::Max, at.apply(Opcode::FloorDiv, {at.apply(Opcode::Mul, residents, 2), columns}), 1);
+  Value* last = at.apply(Opcode::Sub, at.apply(Opcode::Max, at.apply(Opcode::FloorDiv, {rows, band}), 1), 1);
+  Value* which = at.apply(Opcode::Min, {at.apply(Opcode::FloorDiv, {number, at.mul(band, columns)}), last});
+  Value* top = at.mul(which, band);
+  Value* height =
+      at.apply(Opcode::Select, {at.apply(Opcode::Eq, {which, last}), at.apply(Opcode::Sub, {rows, top}), band});
+  const auto [column, row] = divide(at, at.apply(Opcode::Sub, {number, at.mul(top, columns)}), height);
+  Value* flip = is_odd(at, at.apply(Opcode::Add, at.apply(Opcode::Sub, {last, which}), grows ? 1 : 0));
+  return {at.add(top, row), mirrored(at, flip, column, columns)};
+}
+
+class BlockLoop {
+ public:
+  BlockLoop(Inserter& at, const Attributes& order)
+      : at_(at), order_(order), first_(number(Opcode::ResidentId)), residents_(number(Opcode::ResidentCount)) {
+    for (int axis = 0; axis < 3; ++axis) extents_.push_back(number(Opcode::NumBlocks, {{"axis", axis}}));
+    total_ = at.mul(at.mul(extents_[0], extents_[1]), extents_[2]);
+  }
+
+  void run(const std::function<void(const Values&)>& body) {
+    const bool uneven = order_.has("grows_along") || order_.has("shrinks_along");
+    const auto [whole_rounds, left_over] = divide(at_, total_, residents_);
+    const auto seat = [&](Value* round) {
+      return uneven ? mirrored(at_, is_odd(at_, round), first_, residents_) : first_;
+    };
+    Value* rounds = at_.add(whole_rounds, at_.cast(at_.apply(Opcode::Lt, {seat(whole_rounds), left_over}), DType::U32));
+
+    at_.for_loop(at_.i32(0), at_.cast(rounds, DType::I32), at_.i32(1), {}, [&](const Values& counter) {
+      counter[0]->name = "round";
+      Value* round = at_.cast(counter[0], DType::U32);
+      Value* block = at_.add(at_.mul(round, residents_), seat(round));
+      block->name = "block";
+      Values place = uneven ? by_work(block) : by_locality(block);
+      for (Value*& coordinate : place) coordinate = at_.cast(coordinate, DType::I32);
+      body(place);
+      return Values{};
+    });
+  }
+
+ private:
+  Value* number(Opcode opcode, Attributes attributes = {}) {
+    return at_.cast(at_.value(opcode, {}, Type::scalar(DType::I32), std::move(attributes)), DType::U32);
+  }
+
+  Values by_locality(Value* block) {
+    const std::int64_t down = order_.integer("band_axis", 0);
+    const std::int64_t across = order_.integer("sweep_axis", 1);
+    const auto [layer, within] = divide(at_, block, at_.mul(extents_[down], extents_[across]));
+    Values place(3, layer);
+    if (const std::int64_t band = order_.integer("band"); band > 0) {
+      std::tie(place[down], place[across]) = place_in_bands(at_, within, extents_[down], extents_[across], band);
+    } else {
+      const auto [column, row] = divide(at_, within, extents_[down]);
+      std::tie(place[down], place[across]) = std::pair(row, column);
+    }
+    return place;
+  }
+
+  Values by_work(Value* block) {
+    const bool grows = order_.has("grows_along");
+    const std::int64_t axis = order_.integer(grows ? "grows_along" : "shrinks_along");
+    const int inner = axis == 0 ? 1 : 0;
+    Value* rows = at_.mul(extents_[inner], extents_[3 - axis - inner]);
+    const auto [row, column] = place_by_work(at_, block, rows, extents_[axis], residents_, grows);
+    const auto [layer, within] = divide(at_, row, extents_[inner]);
+    Values place(3, layer);
+    place[inner] = within;
+    place[axis] = column;
+    return place;
+  }
+
+  Inserter& at_;
+  const Attributes& order_;
+  Value* first_;
+  Value* residents_;
+  Values extents_;
+  Value* total_;
+};
 
 }  // namespace
 
 void loop_over_blocks(Inserter& at, const Op& blocks, const std::function<void(const Values&)>& body) {
-  const Type i32 = Type::scalar(DType::I32);
-  Values extents;
-  for (int axis = 0; axis < 3; ++axis)
-    extents.push_back(at.cast(at.value(Opcode::NumBlocks, {}, i32, {{"axis", axis}}), DType::U32));
-  const std::int64_t down = blocks.attributes.integer("band_axis", 0);
-  const std::int64_t across = blocks.attributes.integer("sweep_axis", 1);
-  const std::int64_t outer = 3 - down - across;
-  Value* plane = at.mul(extents[down], extents[across]);
-  Value* total = at.cast(at.mul(plane, extents[outer]), DType::I32);
-
-  Value* first = at.value(Opcode::ResidentId, {}, i32);
-  at.for_loop(first, total, at.value(Opcode::ResidentCount, {}, i32), {}, [&](const Values& counter) {
-    counter[0]->name = "block";
-    Values place(3);
-    const auto [layer, number] = divide(at, at.cast(counter[0], DType::U32), plane);
-    place[outer] = layer;
-    if (const std::int64_t band = blocks.attributes.integer("band"); band > 0) {
-      std::tie(place[down], place[across]) = place_in_bands(at, number, extents[down], extents[across], band);
-    } else {
-      const auto [column, row] = divide(at, number, extents[down]);
-      std::tie(place[down], place[across]) = std::pair(row, column);
-    }
-    for (Value*& coordinate : place) coordinate = at.cast(coordinate, DType::I32);
-    body(place);
-    return Values{};
-  });
+  BlockLoop(at, blocks.attributes).run(body);
 }
 
 }  // namespace hocket

@@ -89,6 +89,7 @@ class Boxes {
     }
     map_ = kernel.declarations.value(Opcode::TensorMap, operands, Type::of(Kind::TensorMap),
                                      {{"box", sides}, {"swizzle", shared.mask == 0 ? 0 : shared.width()}});
+    map_->op->attributes.set_flag("numeric", op.is(Opcode::Atomic));
     map_->name = std::string(kernel.source.promises[access_.view.base()->index].text("array")) + "_map";
   }
 
@@ -124,7 +125,7 @@ Shape box_for_warp(const Layout& layout, int inner, int element) {
 std::string obstacle_to_bulk_store(const KernelContext& kernel, const Op& store, const Layout& layout) {
   const Access access(store);
   const Contiguity found = contiguity_of(access, kernel.facts);
-  if (!access.is_weak() || kernel.memory.communication() != nullptr) return "blocks may communicate";
+  if (kernel.memory.communication() != nullptr) return "blocks may communicate";
   if (std::string reason = obstacle_to_tma(kernel, access, found); !reason.empty()) return reason;
 
   const int element = byte_width(access.tile().dtype);
@@ -142,6 +143,12 @@ std::string obstacle_to_bulk_store(const KernelContext& kernel, const Op& store,
     }
   }
   return {};
+}
+
+// An atomic that only adds up, in a dtype and a scope that TMA's reductions serve.
+bool is_plain_sum(const KernelContext& kernel, const Op& op) {
+  if (!op.is(Opcode::Atomic) || op.attributes.text("op") != "add" || op.attributes.text("scope") == "sys") return false;
+  return kernel.uses.of(op.result()).empty() && op.result()->dtype() != DType::F64;
 }
 
 }  // namespace
@@ -173,11 +180,13 @@ void start_bulk_load(RoleContext& role, const Op& load, const SharedTile& destin
 BulkStores::BulkStores(RoleContext& role, Region& body) : role_(role) {
   KernelContext& kernel = role.kernel;
   if (!kernel.target.hopper || !kernel.has_channels) return;  // with nothing to overlap, plain stores are as good
-  for (const Op* store : all_ops(body, Opcode::Store)) {
+  for (const Op* store : all_ops(body)) {
+    if (!store->is(Opcode::Store) && !is_plain_sum(kernel, *store)) continue;
     const Type tile = Access(*store).tile();
     if (tile.bytes() < kSmallestStoredBox * role.thread.warps()) continue;
     const Layout layout = role.layouts.at(*store);
-    const std::string what = "the store to " + array_name(kernel.source, *store);
+    const std::string what = fmt::format("the {} to {}", store->is(Opcode::Store) ? "store" : "atomic add",
+                                         array_name(kernel.source, *store));
     if (const std::string reason = obstacle_to_bulk_store(kernel, *store, layout); !reason.empty()) {
       kernel.remarks.fell_back(store->location, fmt::format("{} does not use TMA: {}", what, reason));
       continue;
@@ -204,7 +213,7 @@ void BulkStores::store(const Op& store) {
   // Bulk stores are not ordered with each other, and a loop may come back to the same place.
   const Op* outer = store.parent->parent;
   while (outer != nullptr && !Loop::matches(*outer)) outer = outer->parent->parent;
-  if (outer != nullptr) thread.op(Opcode::BulkWait, {}, {}, {{"pending", 0}});
+  if (outer != nullptr && store.is(Opcode::Store)) thread.op(Opcode::BulkWait, {}, {}, {{"pending", 0}});
 
   for (std::int64_t part = 0; part < origins.registers(); ++part) {
     const Ints origin = origins.coordinates(Owner::Register, part);
@@ -225,7 +234,10 @@ void BulkStores::store(const Op& store) {
       stores = thread.both(stores, thread.apply(Opcode::Le, {thread.i32(0), coordinate}));
     }
     thread.when(thread.elect(), [&] {
-      thread.when(stores, [&] { thread.op(Opcode::BulkStore, operands, {}, {{"bytes", box.bytes()}}); });
+      thread.when(stores, [&] {
+        thread.op(Opcode::BulkStore, operands, {}, {{"bytes", box.bytes()}})
+            .attributes.set_flag("add", store.is(Opcode::Atomic));
+      });
       thread.op(Opcode::BulkCommit);
     });
     thread.op(Opcode::Advance, {cursor_});

@@ -15,7 +15,8 @@ std::string obstacle_to_bulk_load(const KernelContext& kernel, const Op& load, c
 void start_bulk_load(RoleContext& role, const Op& load, const SharedTile& destination, Value* barrier);
 
 // Each warp stores its own part of a tile, a box at a time, through two staging buffers of its own. So no warp waits
-// for another, and the stores drain while the next products run.
+// for another, and the stores drain while the next products run. An atomic add whose result nobody reads goes
+// the same way, as a reducing store.
 class BulkStores {
  public:
   BulkStores(RoleContext& role, Region& body);

@@ -27,6 +27,7 @@ struct KernelContext {
   Uses uses;
   Inserter declarations;
   bool has_channels;
+  int named_barriers;  // how many are taken
 };
 
 class RoleContext {

@@ -11,6 +11,8 @@
 #include "lower/printing.hpp"
 #include "lower/products.hpp"
 #include "lower/reductions.hpp"
+#include "lower/scaling.hpp"
+#include "lower/turns.hpp"
 
 namespace hocket {
 namespace {
@@ -24,6 +26,7 @@ class RoleLowering {
         body_(body),
         channels_(role_, body, rings, one_thread),
         bulk_stores_(role_, body),
+        turns_(role_, body),
         meeting_points_(kernel.memory.meeting_points(body, kernel.facts)),
         pending_groups_(count_pending_groups(role_, body)) {}
 
@@ -32,6 +35,7 @@ class RoleLowering {
       if (!op.is(Opcode::Role) && !op.is(Opcode::Channel) && !op.is(Opcode::Yield)) lower(op);
     }
     lower(body_);
+    turns_.finish();
     channels_.drain();
     bulk_stores_.drain();
   }
@@ -58,7 +62,8 @@ class RoleLowering {
       case Opcode::LoadAsync: return start_load(op);
       case Opcode::Load: return role_.set(op.result(), load_tile(role_, op, role_.layouts.at(op)));
       case Opcode::Store: return bulk_stores_.takes(op) ? bulk_stores_.store(op) : store_tile(role_, op);
-      case Opcode::Atomic: return role_.set(op.result(), update_tile(role_, op));
+      case Opcode::Atomic:
+        return bulk_stores_.takes(op) ? bulk_stores_.store(op) : role_.set(op.result(), update_tile(role_, op));
       case Opcode::Reduce: return set(op.results.all(), reduce(role_, op));
       case Opcode::Scan: return set(op.results.all(), scan(role_, op));
       case Opcode::Mma:
@@ -68,8 +73,8 @@ class RoleLowering {
       case Opcode::Put: return channels_.put(op);
       case Opcode::Get: return channels_.get(op);
       case Opcode::Consumed: return channels_.consumed(op);
-      case Opcode::TakeTurn:
-      case Opcode::PassTurn: return;
+      case Opcode::TakeTurn: return turns_.take();
+      case Opcode::PassTurn: return turns_.pass();
       case Opcode::Print: return print_values(role_, op);
       case Opcode::Assert: return check_assertion(role_, op);
       case Opcode::For:
@@ -101,7 +106,8 @@ class RoleLowering {
       tile.layout = tile.layout.renamed(renamed_axes(op).value_or(Ints{}), result->shape());
       role_.set_borrowed(result, tile);
     } else if (!role_.layouts.is_recomputable(result)) {
-      role_.set(result, role_.compute(op, role_.layouts.at(op)));
+      role_.set(result,
+                often_scales_by_one(op) ? scale_unless_by_one(role_, op) : role_.compute(op, role_.layouts.at(op)));
     }
   }
 
@@ -116,7 +122,10 @@ class RoleLowering {
     const Value* future = op.operands[0];
     const Layout layout = role_.layouts.of(future);
     Value* registers = op.results.size() > 0 ? role_.get_all(future, layout) : nullptr;
-    if (pending_groups_.contains(&op)) registers = await_products(thread_, pending_groups_.at(&op), registers);
+    if (pending_groups_.contains(&op)) {
+      keep_behind_arithmetic(role_, op);
+      registers = await_products(thread_, pending_groups_.at(&op), registers);
+    }
     if (registers != nullptr) role_.set(op.result(), role_.convert(registers, layout, role_.layouts.at(op)));
   }
 
@@ -156,6 +165,7 @@ class RoleLowering {
   Region& body_;
   ChannelEnds channels_;
   BulkStores bulk_stores_;
+  Turns turns_;
   std::unordered_set<const Op*> meeting_points_;
   std::unordered_map<const Op*, std::int64_t> pending_groups_;
 };
@@ -198,6 +208,7 @@ Lowered lower(const Kernel& kernel, const Target& target, Remarks& remarks) {
   top.op(Opcode::Yield);
 
   const std::vector<Op*> channels = all_ops(*kernel.body, Opcode::Channel);
+  const std::vector<Op*> roles = all_ops(*kernel.body, Opcode::Role);
   KernelContext context{kernel,
                         machine,
                         target,
@@ -206,14 +217,14 @@ Lowered lower(const Kernel& kernel, const Target& target, Remarks& remarks) {
                         Memory(kernel),
                         Uses(*kernel.body),
                         Inserter::before(end_of_declarations),
-                        !channels.empty()};
+                        !channels.empty(),
+                        static_cast<int>(roles.size()) + 1};
   const Rings rings = plan_rings(context);
   for (const Op* channel : channels) {
     lowered.slot_bytes.push_back(rings.at(channel->result()).buffer->op->attributes.integer("slot_bytes") +
                                  2 * kBarrierBytes);
   }
 
-  const std::vector<Op*> roles = all_ops(*kernel.body, Opcode::Role);
   int warps = 0;
   for (const Op* role : roles) warps += static_cast<int>(role->attributes.integer("warps"));
   initialize_barriers(machine, warps);

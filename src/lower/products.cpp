@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include "analysis/dependence.hpp"
+#include "ir/access.hpp"
 #include "layout/fragments.hpp"
 
 namespace hocket {
@@ -13,6 +15,11 @@ Value* pin(Thread& thread, Value* registers) {
   Value* pinned = thread.value(Opcode::Pin, {registers}, registers->type);
   pinned->name = registers->name;
   return pinned;
+}
+
+bool is_computed_from_product(const Op& op) {
+  return std::ranges::any_of(backward_slice(op.operands).ops,
+                             [](const Op* source) { return source->is(Opcode::MmaAsync); });
 }
 
 // Where the instructions of one machine op find their operands.
@@ -266,6 +273,19 @@ Value* multiply(RoleContext& role, const Op& product) { return Product(role, pro
 Value* await_products(Thread& thread, std::int64_t pending, Value* registers) {
   thread.op(Opcode::MmaWait, {}, {}, {{"pending", pending}});
   return registers != nullptr ? pin(thread, registers) : nullptr;
+}
+
+void keep_behind_arithmetic(RoleContext& role, const Op& wait) {
+  for (auto op = std::make_reverse_iterator(wait.position); op != wait.parent->ops.rend(); ++op) {
+    if (op->is(Opcode::Wait) || op->is(Opcode::MmaAsync) || Loop::matches(*op)) return;
+    const Value* tile = op->has(kElementwise) ? op->result() : nullptr;
+    if (tile == nullptr || tile->dtype() != DType::F32 || role.layouts.is_recomputable(tile)) continue;
+    const Layout layout = role.layouts.of(tile);
+    if (layout.registers() == 1 || !is_computed_from_product(*op)) continue;
+    role.set(tile, pin(role.thread, role.get_all(tile, layout)));
+    role.thread.op(Opcode::Wall);
+    return;
+  }
 }
 
 bool is_read_by_wgmma(const RoleContext& role, const Use& use) {

@@ -11,6 +11,9 @@ Value* multiply(RoleContext& role, const Op& product);
 // Waits until at most `pending` groups are in flight, after which the registers, if any, may be read.
 Value* await_products(Thread& thread, std::int64_t pending, Value* registers = nullptr);
 
+// Where a wait stands after arithmetic that is meant to run under its product, stops ptxas from swapping the two.
+void keep_behind_arithmetic(RoleContext& role, const Op& wait);
+
 bool is_read_by_wgmma(const RoleContext& role, const Use& use);
 
 // For each wait of a role that may find a wgmma in flight: how many groups may stay in flight. That is the least number

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/access.hpp"
 #include "ir/rewrite.hpp"
 #include "lower/lower.hpp"
 #include "target/products.hpp"
@@ -35,6 +36,14 @@ void check_budget(const Op& role, std::int64_t budget) {
               fmt::format("role `{}` needs at least {} registers a thread, but has {}", role.attributes.text("name"),
                           needed, std::max<std::int64_t>(budget, 0)),
               "change the roles' `registers`, or leave them to the compiler");
+}
+
+// A loop whose products leave a thread few registers for anything else.
+bool fills_registers(const Op* loop) {
+  if (!Loop::matches(*loop)) return false;
+  std::int64_t accumulators = 0;
+  for (const Op& op : loop->body().ops) accumulators += op.is(Opcode::GroupMma) ? op.result()->type.size() : 0;
+  return accumulators >= 192;
 }
 
 }  // namespace
@@ -84,6 +93,7 @@ void trade_registers(Kernel& machine, const Target& target) {
     return;
   }
 
+  const bool is_crowded = std::ranges::any_of(all_ops(*machine.body), fills_registers);
   std::int64_t pool = std::int64_t{entry} * warps;
   std::int64_t computing_warps = 0;
   const bool any_multiplies = std::ranges::any_of(roles, [](const Op* role) { return multiplies(*role); });
@@ -93,7 +103,8 @@ void trade_registers(Kernel& machine, const Target& target) {
       computing_warps += own.integer("warps");
       continue;
     }
-    const std::int64_t frugal = own.has("single_thread") ? (entry > 128 ? 40 : 32) : (entry > 128 ? 88 : 56);
+    const std::int64_t of_one_thread = is_crowded ? kFewestRegisters : (entry > 128 ? 40 : 32);
+    const std::int64_t frugal = own.has("single_thread") ? of_one_thread : (entry > 128 ? 88 : 56);
     own.set("registers", own.integer("registers", std::min<std::int64_t>(frugal, entry)));
     pool -= own.integer("registers") * own.integer("warps");
   }

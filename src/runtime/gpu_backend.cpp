@@ -25,11 +25,14 @@ CUmodule load_module(const Device& device, const std::string& cubin) {
   return module;
 }
 
-CUtensorMapDataType element_of(int bytes) {
-  switch (bytes) {
-    case 1: return CU_TENSOR_MAP_DATA_TYPE_UINT8;
-    case 2: return CU_TENSOR_MAP_DATA_TYPE_UINT16;
-    case 4: return CU_TENSOR_MAP_DATA_TYPE_UINT32;
+CUtensorMapDataType element_of(DType dtype) {
+  switch (dtype) {
+    case DType::U8: return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    case DType::U16: return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    case DType::U32: return CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    case DType::F16: return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+    case DType::BF16: return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+    case DType::F32: return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
     default: return CU_TENSOR_MAP_DATA_TYPE_UINT64;
   }
 }
@@ -46,11 +49,10 @@ CUtensorMapSwizzle swizzle_of(int bytes) {
 void encode(CUtensorMap& encoded, const TensorMapPlan& map, std::span<const std::uint64_t> words) {
   static constexpr std::array<cuuint32_t, TensorMapShape::kMaxRank> kEveryElement = {1, 1, 1, 1, 1};
   const TensorMapShape shape = shape_of(map, words);
-  check(driver().cuTensorMapEncodeTiled(&encoded, element_of(map.element_bytes), shape.rank,
-                                        reinterpret_cast<void*>(shape.base), shape.extents.data(), shape.strides.data(),
-                                        shape.box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                        swizzle_of(map.swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  check(driver().cuTensorMapEncodeTiled(
+            &encoded, element_of(map.element), shape.rank, reinterpret_cast<void*>(shape.base), shape.extents.data(),
+            shape.strides.data(), shape.box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+            swizzle_of(map.swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "encode a tensor map");
 }
 

@@ -74,15 +74,23 @@ emulate::Program decode(const std::string& ptx, const Location& kernel) {
   }
 }
 
-emulate::EncodedTensorMap encode(const TensorMapPlan& map, std::span<const std::uint64_t> words) {
+emulate::TensorElement element_of(DType dtype) {
   using enum emulate::TensorElement;
+  switch (dtype) {
+    case DType::U8: return U8;
+    case DType::U16: return U16;
+    case DType::U32: return U32;
+    case DType::F16: return F16;
+    case DType::BF16: return BF16;
+    case DType::F32: return F32;
+    default: return U64;
+  }
+}
+
+emulate::EncodedTensorMap encode(const TensorMapPlan& map, std::span<const std::uint64_t> words) {
   const TensorMapShape shape = shape_of(map, words);
-  const int bytes = map.element_bytes;
   return emulate::encode_tensor_map({
-      .element = bytes == 1   ? U8
-                 : bytes == 2 ? U16
-                 : bytes == 4 ? U32
-                              : U64,
+      .element = element_of(map.element),
       .base = reinterpret_cast<const void*>(shape.base),
       .extents = {shape.extents.begin(), shape.extents.begin() + shape.rank},
       .strides = {shape.strides.begin(), shape.strides.begin() + shape.rank - 1},

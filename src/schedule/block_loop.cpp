@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 
 #include "analysis/dependence.hpp"
 #include "ir/rewrite.hpp"
@@ -44,13 +45,37 @@ Attributes band_order(Kernel& kernel, const Target& target, Remarks& remarks) {
   return {};
 }
 
+// The axes of the grid that a scalar is computed from, by arithmetic alone.
+void add_axes(const Value* value, std::set<std::int64_t>& axes, int depth = 12) {
+  const Op* op = value->op;
+  if (op == nullptr || depth == 0) return;
+  if (op->is(Opcode::BlockId)) axes.insert(op->attributes.integer("axis"));
+  for (const Value* operand : op->has(kElementwise) ? op->operands : Values{}) add_axes(operand, axes, depth - 1);
+}
+
+// A loop that stops later as a coordinate grows makes the work grow, and one that only starts later makes it shrink.
+// Guessing the direction wrongly costs little: it decides only which end of the axis comes last.
+Attributes work_order(Kernel& kernel, Remarks& remarks) {
+  std::array<std::set<std::int64_t>, 2> bounds;
+  for (const Op* loop : all_ops(*kernel.body, Opcode::For)) {
+    for (int side = 0; side < 2; ++side) add_axes(loop->operands[side], bounds[side]);
+  }
+  const bool grows = !bounds[1].empty();
+  if (!grows && bounds[0].empty()) return {};
+  const std::int64_t axis = *bounds[grows ? 1 : 0].begin();
+  remarks.chose({}, fmt::format("work is uneven along grid axis {}, so long blocks alternate with short ones", axis));
+  return {{grows ? "grows_along" : "shrinks_along", axis}};
+}
+
 }  // namespace
 
 void add_block_loop(Kernel& kernel, const Target& target, Remarks& remarks) {
   kernel.level = kTemporal;
   remarks.chose({}, "persistent: resident blocks loop over the grid");
   Region& body = *kernel.body;
-  Op& loop = Inserter::at_start(body, kernel.location).op(Opcode::Blocks, {}, {}, band_order(kernel, target, remarks));
+  Attributes order = band_order(kernel, target, remarks);
+  if (order.empty()) order = work_order(kernel, remarks);
+  Op& loop = Inserter::at_start(body, kernel.location).op(Opcode::Blocks, {}, {}, order);
   Region& inner = loop.add_region();
   for (const char* name : {"x", "y", "z"}) inner.add_argument(Type::scalar(DType::I32), std::string("block_") + name);
   Op& end = Inserter::at_end(inner).op(Opcode::Yield);

@@ -11,10 +11,10 @@ namespace {
 
 constexpr std::int64_t kMostAccumulators = 192;  // for each thread, with room for the rest of a step
 
-// A thread should hold 16 elements, so that it has a few wide loads in flight. Past 8 warps it holds up to 64 first,
+// A thread should hold 16 elements, so that it has a few wide loads in flight. Past 8 warps it holds up to 32 first,
 // since smaller blocks let an SM overlap the loads of one with the arithmetic of another.
 int warps_for_elements(std::int64_t elements) {
-  const std::int64_t warps = std::max(std::min<std::int64_t>(elements / (16 * kLanes), 8), elements / (64 * kLanes));
+  const std::int64_t warps = std::max(std::min<std::int64_t>(elements / (16 * kLanes), 8), elements / (32 * kLanes));
   return static_cast<int>(std::bit_floor(static_cast<std::uint64_t>(std::clamp<std::int64_t>(warps, 1, kMaxWarps))));
 }
 

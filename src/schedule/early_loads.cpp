@@ -15,22 +15,33 @@
 namespace hocket {
 namespace {
 
-// The loads of matrices that reach a tensor-core product through elementwise ops and rearrangements.
+constexpr std::int64_t kSmallestVectorBytes = 128;
+
+bool is_in_loop(const Op& op) {
+  const Op* outer = op.parent->parent;
+  return outer != nullptr && (Loop::matches(*outer) || is_in_loop(*outer));
+}
+
+// The loads that reach the operands of tensor-core products through elementwise ops, rearrangements and control flow.
+// A vector is worth a place in a slot only if each step of a loop would have to wait for it.
 std::unordered_set<const Op*> operand_loads(Kernel& kernel) {
   Values pending;
   for (const Op* product : all_ops(*kernel.body, Opcode::Mma)) {
     if (!suits_tensor_cores(ProductShape(*product))) continue;
     pending.insert(pending.end(), product->operands.begin(), product->operands.begin() + 2);
   }
-  std::unordered_set<const Op*> seen;
+  std::unordered_set<const Value*> seen;
   std::unordered_set<const Op*> loads;
   while (!pending.empty()) {
-    const Op* op = pending.back()->op;
+    const Value* value = pending.back();
     pending.pop_back();
-    if (op == nullptr || !seen.insert(op).second) continue;
+    if (value->type.rank() == 0 || !seen.insert(value).second) continue;
+    for (Value* source : incoming(value)) pending.push_back(source);
+    const Op* op = value->op;
+    if (op == nullptr) continue;
     if (op->is(Opcode::Load)) {
-      if (std::ranges::count_if(op->result()->shape(), [](std::int64_t extent) { return extent > 1; }) > 1)
-        loads.insert(op);
+      const auto axes = std::ranges::count_if(value->shape(), [](std::int64_t extent) { return extent > 1; });
+      if (axes > 1 || (is_in_loop(*op) && value->type.bytes() >= kSmallestVectorBytes)) loads.insert(op);
     } else if (op->has(kElementwise) || op->is(Opcode::Reshape) || op->is(Opcode::Permute) ||
                op->is(Opcode::Broadcast)) {
       pending.insert(pending.end(), op->operands.begin(), op->operands.end());

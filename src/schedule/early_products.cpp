@@ -20,12 +20,37 @@ bool is_streamed(const Value* tile) {
   return waits_for(tile->op, Opcode::LoadAsync);
 }
 
-bool is_control_flow(const Op& op) { return Loop::matches(op) || op.is(Opcode::If) || op.is(Opcode::Yield); }
+// Whether a wait may move down past the op: it neither needs the result, nor is control flow that may wait itself.
+bool lets_pass(const Op& op, const Value* result) {
+  const auto stops = [&](const Op& inner) {
+    const bool may_wait = Loop::matches(inner) || (&inner != &op && must_run(inner));
+    return may_wait || std::ranges::count(inner.operands, result) > 0;
+  };
+  return !op.is(Opcode::Yield) && !contains(op, stops);
+}
+
+// About how long one warp of each scheduler takes for the op, beside running products.
+std::int64_t arithmetic_cycles(const Op& op, int warps) {
+  const bool is_slow = op.opcode >= Opcode::Sqrt && op.opcode <= Opcode::Erf;
+  if ((!op.has(kElementwise) && !op.is(Opcode::Reduce)) || !is_float(op.operands[0]->dtype())) return 0;
+  return op.operands[0]->type.size() / (std::int64_t{kLanes} * warps) * (is_slow ? 8 : 3);
+}
 
 // Moves a wait down to its first user, or removes it if that is a product which can take the future over.
-void sink(Op& wait, const Uses& uses) {
+//
+// A product whose operand the loop carries holds that operand's registers. Its wait goes no further than where it is
+// about done, so that the work which needs those registers can fill the gaps between the slow instructions.
+void sink(Op& wait, const Uses& uses, int warps) {
+  const Op& product = *wait.operands[0]->op;
+  const bool holds_registers = product.operands[0]->region == wait.parent;
+  const Value* successor = holds_registers ? incoming(product.operands[0]).back() : nullptr;
+  const std::int64_t duration = product_cycles(ProductShape(product), warps);
+  std::int64_t cycles = duration;
   auto next = std::next(wait.position);
-  while (!is_control_flow(*next) && std::ranges::count(next->operands, wait.result()) == 0) ++next;
+  for (; lets_pass(*next, wait.result()); ++next) {
+    cycles = waits_for(&*next, Opcode::MmaAsync) ? duration : cycles - arithmetic_cycles(*next, warps);
+    if (holds_registers && (cycles < 0 || successor->op == &*next)) break;
+  }
   if (next->is(Opcode::MmaAsync) && uses.only_user(wait.result()) == &*next && next->operands[2] == wait.result()) {
     next->operands[2] = wait.operands[0];
     wait.erase();
@@ -86,7 +111,7 @@ void start_products_early(Kernel& kernel, const Schedule& schedule, const Target
   });
   for (Op* op : waits) make_asynchronous(*op, Opcode::MmaAsync);
   const Uses before(*kernel.body);
-  for (Op* wait : waits) sink(*wait, before);
+  for (Op* wait : waits) sink(*wait, before, schedule.warps);
   if (!schedule.overlap_products) return;
 
   // Inner loops first: the wait after one of them hides its result from the loop around it.

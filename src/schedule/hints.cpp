@@ -54,6 +54,8 @@ constexpr auto kHints = std::to_array<Hint>({
     {"schedule_specialize", &Schedule::specialize, "it takes loads for tensor cores that can run ahead, and fit"},
     {"schedule_persistent", &Schedule::persistent, "it takes a producer, and blocks that do not communicate"},
     {"schedule_overlap_products", &Schedule::overlap_products, "it takes room for two slots of each ring"},
+    {"schedule_rotate", &Schedule::rotate, "it takes a loop in which one wgmma product feeds another"},
+    {"schedule_turns", &Schedule::turns, "it takes several warp groups, and a loop with arithmetic between products"},
 });
 
 bool is_any_product(const Op& op) { return op.is(Opcode::Mma) || op.is(Opcode::MmaAsync); }
@@ -117,6 +119,7 @@ void review_hints(const Kernel& scheduled, Schedule schedule, bool is_explicit, 
   Region& body = *scheduled.body;
   schedule.specialize = all_ops(body, Opcode::Role).size() > 1;
   schedule.persistent = !all_ops(body, Opcode::Blocks).empty();
+  schedule.turns = !all_ops(body, Opcode::TakeTurn).empty();
   schedule.blocks_per_sm = static_cast<int>(scheduled.attributes.integer("blocks_per_sm", 1));
   schedule.max_depth = 0;
   for (const Op* channel : all_ops(body, Opcode::Channel)) {

@@ -10,6 +10,8 @@
 namespace hocket {
 namespace {
 
+constexpr std::int64_t kSmallTileBytes = 1024;
+
 // Tiles that travel in one slot.
 struct Bundle {
   std::vector<Op*> waits;  // of their loads
@@ -18,10 +20,62 @@ struct Bundle {
   int stretch = 0;        // of straight code, in which they are loaded
 };
 
+// Hands out channels. Bundles of the same tiles of the same arrays share one, if they are never held together.
+class Channels {
+ public:
+  explicit Channels(Region& body) : at_(Inserter::at_start(body)) {
+    for (const Op* op : all_ops(body)) order_.emplace(op, static_cast<int>(order_.size()));
+  }
+
+  Value* for_bundle(const Bundle& bundle, int depth) {
+    const Op* end = bundle.retired;
+    while (!end->regions.empty()) end = &end->regions.back()->yield();
+    const Hold hold{order_.at(bundle.waits[0]), order_.at(end)};
+    auto ring = std::ranges::find_if(rings_, [&](const Ring& other) {
+      const auto overlaps = [&](const Hold& held) { return held.first <= hold.second && hold.first <= held.second; };
+      return std::ranges::equal(other.waits, bundle.waits, load_alike) && std::ranges::none_of(other.holds, overlaps);
+    });
+    if (ring == rings_.end()) ring = rings_.insert(ring, {declare(bundle), bundle.waits, {}});
+    ring->holds.push_back(hold);
+    Attributes& attributes = ring->channel->op->attributes;
+    attributes.set("depth", std::max<std::int64_t>(attributes.integer("depth"), depth));
+    return ring->channel;
+  }
+
+ private:
+  using Hold = std::pair<int, int>;
+  struct Ring {
+    Value* channel;
+    std::vector<Op*> waits;
+    std::vector<Hold> holds;
+  };
+
+  static bool load_alike(const Op* wait, const Op* other) {
+    const Op& a = *wait->operands[0]->op;
+    const Op& b = *other->operands[0]->op;
+    return Access(a).view.base() == Access(b).view.base() && a.result()->type == b.result()->type &&
+           a.attributes == b.attributes;
+  }
+
+  Value* declare(const Bundle& bundle) {
+    at_.location = bundle.waits[0]->location;
+    Value* channel = at_.value(Opcode::Channel, {}, Type::of(Kind::Channel));
+    for (const Op* wait : bundle.waits) {
+      const std::string& name = wait->result()->name;
+      channel->name += (channel->name.empty() ? "" : "_") + (name.empty() ? "tile" : name);
+    }
+    return channel;
+  }
+
+  Inserter at_;
+  std::unordered_map<const Op*, int> order_;
+  std::vector<Ring> rings_;
+};
+
 // Routes the early loads of one region through channels.
 class Router {
  public:
-  Router(Region& region, Uses& uses, Inserter& channels) : region_(region), uses_(uses), channels_(channels) {
+  Router(Region& region, Uses& uses, Channels& channels) : region_(region), uses_(uses), channels_(channels) {
     for (const Op& op : region.ops) order_.emplace(&op, static_cast<int>(order_.size()));
   }
 
@@ -36,12 +90,19 @@ class Router {
     std::vector<Bundle> found;
     int stretch = 0;
     for (Op& op : region_.ops) {
-      if (Loop::matches(op) || op.is(Opcode::If)) ++stretch;
+      if (Loop::matches(op) ||
+          (op.is(Opcode::If) && contains(op, [](const Op& inner) { return inner.has(kReads | kEffect); })))
+        ++stretch;
       if (!op.is(Opcode::Wait) || op.operands[0]->made_by(Opcode::LoadAsync) == nullptr) continue;
       Bundle own{.waits = {&op}, .stretch = stretch};
       add_readers(op.result(), own);
-      const auto same = std::ranges::find_if(
-          found, [&](const Bundle& other) { return other.retired == own.retired && other.stretch == stretch; });
+      // A small tile is not worth barriers of its own, and rides in a slot that is held at least as long.
+      const bool is_small = op.result()->type.bytes() <= kSmallTileBytes;
+      const auto same = std::ranges::find_if(found, [&](const Bundle& other) {
+        const bool outlasts =
+            other.retired == own.retired || (is_small && earlier(own.retired, other.retired) == own.retired);
+        return outlasts && other.stretch == stretch;
+      });
       if (same == found.end()) {
         found.push_back(own);
       } else {
@@ -82,13 +143,11 @@ class Router {
 
   void connect(const Bundle& bundle) {
     const bool lingers = bundle.retired == &region_.yield();
-    channels_.location = bundle.waits[0]->location;
-    Value* channel = channels_.value(Opcode::Channel, {}, Type::of(Kind::Channel), {{"depth", lingers ? 2 : 1}});
+    Value* channel = channels_.for_bundle(bundle, lingers ? 2 : 1);
     Op& put = Inserter::before(*bundle.waits.back()).op(Opcode::Put, {channel});
     Op& get = Inserter::before(*bundle.first_use).op(Opcode::Get, {channel});
     for (Op* wait : bundle.waits) {
       const Value* tile = wait->result();
-      channel->name += (channel->name.empty() ? "" : "_") + (tile->name.empty() ? "tile" : tile->name);
       put.operands.push_back(wait->operands[0]);
       uses_.replace(tile, get.add_result(tile->type, tile->name));
     }
@@ -118,7 +177,7 @@ class Router {
 
   Region& region_;
   Uses& uses_;
-  Inserter& channels_;
+  Channels& channels_;
   std::unordered_map<const Op*, int> order_;
   int holding_ = -1;
 };
@@ -142,7 +201,7 @@ void partition(Kernel& kernel, const Schedule& schedule) {
   Region& body = *kernel.body;
   const std::vector<Op*> loads = all_ops(body, Opcode::LoadAsync);
   Uses uses(body);
-  Inserter channels = Inserter::at_start(body);
+  Channels channels(body);
   std::unordered_set<const Region*> routed;
   for (const Op* load : loads) {
     if (routed.insert(load->parent).second) Router(*load->parent, uses, channels).route();

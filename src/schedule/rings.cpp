@@ -26,8 +26,10 @@ int useful_depth(const Op& put, int max_depth) {
 
 void deepen_rings(Kernel& kernel, const Schedule& schedule, const Ints& slot_bytes, std::int64_t spare_bytes) {
   std::unordered_map<const Op*, int> useful;
-  for (const Op* put : all_ops(*kernel.body, Opcode::Put))
-    useful[put->operands[0]->op] = useful_depth(*put, schedule.max_depth);
+  for (const Op* put : all_ops(*kernel.body, Opcode::Put)) {
+    int& depth = useful[put->operands[0]->op];
+    depth = std::max(depth, useful_depth(*put, schedule.max_depth));
+  }
   const std::vector<Op*> channels = all_ops(*kernel.body, Opcode::Channel);
 
   // A slot at a time for each ring, those that turn fastest first.

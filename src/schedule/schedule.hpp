@@ -13,8 +13,10 @@ struct Schedule {
   bool specialize = false;       // another warp group runs ahead and loads the operands of products
   bool persistent = false;       // resident blocks loop over the logical ones
   bool overlap_products = true;  // a loop starts a step's products before those of the last step have ended
-  int blocks_per_sm = 1;         // how many are meant to be resident
-  int max_depth = 8;             // of a ring
+  bool rotate = true;            // in a chain of products, a step's last one is delayed into the next step
+  bool turns = true;      // warp groups take turns at the tensor cores, where steps have arithmetic between products
+  int blocks_per_sm = 1;  // how many are meant to be resident
+  int max_depth = 8;      // of a ring
 };
 
 // The cost model.
@@ -26,6 +28,14 @@ Schedule choose_schedule(const Kernel& kernel, const Target& target, Remarks& re
 // Leaves: temporal IR.
 void adapt_products(Kernel& kernel, const Schedule& schedule, const Target& target);
 
+// Where a loop keeps a running sum of the rows of a product, lets each lane keep its own part, so that lanes exchange
+// nothing until the loop has ended. A factor that scales the sum in each step scales every part.
+void defer_sums(Kernel& kernel, Remarks& remarks);
+
+// Where one product of a step feeds another through arithmetic, delays the last by one step, and issues it right after
+// the next step's first. It then runs under that step's arithmetic, and not after its own.
+void rotate_loops(Kernel& kernel, const Schedule& schedule, const Target& target, Remarks& remarks);
+
 // Turns each load that feeds a tensor-core product, and that nothing the block does can affect, into load_async and
 // its wait.
 void start_loads_early(Kernel& kernel, Remarks& remarks);
@@ -33,18 +43,23 @@ void start_loads_early(Kernel& kernel, Remarks& remarks);
 // Wraps the body in a loop over logical blocks, so that rings run on from one block into the next.
 //
 // Where some loads ignore one axis of the grid and others another, blocks share data along both. Then they are dealt
-// in bands, of the height at which the blocks that run together read least.
+// in bands, of the height at which the blocks that run together read least. Otherwise, where a loop's length follows an
+// axis of the grid, they are dealt by the work that they have.
 void add_block_loop(Kernel& kernel, const Target& target, Remarks& remarks);
 
 // Turns each product that wgmma takes into mma_async, and sinks its wait to where the result is first needed. A product
 // that only accumulates is not waited for within its step: the loop carries its future.
 void start_products_early(Kernel& kernel, const Schedule& schedule, const Target& target);
 
+// Makes the warp groups of a role issue their products in turn, so that one computes while another multiplies.
+void add_turns(Kernel& kernel, Remarks& remarks);
+
 // Splits the program into roles. Each load_async goes to a producer, with whatever its address and its control flow
 // depend on; the rest is the consumer's. Without any load_async there is one role.
 //
 // A product goes on reading its slot after it is issued. A slot is therefore returned just after the wait that retires
-// its last reader, and tiles share a channel only if that is the same point for them.
+// its last reader, and tiles share a channel only if that is the same point for them. Copies of one load, such as
+// rotating and splitting a loop leave, share their channel.
 //
 // Leaves: one put, one get and one consumed for each slot on every path; rings of the least depth that cannot deadlock.
 void partition(Kernel& kernel, const Schedule& schedule);

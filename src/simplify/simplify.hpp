@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ir/kernel.hpp"
+#include "ir/remarks.hpp"
 
 namespace hocket {
 
@@ -17,6 +18,16 @@ void fold_accesses(Kernel& kernel);
 
 // Turns a multiply whose only use is an add with the same options into one fma, which rounds once.
 void fuse_multiplies(Kernel& kernel);
+
+// Where a scaled tile is only reduced to its maximum or minimum and added to, scales the reduction instead, so that the
+// scaling of the tile fuses with the addition. Includes fuse_multiplies.
+void fold_scales(Kernel& kernel);
+
+// In the innermost loops around products, puts each mask behind a branch, which the steps where it hides nothing skip.
+void guard_masks(Kernel& kernel);
+
+// Splits those loops where branches change sides, so that the steps in the middle have none.
+void split_loops(Kernel& kernel, Remarks& remarks);
 
 // Rewrites cat, extract and insert as broadcasts, selects and reductions. Those work in any layout, and cost nothing
 // where the pieces already lie in the right threads.

@@ -73,6 +73,18 @@ bool suits_tensor_cores(const ProductShape& shape) {
          shape.k * byte_width(shape.dtype) % kProductStepBytes == 0;
 }
 
+int consumer_registers(int warps, int blocks_per_sm) {
+  constexpr int kOfLoader = 32;
+  const int entry = entry_registers(warps + kWarpsPerGroup, blocks_per_sm);
+  return blocks_per_sm > 1 ? entry : std::min(entry + ((entry - kOfLoader) * kWarpsPerGroup / warps), 255) / 8 * 8;
+}
+
+std::int64_t product_cycles(const ProductShape& shape, int warps) {
+  constexpr std::int64_t kBytesMultipliedInCycle = 4096;
+  const std::int64_t bytes = shape.batch * shape.m * shape.n * shape.k * byte_width(shape.dtype);
+  return bytes / kBytesMultipliedInCycle * kWarpsPerGroup / warps;
+}
+
 ProductPlan plan_product(const Target& target, const ProductShape& shape, int warps, bool whole_rows, int other_warps) {
   if (!has_instruction(shape.dtype)) {
     return {.reason = fmt::format("tensor cores do not take {}{}", public_name(shape.dtype),

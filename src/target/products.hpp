@@ -36,6 +36,12 @@ struct ProductPlan {
 // Whether tensor cores can take the product, given suitable warps.
 bool suits_tensor_cores(const ProductShape& shape);
 
+// About how many registers each of `warps` warps can have for a thread, beside a warp group that only loads.
+int consumer_registers(int warps, int blocks_per_sm);
+
+// About how many cycles the tensor cores spend on the share of one warp group.
+std::int64_t product_cycles(const ProductShape& shape, int warps);
+
 // `whole_rows` asks that a warp hold whole rows where it can, as it must to feed the result to another product.
 // `other_warps` are those of the block's other roles.
 ProductPlan plan_product(const Target& target, const ProductShape& shape, int warps, bool whole_rows = false,

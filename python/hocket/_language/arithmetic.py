@@ -10,7 +10,7 @@ from hocket._language.context import active, builder, operation
 from hocket._language.enums import RoundingMode
 from hocket._language.folding import Options, binary, ceil_divide, unary
 from hocket._language.tile import Tile, TileLike
-from hocket._language.values import constant_int, describe, dtype_of, is_loose, number_of, operand
+from hocket._language.values import constant_int, describe, dtype_of, is_loose, number_of, operand, typed
 
 _Integer = TypeVar("_Integer", bound=Tile | int)
 
@@ -269,6 +269,12 @@ def erf(x: TileLike, /) -> Tile:
 def sigmoid(x: TileLike, /, *, rounding_mode: RoundingMode | None = None) -> Tile:
     """`1 / (1 + exp(-x))`, computed in float32 or wider. `rounding_mode` is `FULL` or `APPROX`."""
     return Tile(builder().sigmoid(operand(x), Options(rounding_mode).core()))
+
+
+@operation
+def derivative(y: Tile, x: Tile, /) -> Tile:
+    """How fast each element of `y` changes with that of `x`, where elementwise operations lead from `x` to `y`."""
+    return Tile(builder().derivative(typed(y), typed(x)))
 
 
 @operation

@@ -56,6 +56,8 @@ class Schedule:
         specialize: Whether another warp group runs ahead and loads the operands of products.
         persistent: Whether resident blocks loop over the grid.
         overlap_products: Whether a loop starts a step's products before those of the last step have ended.
+        rotate: Whether, where one product feeds another, a step's last product is delayed into the next step.
+        turns: Whether warp groups take turns at the tensor cores, where steps have arithmetic between products.
         blocks_per_sm: How many blocks should fit an SM.
     """
 
@@ -64,6 +66,8 @@ class Schedule:
     specialize: bool | None = _field()
     persistent: bool | None = _field()
     overlap_products: bool | None = _field()
+    rotate: bool | None = _field()
+    turns: bool | None = _field()
     blocks_per_sm: int | None = _field(range(1, 33))
 
     def __post_init__(self) -> None:

@@ -1,29 +1,64 @@
-"""What the ops need of an array library: a new array, and the stream that work on it goes to."""
+"""What the ops need of an array library, for PyTorch and NumPy alike."""
 
 from __future__ import annotations
 
+import functools
 import sys
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+_SMS_OF_AN_H100 = 132
 
-def _is_tensor(x: object) -> bool:
+
+def is_tensor(x: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def require_floats(op: str, name: str, x: Any) -> None:
-    if not _is_tensor(x) and not isinstance(x, np.ndarray):
+def dtype_name(dtype: Any) -> str:
+    return str(getattr(dtype, "__name__", getattr(dtype, "name", dtype))).removeprefix("torch.")
+
+
+def require(op: str, name: str, x: Any, dtypes: Collection[str] = FLOATS) -> None:
+    if not is_tensor(x) and not isinstance(x, np.ndarray):
         raise TypeError(f"{op}: {name} must be a PyTorch tensor or a NumPy array, not {type(x).__name__}")
-    if str(x.dtype).removeprefix("torch.") not in ("float16", "bfloat16", "float32", "float64"):
-        raise TypeError(f"{op}: {name} must be float16, bfloat16, float32 or float64, not {x.dtype}")
+    if dtype_name(x.dtype) not in dtypes:
+        *others, last = dtypes
+        raise TypeError(f"{op}: {name} must be {', '.join(others)}{' or ' if others else ''}{last}, not {x.dtype}")
 
 
-def empty_like(x: Any) -> Any:
-    """A row-major array of x's kind, shape, dtype and device."""
-    return x.new_empty(x.shape) if _is_tensor(x) else np.empty(x.shape, x.dtype)
+def empty(like: Any, shape: Sequence[int] | None = None, dtype: str | None = None) -> Any:
+    """A row-major array of the same kind and on the same device, by default with the same shape and dtype."""
+    shape = like.shape if shape is None else shape
+    if is_tensor(like):
+        return like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
+    return np.empty(shape, getattr(ml_dtypes, dtype, dtype) if dtype else like.dtype)
+
+
+def broadcast_to(x: Any, shape: Sequence[int]) -> Any:
+    if tuple(x.shape) == tuple(shape):
+        return x
+    return x.expand(shape) if is_tensor(x) else np.broadcast_to(x, shape)
 
 
 def stream_of(x: Any) -> Any:
-    return sys.modules["torch"].cuda.current_stream(x.device) if _is_tensor(x) and x.is_cuda else None
+    return sys.modules["torch"].cuda.current_stream(x.device) if is_tensor(x) and x.is_cuda else None
+
+
+@functools.cache
+def _sms_of(device: Any) -> int:
+    return int(sys.modules["torch"].cuda.get_device_properties(device).multi_processor_count)
+
+
+def sm_count(x: Any) -> int:
+    """For cost models. A host array stands for one on an H100."""
+    return _sms_of(x.device) if is_tensor(x) and x.is_cuda else _SMS_OF_AN_H100
+
+
+def needs_gradient(*arrays: Any) -> bool:
+    return any(is_tensor(x) and x.requires_grad for x in arrays) and sys.modules["torch"].is_grad_enabled()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import hocket as ct
 from hocket.ops import _row_kernels as kernels
-from hocket.ops._arrays import empty_like, require_floats, stream_of
+from hocket.ops._arrays import empty, require, stream_of
 
 _Array = TypeVar("_Array")
 
@@ -24,7 +24,7 @@ def _round_up(extent: int) -> int:
 
 def _normalize(kernel: ct.kernel, x: Any, first: int, stop: int, *arguments: object) -> Any:
     """Runs a kernel over the axes of x from `first` up to `stop`."""
-    out = empty_like(x)
+    out = empty(x)
     outer, length, inner = shape = tuple(map(math.prod, (x.shape[:first], x.shape[first:stop], x.shape[stop:])))
     if 0 in shape:
         return out
@@ -46,7 +46,7 @@ def _norm(kernel: ct.kernel, x: Any, shape: int | Sequence[int], eps: float, **v
         raise ValueError(f"{op}: normalized_shape {shape} must be the last axes of the input's shape {tuple(x.shape)}")
     for name, vector in vectors.items():
         if vector is not None:
-            require_floats(op, name, vector)
+            require(op, name, vector)
             if tuple(vector.shape) != shape:
                 raise ValueError(f"{op}: {name} has shape {tuple(vector.shape)}, but normalized_shape is {shape}")
     flat = [None if vector is None else vector.reshape(math.prod(shape)) for vector in vectors.values()]
@@ -56,7 +56,7 @@ def _norm(kernel: ct.kernel, x: Any, shape: int | Sequence[int], eps: float, **v
 def softmax(input: _Array, dim: int = -1) -> _Array:
     """exp(input) over its sum along `dim`, as `torch.softmax`."""
     x: Any = input
-    require_floats("softmax", "input", x)
+    require("softmax", "input", x)
     rank = max(x.ndim, 1)
     if not -rank <= dim < rank:
         raise IndexError(f"softmax: dim {dim} is out of range for an input of shape {tuple(x.shape)}")
@@ -72,7 +72,7 @@ def rms_norm(
     `eps` is added to the mean square. Its default is the machine epsilon of the dtype that the sum is made in.
     """
     x: Any = input
-    require_floats("rms_norm", "input", x)
+    require("rms_norm", "input", x)
     default = 2.0**-52 if x.itemsize == 8 else 2.0**-23
     result: _Array = _norm(kernels.rms_norm, x, normalized_shape, default if eps is None else eps, weight=weight)
     return result
@@ -89,6 +89,6 @@ def layer_norm(
 
     As `torch.nn.functional.layer_norm`.
     """
-    require_floats("layer_norm", "input", input)
+    require("layer_norm", "input", input)
     result: _Array = _norm(kernels.layer_norm, input, normalized_shape, eps, weight=weight, bias=bias)
     return result

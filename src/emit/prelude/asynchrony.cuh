@@ -102,6 +102,14 @@ template <int kBarrier, int kWarps>
 HK_FN void sync() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(32 * kWarps) : "memory");
 }
+template <int kWarps>
+HK_FN void signal(i32 number) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(32 * kWarps) : "memory");
+}
+template <int kWarps>
+HK_FN void await_signal(i32 number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(32 * kWarps) : "memory");
+}
 HK_FN void sync_warp() { __syncwarp(); }
 
 HK_FN void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -115,30 +123,34 @@ HK_FN void fence_barriers() {
 // ---- Copies
 
 // One instruction of any rank. The operands are %0 the map, %1 the tile, %2 the barrier, and then the coordinates.
-#define HK_BULK_RANK(rank, list, middle, tail)                                                                 \
-  if constexpr (sizeof...(coordinates) == rank)                                                                \
-    asm volatile("cp.async.bulk.tensor." #rank "d" middle " [%0, {" list "}]" tail ";" ::"l"(&map), "r"(tile), \
-                 "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])                      \
+#define HK_BULK_RANK(rank, list, head, middle, tail)                                                              \
+  if constexpr (sizeof...(coordinates) == rank)                                                                   \
+    asm volatile(head ".async.bulk.tensor." #rank "d" middle " [%0, {" list "}]" tail ";" ::"l"(&map), "r"(tile), \
+                 "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])                         \
                  : "memory");
-#define HK_BULK(middle, tail)                     \
-  const i32 at[5] = {coordinates...};             \
-  HK_BULK_RANK(1, "%3", middle, tail)             \
-  HK_BULK_RANK(2, "%3, %4", middle, tail)         \
-  HK_BULK_RANK(3, "%3, %4, %5", middle, tail)     \
-  HK_BULK_RANK(4, "%3, %4, %5, %6", middle, tail) \
-  HK_BULK_RANK(5, "%3, %4, %5, %6, %7", middle, tail)
+#define HK_BULK(head, middle, tail)                     \
+  const i32 at[5] = {coordinates...};                   \
+  HK_BULK_RANK(1, "%3", head, middle, tail)             \
+  HK_BULK_RANK(2, "%3, %4", head, middle, tail)         \
+  HK_BULK_RANK(3, "%3, %4, %5", head, middle, tail)     \
+  HK_BULK_RANK(4, "%3, %4, %5, %6", head, middle, tail) \
+  HK_BULK_RANK(5, "%3, %4, %5, %6, %7", head, middle, tail)
 
 template <class... Coordinates>
 HK_FN void bulk_load(const TensorMap& map, u32 slot, i32 offset, u32 barrier, Coordinates... coordinates) {
   const u32 tile = slot + offset;
-  HK_BULK(".shared::cluster.global.mbarrier::complete_tx::bytes [%1],", ", [%2]")
+  HK_BULK("cp", ".shared::cluster.global.mbarrier::complete_tx::bytes [%1],", ", [%2]")
 }
 
-template <class... Coordinates>
+template <bool kAdd, class... Coordinates>
 HK_FN void bulk_store(const TensorMap& map, u32 slot, i32 offset, Coordinates... coordinates) {
   const u32 tile = slot + offset;
   const u32 barrier = 0;
-  HK_BULK(".global.shared::cta.bulk_group", ", [%1]")
+  if constexpr (kAdd) {
+    HK_BULK("cp.reduce", ".global.shared::cta.add.bulk_group", ", [%1]")
+  } else {
+    HK_BULK("cp", ".global.shared::cta.bulk_group", ", [%1]")
+  }
 }
 
 HK_FN void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
@@ -174,11 +186,21 @@ HK_FN void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 template <int kWidth, int kLeading, int kStride>
 HK_FN u64 descriptor(u32 address, u32 offset) {
   constexpr u64 kSwizzle = kWidth == 128 ? 1 : kWidth == 64 ? 2 : kWidth == 32 ? 3 : 0;
-  return kSwizzle << 62 | u64(kStride / 16) << 32 | ((address & 0x3ffff) / 16 + (offset / 16 + (kLeading / 16 << 16)));
+  u32 start = (address & 0x3ffff) / 16;
+  asm volatile("" : "+r"(start));  // or the C++ compiler hoists every descriptor out of its loop, into a register each
+  return kSwizzle << 62 | u64(kStride / 16) << 32 | (start + (offset / 16 + (kLeading / 16 << 16)));
 }
 
 HK_FN void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 HK_FN void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// ptxas hoists a wait to the top of its basic block. This loop is never entered, but ptxas cannot know, and ends the
+// block.
+HK_FN void wall() {
+  u32 bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 1; @!p bra.uni E; W: nanosleep.u32 0; bra.uni W; E: }" ::"r"(bytes)
+               : "memory");
+}
 template <int kPending>
 HK_FN void mma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");

@@ -108,6 +108,13 @@ HK_FN auto shuffle_xor(F element, int bits) {
 }
 
 template <int kCount, class F>
+HK_FN bool any(F holds) {
+  bool some = false;
+  HK_FOR(i, kCount) some |= holds(i);
+  return __any_sync(0xffffffff, some);
+}
+
+template <int kCount, class F>
 HK_FN void check(F holds, const char* message, const char* file, int line) {
   bool all = true;
   HK_FOR(i, kCount) all &= holds(i);

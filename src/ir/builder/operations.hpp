@@ -25,6 +25,7 @@ DType operand_dtype(const Builder& b, Opcode opcode, const Operand& x, const Ope
 Attributes math_attributes(const Builder& b, Opcode opcode, DType dtype, const MathOptions& options);
 Value* where(Builder& b, const Operand& condition, const Operand& x, const Operand& y);
 Value* is_nan(Builder& b, const Operand& x);
+Value* derivative(Builder& b, Value* y, Value* x);  // where y is computed from x by elementwise ops
 Value* sigmoid(Builder& b, const Operand& x, const MathOptions& options = {});
 Value* astype(Builder& b, const Operand& x, DType dtype, const std::string& rounding = {});
 Value* bitcast(Builder& b, const Operand& x, DType dtype);

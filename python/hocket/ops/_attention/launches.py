@@ -1,0 +1,136 @@
+"""Chooses tiles and grids, makes the outputs and the workspaces, and launches."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import hocket as ct
+from hocket.ops._arrays import FP8, dtype_name, empty, sm_count, stream_of
+from hocket.ops._attention import backward, forward
+from hocket.ops._attention.forward import Tiles
+from hocket.ops._attention.scores import ScoreFunction, Scoring
+from hocket.ops._attention.sequences import Batch
+
+_FEWEST_ROWS = 64  # that wgmma takes
+_FEWEST_STEPS = 4  # that repay a split
+_MOST_SPLITS = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """All but the queries, keys and values. Those are (sequence, head, position, size), less the first if packed.
+
+    Attributes:
+        queries, keys: The most that a sequence has.
+    """
+
+    sequences: int
+    queries: int
+    keys: int
+    query_batch: Batch
+    key_batch: Batch
+    scoring: Scoring
+    function: ScoreFunction | None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.query_batch.starts is not None
+
+    def result(self, like: Any, *inner: int, dtype: str | None = None) -> Any:
+        """An array with the positions of `like`. If they are packed, they come first in memory, as the caller's do."""
+        if not self.is_packed:
+            return empty(like, (*like.shape[:3], *inner), dtype)
+        return empty(like, (like.shape[1], like.shape[0], *inner), dtype).swapaxes(0, 1)
+
+
+def _padded(extent: int) -> int:
+    return ct.cdiv(max(extent, 1), 32) * 32
+
+
+def _forward_tiles(q: Any, v: Any, problem: Problem, rows: int) -> Tiles:
+    depth, width = _padded(q.shape[-1]), _padded(v.shape[-1])
+    if q.itemsize == 4:
+        return Tiles(32, 32, depth, width)
+    is_narrow = max(depth, width) <= 64 and problem.scoring.is_plain and problem.scoring.mask is None
+    is_crowded = max(depth, width) * q.itemsize > 256 or width > 128 or problem.scoring.mask is not None
+    queries = _FEWEST_ROWS if rows <= _FEWEST_ROWS else 192 if is_narrow and rows > 256 else 128
+    return Tiles(queries, 64 if is_crowded else 128, depth, width)
+
+
+def attend(q: Any, k: Any, v: Any, problem: Problem, wants_lse: bool) -> tuple[Any, Any]:
+    """The output, and the log-sum-exp of each row or None."""
+    width = v.shape[-1]
+    out = problem.result(q, width, dtype="bfloat16" if dtype_name(q.dtype) in FP8 else None)
+    lse = problem.result(q, dtype="float32") if wants_lse else None
+    if 0 in q.shape[:-1] or problem.sequences == 0 or problem.queries == 0:
+        return out, lse
+
+    # A few queries of each head share one tile with those of their group, which reads the keys once for all.
+    scoring, heads, rows, stacked = problem.scoring, q.shape[-3], problem.queries, None
+    if not problem.is_packed and scoring.group > 1 and rows * scoring.group <= _FEWEST_ROWS:
+        heads, rows, stacked = heads // scoring.group, rows * scoring.group, rows
+    shape = problem.sequences, heads, rows
+
+    def stack(x: Any) -> Any:
+        return x if x is None or stacked is None else x.reshape(*shape, *x.shape[3:])
+
+    tiles = _forward_tiles(q, v, problem, rows)
+    grid = ct.cdiv(rows, tiles.queries), heads, problem.sequences
+    idle = sm_count(q) // (grid[0] * grid[1] * grid[2])
+    splits = 1 if problem.is_packed else max(1, min(idle, problem.keys // (_FEWEST_STEPS * tiles.keys), _MOST_SPLITS))
+    stream, kernel = stream_of(q), forward.forward_kernel(problem.function)
+    scoring = dataclasses.replace(scoring, mask=stack(scoring.mask))
+    options = problem.query_batch, problem.key_batch, scoring, stacked
+    if splits == 1:
+        ct.launch(stream, grid, kernel, (stack(q), k, v, stack(out), stack(lse), *options, None, tiles))
+        return out, lse
+
+    parts = empty(q, (shape[0] * splits, heads, rows, width), "float32")
+    part_lse = empty(q, parts.shape[:3], "float32")
+    ct.launch(stream, (*grid[:2], parts.shape[0]), kernel, (stack(q), k, v, parts, part_lse, *options, splits, tiles))
+    flat = shape[0], heads * rows
+    inputs = parts.reshape(flat[0], splits, flat[1], width), part_lse.reshape(flat[0], splits, flat[1])
+    outputs = out.reshape(*flat, width), None if lse is None else lse.reshape(flat)
+    ct.launch(stream, flat[::-1], forward.merge, (*inputs, *outputs, 1 << (splits - 1).bit_length(), tiles.width))
+    return out, lse
+
+
+def _backward_tiles(q: Any, v: Any) -> Tiles:
+    depth, width = _padded(q.shape[-1]), _padded(v.shape[-1])
+    if q.itemsize == 4:
+        return Tiles(32, 32, depth, width)
+    if max(depth, width) > 128:
+        return Tiles(64, 64, ct.cdiv(depth, 128) * 128, ct.cdiv(width, 128) * 128)
+    return Tiles(64, 128, depth, width)
+
+
+def gradients(
+    q: Any, k: Any, v: Any, out: Any, lse: Any, d_out: Any, d_lse: Any, problem: Problem
+) -> tuple[Any, Any, Any]:
+    """Those of q, k and v, given that of the output, and that of the log-sum-exp or None."""
+    d_q, d_k, d_v = (problem.result(x, x.shape[-1]) for x in (q, k, v))
+    if problem.is_packed or problem.key_batch.lengths is not None:  # some keys may belong to no sequence
+        d_k[...] = d_v[...] = 0
+    sums = problem.result(q, q.shape[-1], dtype="float32")
+    positions = q.shape[-2]
+    bases, deltas = empty(q, (2, *q.shape[:-2], ct.cdiv(positions, 4) * 4), "float32")[..., :positions]  # aligned rows
+    stream, tiles = stream_of(q), _backward_tiles(q, v)
+
+    dense = [
+        x[None] if problem.is_packed and x is not None else x for x in (out, d_out, lse, d_lse, bases, deltas, sums)
+    ]
+    few = dataclasses.replace(tiles, queries=32)
+    ct.launch(stream, (ct.cdiv(positions, few.queries), *dense[0].shape[1::-1]), backward.prepare, (*dense, few))
+    grid = ct.cdiv(problem.keys, tiles.keys), k.shape[-3], problem.sequences
+    options = problem.query_batch, problem.key_batch, problem.scoring, tiles
+    ct.launch(
+        stream,
+        grid,
+        backward.backward_kernel(problem.function),
+        (q, k, v, d_out, bases, deltas, sums, d_k, d_v, *options),
+    )
+    flat = [(x.swapaxes(0, 1) if problem.is_packed else x).reshape(-1) for x in (sums, d_q)]
+    scale = problem.scoring.scale if problem.scoring.is_plain else 1.0
+    ct.launch(stream, (ct.cdiv(len(flat[0]), 2048),), backward.round_sums, (*flat, scale, 2048))
+    return d_q, d_k, d_v

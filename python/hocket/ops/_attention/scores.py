@@ -1,0 +1,116 @@
+"""From the product of queries and keys to the exponent of each weight: scaling, capping, the user's function, masks."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import hocket as ct
+
+LOG2_E = math.log2(math.e)
+ScoreFunction = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """The caller's options.
+
+    Attributes:
+        is_plain: Scores are only scaled, by a positive number. That can wait until they are exponentiated.
+        at_end: The last query is level with the last key, and not the first with the first.
+        mask: (sequence, head, query, key), of bools or of numbers to add.
+        extras: For the user's function.
+        group: How many query heads read one head of keys.
+    """
+
+    scale: float
+    is_plain: ct.Constant[bool]
+    softcap: float | None
+    causal: ct.Constant[bool]
+    window: int | None
+    at_end: ct.Constant[bool]
+    mask: ct.Array | None
+    extras: tuple[Any, ...]
+    group: int
+
+    @property
+    def factor(self) -> Any:
+        """Turns what `Scores.of` gives into a power of two."""
+        return self.scale * LOG2_E if self.is_plain else LOG2_E
+
+    def level(self, queries: Any, keys: Any) -> Any:
+        """The key that is level with query 0, given how many there are of each."""
+        return keys - queries if self.at_end else 0
+
+    def keys_seen(self, first: Any, last: Any, keys: Any) -> tuple[Any, Any]:
+        """The span of keys that the queries level with keys `first` to `last` can see."""
+        start, stop = 0, keys
+        if self.window is not None:
+            start, stop = max(first - self.window + 1, 0), min(stop, last + self.window)
+        return start, min(stop, last + 1) if self.causal else stop
+
+    def queries_seeing(self, first: Any, last: Any, queries: Any) -> tuple[Any, Any]:
+        """The span of queries that can see the keys level with queries `first` to `last`."""
+        start, stop = 0, queries
+        if self.window is not None:
+            start, stop = max(first - self.window + 1, 0), min(stop, last + self.window)
+        return max(first, 0) if self.causal else start, stop
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """One tile of scores. Its coordinates broadcast against it, whichever way round it lies.
+
+    Attributes:
+        first_key: Where the tile starts; `keys` count from there.
+        key_count: Of the whole sequence.
+        level: See `Scoring.level`.
+    """
+
+    scoring: Scoring
+    function: ScoreFunction | None
+    batch: Any
+    heads: Any
+    queries: ct.Tile
+    first_key: Any
+    keys: ct.Tile
+    key_count: Any
+    level: Any
+
+    def of(self, products: ct.Tile) -> ct.Tile:
+        how = self.scoring
+        if how.is_plain:
+            return products
+        if how.softcap is None:
+            scores = products * how.scale
+        else:
+            scores = how.softcap * ct.tanh(products * (how.scale / how.softcap), rounding_mode=ct.RoundingMode.APPROX)
+        if self.function is None:
+            return scores
+        changed = self.function(scores, self.batch, self.heads, self.queries, self.first_key + self.keys, *how.extras)
+        return ct.broadcast_to(ct.astype(changed, ct.float32), products.shape)
+
+    def masked(self, scores: ct.Tile, mask: ct.Tile | None) -> ct.Tile:
+        if mask is not None:
+            scores = ct.where(mask, scores, -math.inf) if mask.dtype == ct.bool_ else scores + mask.astype(ct.float32)
+        diagonal = self.queries + (self.level - self.first_key)
+        visible = self.keys < self.key_count - self.first_key
+        if self.scoring.causal:
+            visible = visible & (self.keys <= diagonal)
+        elif self.scoring.window is not None:
+            visible = visible & (self.keys < diagonal + self.scoring.window)
+        if self.scoring.window is not None:
+            visible = visible & (diagonal - self.scoring.window < self.keys)
+        return ct.where(visible, scores, -math.inf)
+
+
+def mask_tile(mask: ct.Array | None, index: tuple[Any, ...], shape: tuple[int, int]) -> ct.Tile | None:
+    return (
+        None if mask is None else ct.load(mask, index, (1, 1, *shape), padding_mode=ct.PaddingMode.ZERO).reshape(shape)
+    )
+
+
+def exp2(x: ct.Tile) -> ct.Tile:
+    return ct.exp2(x, flush_to_zero=True)

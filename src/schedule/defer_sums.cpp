@@ -1,0 +1,110 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "analysis/dependence.hpp"
+#include "ir/access.hpp"
+#include "ir/rewrite.hpp"
+#include "schedule/schedule.hpp"
+#include "target/products.hpp"
+
+namespace hocket {
+namespace {
+
+// Tensor cores deal each 8 columns of a result to 4 lanes, in pairs.
+constexpr std::int64_t kLanesInRow = 4;
+constexpr std::int64_t kPair = 2;
+
+// The sum along the rows of a product's result, or of what is computed from that.
+const Op* row_sum(const Value* value, const Uses& uses) {
+  if (value->made_by(Opcode::Reshape) != nullptr && uses.of(value).size() == 1) value = value->op->operands[0];
+  const Op* sum = value->made_by(Opcode::Reduce);
+  if (sum == nullptr || sum->operands.size() != 1 || uses.of(value).size() != 1) return nullptr;
+  const Op& combine = sum->body().ops.front();
+  if (sum->body().ops.size() != 2 || !combine.is(Opcode::Add) || !combine.attributes.empty()) return nullptr;
+  const Type& tile = sum->operands[0]->type;
+  if (tile.dtype != DType::F32 || tile.rank() != 2 || sum->attributes.integer("axis") != 1) return nullptr;
+  const bool from_product = std::ranges::any_of(backward_slice(sum->operands).ops, [&](const Op* op) {
+    return op->is(Opcode::Mma) && op->result()->shape() == tile.shape && suits_tensor_cores(ProductShape(*op));
+  });
+  return from_product ? sum : nullptr;
+}
+
+// next = total [* factor] + sum(tile), where nothing else in the loop reads the total.
+struct RunningSum {
+  const Op* sum = nullptr;
+  Value* factor = nullptr;
+};
+
+RunningSum match(const Loop& loop, int i, const Uses& uses) {
+  const Op* step = uses.only_user(loop.argument(i));
+  const Value* total = loop.argument(i);
+  RunningSum found;
+  if (step != nullptr && step->is(Opcode::Mul) && step->attributes.empty()) {
+    found.factor = step->operands[step->operands[0] == total ? 1 : 0];
+    total = step->result();
+    step = uses.only_user(total);
+  }
+  if (step == nullptr || step != loop.next(i)->made_by(Opcode::Add) || !step->attributes.empty()) return {};
+  if (uses.of(loop.next(i)).size() == 1) found.sum = row_sum(step->operands[step->operands[0] == total ? 1 : 0], uses);
+  return found.sum != nullptr && total->type.size() == found.sum->result()->type.size() ? found : RunningSum{};
+}
+
+Value* sum_along(Inserter& at, const Op& sum, Value* tile, int axis) {
+  ValueMap copies;
+  copies.set(sum.operands[0], tile);
+  Op& copy = clone(sum, at, copies);
+  copy.attributes.set("axis", axis);
+  copy.result()->type = tile->type;
+  copy.result()->type.shape[axis] = 1;
+  return copy.result();
+}
+
+void defer(const Loop& loop, int i, const RunningSum& running, Uses& uses) {
+  const Op& sum = *running.sum;
+  const Shape& shape = sum.operands[0]->shape();
+  const Shape partial{shape[0], kLanesInRow};
+  const auto spread = [&](Inserter& at, Value* x) {
+    return x->type.is_scalar() ? x : at.broadcast(at.reshape(x, {shape[0], 1}), partial);
+  };
+
+  Inserter before = Inserter::before(loop.op);
+  Value* lane = before.reshape(before.value(Opcode::Iota, {}, Type::tile(DType::I32, {kLanesInRow})), {1, kLanesInRow});
+  Value* is_first = before.apply(Opcode::Eq, before.broadcast(lane, partial), 0);
+  Value* zeros = before.broadcast(before.real(DType::F32, 0), partial);
+  Value* initial = is_zero(loop.initial(i))
+                       ? zeros
+                       : before.apply(Opcode::Select, {is_first, spread(before, loop.initial(i)), zeros});
+  const int own = loop.add_carried(initial, initial, loop.argument(i)->name);
+
+  Inserter inside = Inserter::before(*loop.next(i)->op);
+  Value* dealt = inside.reshape(sum.operands[0], {shape[0], shape[1] / (kLanesInRow * kPair), kLanesInRow, kPair});
+  Value* step = inside.reshape(sum_along(inside, sum, sum_along(inside, sum, dealt, 1), 3), partial);
+  Value* total = loop.argument(own);
+  loop.next(own) =
+      inside.add(running.factor != nullptr ? inside.mul(total, spread(inside, running.factor)) : total, step);
+
+  Inserter after = Inserter::after(loop.op);
+  const Value* result = loop.op.results[i];
+  uses.replace(result, after.reshape(sum_along(after, sum, loop.op.results[own], 1), result->shape()));
+}
+
+}  // namespace
+
+void defer_sums(Kernel& kernel, Remarks& remarks) {
+  for (Op* op : all_ops(*kernel.body)) {
+    if (!Loop::matches(*op)) continue;
+    const Loop loop(*op);
+    for (int i = loop.carried() - 1; i >= 0; --i) {
+      if (loop.next(i)->made_by(Opcode::Add) == nullptr || loop.next(i)->dtype() != DType::F32) continue;
+      Uses uses(*op->parent);
+      const RunningSum running = match(loop, i, uses);
+      if (running.sum == nullptr) continue;
+      remarks.chose(running.sum->location, "lanes keep their own parts of this sum, and add them up after the loop");
+      defer(loop, i, running, uses);
+    }
+  }
+  remove_dead_code(kernel);
+}
+
+}  // namespace hocket

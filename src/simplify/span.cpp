@@ -1,0 +1,132 @@
+#include "simplify/span.hpp"
+
+#include <algorithm>
+#include <limits>
+
+namespace hocket {
+namespace {
+
+constexpr int kDeepest = 8;
+constexpr std::int64_t kLargestTerm = std::int64_t{1} << 24;
+
+bool is_rearrangement(const Op& op) {
+  return op.is(Opcode::Broadcast) || op.is(Opcode::Reshape) || op.is(Opcode::Permute);
+}
+
+}  // namespace
+
+// Modulo 2^32, each element is offset + slope * counter + something in [low, high].
+struct Span::Sum {
+  Value* offset;
+  std::int64_t slope = 0;
+  std::int64_t low = 0;
+  std::int64_t high = 0;
+  bool may_wrap = false;
+};
+
+Span::Span(Op& loop) : loop_(loop), at_(Inserter::before(loop)) {}
+
+bool Span::suits(const Op& loop) {
+  return loop.is(Opcode::For) && loop.operands[0]->dtype() == DType::I32 && constant_integer(loop.operands[2]) == 1;
+}
+
+std::optional<Span::Sum> Span::as_sum(Value* value, int depth) {
+  if (value->dtype() != DType::I32 || depth == 0) return {};
+  if (value == loop_.body().arguments[0]) return Sum{at_.i32(0), 1};
+  if (value->type.is_scalar() && is_invariant(value)) return Sum{value};
+  const Op* op = value->op;
+  if (op == nullptr) return {};
+  if (op->is(Opcode::Iota)) return Sum{at_.i32(0), 0, 0, value->type.size() - 1};
+  if (is_rearrangement(*op) || op->is(Opcode::Assume)) return as_sum(op->operands[0], depth - 1);
+  if (!op->is(Opcode::Add) && !op->is(Opcode::Sub) && !op->is(Opcode::Mul)) return {};
+
+  const std::optional<Sum> x = as_sum(op->operands[0], depth - 1);
+  const std::optional<Sum> y = x ? as_sum(op->operands[1], depth - 1) : std::nullopt;
+  const std::optional<std::int64_t> factor = constant_integer(op->operands[1]);
+  if (!x || !y || (op->is(Opcode::Mul) && !(factor > 0))) return {};
+  Sum sum{at_.apply(op->opcode, {x->offset, y->offset}), x->slope + y->slope, x->low + y->low, x->high + y->high, true};
+  if (op->is(Opcode::Sub)) sum = {sum.offset, x->slope - y->slope, x->low - y->high, x->high - y->low, true};
+  if (op->is(Opcode::Mul) && factor) sum = {sum.offset, x->slope * *factor, x->low * *factor, x->high * *factor, true};
+  if (std::max({std::abs(sum.slope), -sum.low, sum.high}) > kLargestTerm) return {};
+  return sum;
+}
+
+// The lowest or the highest element, less the counter's share.
+Value* Span::extreme(const Sum& sum, bool highest) {
+  return at_.apply(Opcode::Add, at_.cast(sum.offset, DType::I64), highest ? sum.high : sum.low);
+}
+
+bool Span::limit_order(Value* lower, Value* upper, bool strictly, Limits& limits) {
+  const std::optional<Sum> x = as_sum(lower, kDeepest);
+  const std::optional<Sum> y = as_sum(upper, kDeepest);
+  if (!x || !y) return false;
+
+  // The two sides hem each other in, so only their far ends can leave the range of i32.
+  for (const bool highest : {false, true}) {
+    const Sum& side = highest ? *y : *x;
+    if (!side.may_wrap) continue;
+    Value* counter = at_.cast(loop_.operands[(side.slope > 0) == highest ? 1 : 0], DType::I64);
+    Value* far = at_.add(extreme(side, highest), at_.apply(Opcode::Mul, counter, side.slope));
+    using Range = std::numeric_limits<std::int32_t>;
+    Value* edge = at_.constant(DType::I64, highest ? Range::max() : Range::min());
+    limits.premises.push_back(at_.apply(Opcode::Le, highest ? Values{far, edge} : Values{edge, far}));
+  }
+
+  // slope * counter <= room
+  const std::int64_t slope = x->slope - y->slope;
+  Value* room =
+      at_.apply(Opcode::Sub, at_.apply(Opcode::Sub, {extreme(*y, false), extreme(*x, true)}), strictly ? 1 : 0);
+  if (slope == 0) {
+    limits.premises.push_back(at_.apply(Opcode::Le, {at_.constant(DType::I64, 0), room}));
+  } else if (slope > 0) {
+    limits.ends.push_back(at_.apply(Opcode::Add, at_.apply(Opcode::FloorDiv, room, slope), 1));
+  } else {
+    limits.firsts.push_back(at_.apply(Opcode::Neg, {at_.apply(Opcode::FloorDiv, room, -slope)}));
+  }
+  return true;
+}
+
+bool Span::limit(Value* condition, bool wanted, Limits& limits, int depth) {
+  if (condition->type.is_scalar() && is_invariant(condition)) {
+    limits.premises.push_back(wanted ? condition : at_.apply(Opcode::Not, {condition}));
+    return true;
+  }
+  const Op* op = condition->op;
+  if (op == nullptr || depth == 0) return false;
+  const Values& in = op->operands;
+  if (is_rearrangement(*op) || op->is(Opcode::Not))
+    return limit(in[0], wanted != op->is(Opcode::Not), limits, depth - 1);
+  if (op->is(Opcode::Lt) || op->is(Opcode::Le)) {
+    return limit_order(in[wanted ? 0 : 1], in[wanted ? 1 : 0], wanted == op->is(Opcode::Lt), limits);
+  }
+  return op->is(wanted ? Opcode::And : Opcode::Or) && limit(in[0], wanted, limits, depth - 1) &&
+         limit(in[1], wanted, limits, depth - 1);
+}
+
+bool Span::narrow(Value* condition, bool wanted) {
+  Limits narrowed = limits_;
+  if (!limit(condition, wanted, narrowed, kDeepest)) return false;
+  limits_ = std::move(narrowed);
+  return true;
+}
+
+std::pair<Value*, Value*> Span::bounds() {
+  const auto clamped = [&](Opcode tightest, const Values& limits, Value* least) {
+    Value* limit = limits[0];
+    for (Value* other : limits) limit = other == limit ? limit : at_.apply(tightest, {limit, other});
+    limit = at_.apply(Opcode::Min, {limit, at_.cast(loop_.operands[1], DType::I64)});
+    return at_.cast(at_.apply(Opcode::Max, {limit, at_.cast(least, DType::I64)}), DType::I32);
+  };
+  Value* first = limits_.firsts.empty() ? loop_.operands[0] : clamped(Opcode::Max, limits_.firsts, loop_.operands[0]);
+  Value* end = limits_.ends.empty() ? loop_.operands[1] : clamped(Opcode::Min, limits_.ends, first);
+
+  // Where a premise fails, the span shrinks from a side that is narrowed anyway.
+  const bool only_first = limits_.ends.empty() && !limits_.firsts.empty();
+  for (Value* premise : limits_.premises) {
+    Value*& side = only_first ? first : end;
+    side = at_.apply(Opcode::Select, {premise, side, only_first ? end : first});
+  }
+  return {first, end};
+}
+
+}  // namespace hocket

@@ -1,0 +1,94 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "ir/access.hpp"
+#include "ir/rewrite.hpp"
+#include "simplify/simplify.hpp"
+#include "simplify/span.hpp"
+
+namespace hocket {
+namespace {
+
+// Copies of a loop cost compile time, which only the innermost loops around products repay.
+std::vector<Op*> hot_loops(Kernel& kernel) {
+  std::vector<Op*> loops = all_ops(*kernel.body, Opcode::For);
+  std::erase_if(loops, [](const Op* loop) {
+    const std::list<Op>& body = loop->body().ops;
+    return !Span::suits(*loop) || std::ranges::none_of(body, [](const Op& op) { return op.is(Opcode::Mma); }) ||
+           std::ranges::any_of(body, [](const Op& op) { return contains(op, Loop::matches); });
+  });
+  return loops;
+}
+
+// The select becomes the branch, which so keeps its users.
+void guard(Op& select, Op& loop) {
+  const bool masks_if_false = splat_constant(select.operands[2]) != nullptr;
+  if (masks_if_false == (splat_constant(select.operands[1]) != nullptr)) return;
+  Value* unmasked = select.operands[masks_if_false ? 1 : 2];
+  Span span(loop);
+  if (unmasked->type != select.result()->type || !span.narrow(select.operands[0], masks_if_false)) return;
+
+  const auto [first, end] = span.bounds();
+  Inserter at = Inserter::before(select);
+  Value* counter = loop.body().arguments[0];
+  Value* clear = at.boolean(true);
+  if (first != loop.operands[0]) clear = at.apply(Opcode::Le, {first, counter});
+  if (end != loop.operands[1]) clear = at.apply(Opcode::And, {at.apply(Opcode::Lt, {counter, end}), clear});
+  at.fill(select.add_region(), [&](const Values&) { return Values{unmasked}; });
+  at.fill(select.add_region(), [&](const Values&) { return Values{at.apply(Opcode::Select, select.operands)}; });
+  select.opcode = Opcode::If;
+  select.operands = {clear};
+}
+
+// A copy of the loop for the steps before `split`, which hands what it carries to the loop itself.
+void split_off(const Loop& loop, Value* split, ValueMap& copies) {
+  Inserter at = Inserter::before(loop.op);
+  Op& early = clone(loop.op, at, copies);
+  early.operands[1] = loop.op.operands[0] = split;
+  for (int i = 0; i < loop.carried(); ++i) loop.initial(i) = early.results[i];
+}
+
+void split(Op& loop, Remarks& remarks) {
+  Span span(loop);
+  std::vector<std::pair<Op*, bool>> decided;
+  for (Op& op : loop.body().ops) {
+    if (!op.is(Opcode::If)) continue;
+    const bool lighter = op.regions[0]->ops.size() < op.regions[1]->ops.size();
+    if (span.narrow(op.operands[0], lighter)) decided.emplace_back(&op, lighter);
+  }
+  if (decided.empty()) return;
+  remarks.chose(decided[0].first->location, "the loop is split, so that the steps which pass this test do not make it");
+
+  const auto [first, end] = span.bounds();
+  ValueMap head;
+  if (first != loop.operands[0]) split_off(Loop(loop), first, head);
+  Op* middle = &loop;
+  if (end != loop.operands[1]) {
+    ValueMap copies;
+    split_off(Loop(loop), end, copies);
+    middle = &*std::prev(loop.position);
+  }
+  for (const auto& [branch, taken] : decided) {
+    Op& own = *std::next(middle->body().ops.begin(), std::distance(loop.body().ops.begin(), branch->position));
+    own.operands[0] = Inserter::before(*middle).boolean(taken);
+  }
+}
+
+}  // namespace
+
+void guard_masks(Kernel& kernel) {
+  for (Op* loop : hot_loops(kernel)) {
+    for (Op& op : loop->body().ops) {
+      if (op.is(Opcode::Select) && op.operands[0]->type.rank() > 1) guard(op, *loop);
+    }
+  }
+  simplify(kernel);
+}
+
+void split_loops(Kernel& kernel, Remarks& remarks) {
+  for (Op* loop : hot_loops(kernel)) split(*loop, remarks);
+  simplify(kernel);
+}
+
+}  // namespace hocket

@@ -1,0 +1,20 @@
+"""Runs the ops on NumPy arrays on every backend, and keeps what they launch."""
+
+import pytest
+
+import hocket as ct
+
+
+@pytest.fixture
+def launched(launch, monkeypatch):
+    """The kernels and arguments that the ops have launched so far, each through the `launch` fixture."""
+    seen, direct = [], ct.launch
+
+    def reroute(stream, grid, kernel, args):
+        seen.append((kernel, args))
+        with monkeypatch.context() as patch:
+            patch.setattr(ct, "launch", direct)
+            launch(grid, kernel, *args)
+
+    monkeypatch.setattr(ct, "launch", reroute)
+    return seen

@@ -1,0 +1,223 @@
+"""`ops.attention` against its definition in float64."""
+
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import hocket as ct
+from hocket import ops
+from hocket.ops._attention import launches
+
+from .attention_reference import Reference, assert_close, bf16, inputs, normal
+
+e4m3 = ml_dtypes.float8_e4m3fn
+
+
+def lengths(*values):
+    return np.array(values, np.int32)
+
+
+def assert_well_scheduled(launched):
+    """As the kernels ship: the GPU's tests bound their waits, which takes registers."""
+    for kernel, args in launched if "HOCKET_BOUNDED_WAITS" not in os.environ else ():
+        report = ct.compile(kernel, args, target="sm_90a").report
+        assert report.spill_bytes == 0 and "C75" not in str(report), str(report)
+
+
+def check(q, k, v, tolerance=None, **options):
+    out, lse = ops.attention(q, k, v, return_lse=True, **options)
+    expected = Reference(q, k, v, **options)
+    assert_close(out, expected.out, tolerance)
+    np.testing.assert_allclose(lse, expected.lse, atol=0.02)
+    return out, lse
+
+
+FORWARD = {
+    "plain": (inputs(200, 400, 128, (2, 2)), {}),
+    "causal": (inputs(400, 400, 128, (2, 1), dtype=np.float16), {"is_causal": True}),
+    "three warp groups": (inputs(400, 300, 64), {"is_causal": True}),
+    "head size 96, grouped": (inputs(130, 260, 96, (4, 2)), {"enable_gqa": True}),
+    "head size 256": (inputs(130, 200, 256), {"is_causal": True, "align": "end"}),
+    "window and cap": (inputs(640, 640, 128), {"is_causal": True, "window": 300, "softcap": 2.0}),
+    "two-sided window, negative scale": (inputs(140, 300, 40, width=24), {"window": 70, "scale": -0.2}),
+    "bool mask": (inputs(100, 200, batch=2), {"attn_mask": normal((2, 1, 100, 200)) > 0.5, "is_causal": True}),
+    "added mask": (inputs(100, 128, heads=(2, 2)), {"attn_mask": normal((100, 128))}),
+    "float32": (inputs(40, 70, 32, dtype=np.float32), {"is_causal": True}),
+    "decoding": (inputs(1, 1100, 128, (8, 2)), {"enable_gqa": True}),
+    "drafts": (inputs(3, 1100, 64, (4, 1), 2), {"is_causal": True, "align": "end", "key_lengths": lengths(700, 2)}),
+}
+
+
+@pytest.mark.parametrize("case", FORWARD)
+def test_forward(launched, case):
+    arrays, options = FORWARD[case]
+    check(*arrays, **options)
+    assert_well_scheduled(launched)
+
+
+@pytest.mark.parametrize("depth", [64, 128])
+def test_fp8(launched, depth):
+    out, _ = check(*inputs(200, 400, depth, dtype=e4m3), tolerance=0.06, is_causal=True, align="end")
+    assert out.dtype == bf16
+    assert_well_scheduled(launched)
+
+
+def test_rows_that_see_no_key_are_zero(launched):
+    out, lse = check(*inputs(128, 64, 128), is_causal=True, align="end")
+    assert (out[0, 0, :64] == 0).all() and (lse[0, 0, :64] == -np.inf).all()
+
+
+def test_peaked_scores_that_keep_growing(launched):
+    q, k, v = inputs(200, 400, 128, (2, 2))
+    check(q, (k * np.linspace(1, 40, 400)[:, None]).astype(bf16), v)
+
+
+def test_unused_keys_may_hold_anything(launched):
+    q, k, v = inputs(100, 128)
+    k[:, :, 48:] = v[:, :, 48:] = np.nan
+    check(q, k, v, key_lengths=lengths(48))
+
+
+def test_any_strides_and_leading_axes(launched):
+    q, k, v = (
+        np.ascontiguousarray(x.transpose(2, 0, 1, 3)).transpose(1, 2, 0, 3) for x in inputs(200, 400, 128, (2, 2), 2)
+    )
+    assert_close(ops.attention(q, k[:1], v[:1]), Reference(q, k[:1], v[:1]).out)
+    assert_close(ops.attention(q[0, 0], k[0, 0], v[0, 0]), Reference(q, k, v).out[0, 0])
+
+
+@pytest.mark.backends("interpreter")
+def test_empty_arrays(launched):
+    assert ops.attention(*inputs(0, 5)).shape == (1, 1, 0, 64)
+    assert ops.attention(*inputs(5, 5, batch=0)).shape == (0, 1, 5, 64)
+    assert (ops.attention(*inputs(5, 0)) == 0).all()
+
+
+def bent(score, batch, head, query, key, slopes):
+    return score + 0.3 * ct.sin(score) - ct.gather(slopes, head) * abs(query - key) + batch
+
+
+def bent_in_numpy(slopes):
+    return lambda score, batch, head, query, key: score + 0.3 * np.sin(score) - slopes[head] * abs(query - key) + batch
+
+
+@pytest.mark.parametrize("queries", [2, 70])
+def test_score_function(launched, queries):
+    arrays, slopes = inputs(queries, 140, heads=(4, 2), batch=2), np.linspace(0, 0.1, 4, dtype=np.float32)
+    out, lse = ops.attention(*arrays, enable_gqa=True, score_mod=bent, score_args=(slopes,), return_lse=True)
+    expected = Reference(*arrays, score=bent_in_numpy(slopes))
+    assert_close(out, expected.out)
+    np.testing.assert_allclose(lse, expected.lse, atol=0.02)
+
+
+@pytest.mark.parametrize("page_size", [16, 100])
+def test_paged_cache(launched, page_size):
+    q, k, v = inputs(1, 1200, 128, (4, 2), 2)
+    used, table = (
+        lengths(1111, 37),
+        np.random.default_rng(0).permutation(2400 // page_size).astype(np.int32).reshape(2, -1),
+    )
+
+    def paged(x):
+        cache = np.empty((table.size, 2, page_size, 128), bf16)
+        x = np.where(np.arange(1200)[:, None] < used[:, None, None, None], x, bf16(np.nan))
+        cache[table] = x.reshape(2, 2, -1, page_size, 128).swapaxes(1, 2)
+        return cache
+
+    out = ops.attention(q, paged(k), paged(v), enable_gqa=True, key_lengths=used, page_table=table)
+    assert_close(out, Reference(q, k, v, key_lengths=used).out)
+
+
+@pytest.fixture
+def with_gradients(monkeypatch):
+    """Makes `ops.attention` run its backward pass too, which only PyTorch's autograd would otherwise call."""
+
+    def call(*arrays, d_out, d_lse=None, **options):
+        found, attend = [], launches.attend
+
+        def both(q, k, v, problem, _):
+            out, lse = attend(q, k, v, problem, True)
+            turned = (lambda x: x.swapaxes(0, 1)) if problem.is_packed else (lambda x: x)
+            found.extend(map(turned, launches.gradients(q, k, v, out, lse, turned(d_out), d_lse, problem)))
+            return out, lse
+
+        with monkeypatch.context() as patch:
+            patch.setattr(launches, "attend", both)
+            return ops.attention(*arrays, **options), *found
+
+    return call
+
+
+BACKWARD = ["plain", "causal", "head size 96, grouped", "head size 256", "window and cap", "bool mask", "float32"]
+
+
+@pytest.mark.parametrize("case", BACKWARD)
+def test_backward(launched, with_gradients, case):
+    (q, k, v), options = FORWARD[case]
+    d_out, d_lse = normal(q.shape, q.dtype, 3), normal(q.shape[:3], np.float32)
+    _, *got = with_gradients(q, k, v, d_out=d_out, d_lse=d_lse, **options)
+    for gradient, expected in zip(got, Reference(q, k, v, **options).gradients(d_out, d_lse), strict=True):
+        assert_close(gradient, expected)
+    assert_well_scheduled(launched)
+
+
+def test_backward_through_a_score_function(launched, with_gradients):
+    (q, k, v), slopes = inputs(70, 140, heads=(4, 2), batch=2), np.linspace(0, 0.1, 4, dtype=np.float32)
+    _, *got = with_gradients(q, k, v, d_out=q, enable_gqa=True, score_mod=bent, score_args=(slopes,))
+    for gradient, expected in zip(got, Reference(q, k, v, score=bent_in_numpy(slopes)).gradients(q), strict=True):
+        assert_close(gradient, expected)
+
+
+def test_packed_sequences_with_empty_ones_between(launched, with_gradients):
+    rows, columns = np.cumsum([0, 130, 0, 5, 70], dtype=np.int32), np.cumsum([0, 200, 9, 0, 70], dtype=np.int32)
+    q, k, v, d_out = (
+        normal((n[-1], h, 128), seed=i) for i, (n, h) in enumerate([(rows, 2), (columns, 1), (columns, 1), (rows, 2)])
+    )
+    options = {"is_causal": True, "align": "end"}
+    got = with_gradients(q, k, v, d_out=d_out, cu_seqlens_q=rows, cu_seqlens_k=columns, **options)
+
+    def sequence(x, starts, i):
+        return x[starts[i] : starts[i + 1]].swapaxes(0, 1)[None]
+
+    parts = []
+    for i in range(4):
+        one = Reference(sequence(q, rows, i), sequence(k, columns, i), sequence(v, columns, i), **options)
+        parts.append((one.out, *one.gradients(sequence(d_out, rows, i))))
+    for result, expected in zip(got, zip(*parts, strict=True), strict=True):
+        assert_close(result, np.concatenate(expected, 2)[0].swapaxes(0, 1))
+
+
+@pytest.mark.backends("gpu")
+def test_autograd_and_repeatable_bits(backend):
+    torch = pytest.importorskip("torch")
+    arrays = inputs(1000, 1000, 128, (20, 20))
+    q, k, v = (torch.from_numpy(x.astype(np.float32)).to("cuda", torch.bfloat16).requires_grad_() for x in arrays)
+    out = ops.attention(q, k, v, is_causal=True)
+    assert all(torch.equal(out, ops.attention(q, k, v, is_causal=True)) for _ in range(100))
+    expected = Reference(*arrays, is_causal=True).gradients(np.ones(out.shape))
+    for gradient, right in zip(torch.autograd.grad(out.sum(), (q, k, v)), expected, strict=True):
+        assert_close(gradient.float().cpu().numpy(), right, 2**-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
+        ({"window": 0}, ValueError, "window must be a positive integer"),
+        ({"softcap": 0}, ValueError, "softcap"),
+        ({"align": "left"}, ValueError, "align"),
+        ({"attn_mask": np.ones((3, 9), bool)}, ValueError, r"attn_mask of shape \(3, 9\)"),
+        ({"key_lengths": np.ones(1, np.int64)}, TypeError, "key_lengths must be int32"),
+        ({"page_table": lengths([0])}, ValueError, "page_table needs key_lengths"),
+        ({"cu_seqlens_q": lengths(0), "attn_mask": 1}, NotImplementedError, "cu_seqlens_q and attn_mask"),
+        ({"key": normal((1, 2, 9, 64)), "value": normal((1, 2, 9, 64))}, ValueError, "enable_gqa=True"),
+        ({"key": normal((1, 4, 9, 32))}, ValueError, "one head size"),
+        ({"value": normal((1, 4, 9, 512))}, NotImplementedError, "head sizes must be from 1 to 256"),
+        ({"value": normal((1, 4, 9, 64), np.float16)}, TypeError, "value must be bfloat16"),
+    ],
+)
+def test_what_is_refused_is_named(options, error, words):
+    with pytest.raises(error, match=words):
+        ops.attention(**dict(zip(("query", "key", "value"), inputs(8, 9, heads=(4, 4)), strict=True)) | options)
