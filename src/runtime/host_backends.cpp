@@ -74,7 +74,7 @@ emulate::Program decode(const std::string& ptx, const Location& kernel) {
   }
 }
 
-emulate::TensorElement element_of(DType dtype) {
+emulate::TensorElement emulated_element(DType dtype) {
   using enum emulate::TensorElement;
   switch (dtype) {
     case DType::U8: return U8;
@@ -90,7 +90,7 @@ emulate::TensorElement element_of(DType dtype) {
 emulate::EncodedTensorMap encode(const TensorMapPlan& map, std::span<const std::uint64_t> words) {
   const TensorMapShape shape = shape_of(map, words);
   return emulate::encode_tensor_map({
-      .element = element_of(map.element),
+      .element = emulated_element(map.element),
       .base = reinterpret_cast<const void*>(shape.base),
       .extents = {shape.extents.begin(), shape.extents.begin() + shape.rank},
       .strides = {shape.strides.begin(), shape.strides.begin() + shape.rank - 1},
