@@ -145,13 +145,13 @@ def test_a_recorded_launch_takes_the_place_of_an_ordinary_one(hocket):
 def test_an_explicit_kernel_shows_its_own_roles_and_turns(hocket):
     body = """
         @ct.kernel
-        def turns(x):
+        def turns(x, y):
             with ct.role("adders", warp_groups=2):
                 for i in range(3):
                     with ct.turn():
                         tile = ct.load(x, i, 1024) + 1
-                    ct.store(x, i, tile)
-        ct.launch(None, (1,), turns, (np.zeros(3072, np.int32),))
+                    ct.store(y, i, tile)
+        ct.launch(None, (1,), turns, tuple(np.zeros((2, 3072), np.int32)))
     """
     assert "waits for its turn" in hocket("profile", "--no-picture", body=body)
     assert [track.label for track in read_trace(Path("hocket-profile/turns.json")).tracks] == ["adders 0", "adders 1"]

@@ -60,7 +60,7 @@ def forward_kernel(function: ScoreFunction | None) -> ct.kernel:
         queries = query_batch.rows(q, batch, head)
         keys, values = key_batch.rows(k, batch, key_head), key_batch.rows(v, batch, key_head)
 
-        first = tile * T.queries
+        first: ct.Tile | int = tile * T.queries
         rows = first + ct.arange(T.queries, dtype=ct.int32)[:, None]
         if stacked is None:
             heads, count, last = head, queries.length, min(first + T.queries, queries.length) - 1
@@ -86,7 +86,9 @@ def forward_kernel(function: ScoreFunction | None) -> ct.kernel:
             key = keys.load(j, (T.keys, T.depth))
             products = ct.mma(query, key.transpose(), ct.zeros((T.queries, T.keys), ct.float32))
             place = Scores(scoring, function, batch, heads, rows, j * T.keys, columns, keys.length, level)
-            scores = place.masked(place.of(products), mask_tile(scoring.mask, (batch, head, tile, j), products.shape))
+            scores = place.masked(
+                place.of(products), mask_tile(scoring.mask, (batch, head, tile, j), (T.queries, T.keys))
+            )
             weights, base, shrink = weigh(scores, scoring.factor, base, v.dtype)
             total = total * shrink + ct.sum(weights, 1, keepdims=True)
             value = values.load(j, (T.keys, T.width))
@@ -113,7 +115,7 @@ def merge(
     row, batch = ct.bid(0), ct.bid(1)
     logs = ct.load(part_lse, (batch, 0, row), (1, SPLITS, 1), padding_mode=ct.PaddingMode.NEG_INF)
     values = ct.load(parts, (batch, 0, row, 0), (1, SPLITS, 1, WIDTH), padding_mode=ZERO).reshape((SPLITS, WIDTH))
-    top = max(ct.max(logs), LOWEST)
+    top = ct.maximum(ct.max(logs), LOWEST)
     weights = ct.exp(logs - top).reshape((SPLITS, 1))
     total = ct.sum(weights)
     merged = ct.sum(values * weights, 0) * ct.where(total == 0, 0, 1 / total)
