@@ -9,6 +9,7 @@ as the idiom from which the builder and the first passes make that very op, and 
     arithmetic.py   how ops on tiles are spelled
     accesses.py     how arrays, loads, stores and atomics are spelled
     spelling.py     how all other ops are spelled, and the table of them all
+    names.py        what to call the values that the compiler has made
     variables.py    which values get a variable, and which variable
     statements.py   control flow, and the lines of the body
 """
@@ -29,8 +30,7 @@ from hocket._frontend.signature import Argument
 _ABOUT = (
     "The schedule that Hocket chose for `{name}` on {target}, written out. Edit it, and launch it on the same grid with"
     " the same arguments.\n"
-    "It is specialized for what its static assertions say. It also supposes that the arguments overlap no more than"
-    " they did, and that the sizes and integers which were multiples of 16 still are."
+    "It is specialized for what its static assertions say, and supposes that no arrays overlap that did not."
 )
 
 

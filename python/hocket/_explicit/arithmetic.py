@@ -123,11 +123,13 @@ def elementwise(op: Op) -> ast.expr:
 def _fma(op: Op) -> ast.expr:
     """The compiler fuses these again."""
     x, y, z = _unbroadcast(op.operands, op.result.shape)
-    if np.broadcast_shapes(x.shape, y.shape) != op.result.shape:
+    if np.broadcast_shapes(x.shape, y.shape) != op.result.shape:  # or it would not fuse
         x, y = op.operands[:2]
     product = _apply("mul", _peers([x, y]), op)
     if negated := z.made_by("neg"):
-        return _to_shape(op, _apply("sub", [product, node(negated.operands[0])], op))
+        return _to_shape(
+            op, _apply("sub", [product, node(_unbroadcast([x, y, negated.operands[0]], op.result.shape)[2])], op)
+        )
     return _to_shape(op, _apply("add", [product, loosely(z)], op))
 
 

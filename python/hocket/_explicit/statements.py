@@ -1,7 +1,7 @@
 """The lines of a kernel's body.
 
 Where the IR hands values to a loop or out of a region, Python assigns variables. Most such assignments vanish, since a
-value is given the variable that it is bound for.
+value is named after the variable that it is bound for.
 """
 
 from __future__ import annotations
@@ -13,15 +13,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from hocket._explicit import arithmetic
 from hocket._explicit.accesses import Arrays
 from hocket._explicit.graph import Op, Region, Value
+from hocket._explicit.names import wished_names
 from hocket._explicit.parameters import Parameters
 from hocket._explicit.spelling import spell
 from hocket._explicit.syntax import RESERVED, Mention, code, mentions, wrapped
 from hocket._explicit.variables import Variables, inlined_values, takes_time
 
 _INDENT = "    "
-
-# For the results that the user has not named.
-_NAMES = {"view": "array", "to_pointer": "array", "channel": "ring", "mma": "product", "mma_async": "product"}
 
 
 class Writer:
@@ -36,9 +34,8 @@ class Writer:
         self._parameters = parameters
         self._arrays = Arrays(parameters, body)
         self._variables = Variables([*RESERVED, *parameters.names, *taken])
-        self._tile_names = {result.name for op in body.all_ops() if op.name == "get" for result in op.results}
+        self._wishes = wished_names(body)
         self._combiners: dict[Op, str] = {}
-        self._destinations: dict[Value, str] = {}  # the variable that a value is bound for
         self._expressions = self._spell(body)
         self._inlined = inlined_values(self._expressions)
         for op, trees in self._expressions.items():
@@ -116,9 +113,6 @@ class Writer:
 
     def _region(self, region: Region, indent: str, targets: Sequence[str] = ()) -> None:
         """Afterwards each variable holds what it did before. One that the region has assigned held nothing live."""
-        for name, tree in zip(targets, self._expressions[region.ops[-1]], strict=True):
-            if isinstance(tree, Mention):
-                self._destinations[tree.value] = name
         before = dict(self._variables.holders)
         self._block(region.ops, indent + _INDENT, targets)
         self._variables.holders = before
@@ -137,20 +131,11 @@ class Writer:
         for name, tree in pairs:
             self.lines += wrapped(f"{name} = ", tree, indent)
 
-    def _wish(self, value: Value) -> str:
-        op = value.op
-        if op is not None and op.name == "channel" and value.name and value.name in self._tile_names:
-            return value.name + "_ring"
-        wish = value.name or self._destinations.get(value)
-        if wish or op is None:
-            return wish or ""
-        return self._wish(op.operands[0]) if op.name == "wait" else _NAMES.get(op.name, "")
-
     def _targets(self, values: Sequence[Value], op: Op, after: int, others: Sequence[str] = ()) -> list[str]:
         names: list[str] = []
         for value in values:
             is_read = self._variables.is_read(value)
-            names.append(self._variables.choose(self._wish(value), op, after, [*others, *names]) if is_read else "_")
+            names.append(self._variables.choose(self._wishes[value], op, after, [*others, *names]) if is_read else "_")
         return names
 
     def _bind(self, names: Sequence[str], values: Sequence[Value]) -> str:
@@ -211,10 +196,9 @@ class Writer:
     def _carry(self, op: Op, arguments: Sequence[Value]) -> list[str]:
         """The variables of a loop. Each may be the one that has its initial value."""
         names: list[str] = []
-        for argument, result, tree in zip(arguments, op.results, self._expressions[op][1:], strict=True):
+        for argument, tree in zip(arguments, self._expressions[op][1:], strict=True):
             initial = tree.value if isinstance(tree, Mention) else None
-            wish = argument.name or self._wish(result)
-            names.append(self._variables.choose(wish, op, op.position - 1, names, initial))
+            names.append(self._variables.choose(self._wishes[argument], op, op.position - 1, names, initial))
         return names
 
     def _for_statement(self, op: Op, indent: str) -> None:
@@ -224,7 +208,6 @@ class Writer:
         self._assign(names, initial, indent)
         bounds = self._resolved(bounds)
         self._bind(names, arguments)
-        counter.name = counter.name or "step"
         self._header(
             f"for {self._bind(self._targets([counter], op, op.position, names), [counter])} in ", bounds, indent
         )

@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterable
 from hocket._explicit.graph import Op, Value
 from hocket._explicit.syntax import Mention, identifier, mentions
 
-_LARGEST_INLINED = 40  # nodes of syntax
+_LARGEST_INLINED = 30  # nodes of syntax
 
 # Besides these, an op without results has an effect.
 _TAKES_TIME = {"for", "while", "if", "load", "load_async", "atomic", "mma", "mma_async", "get", "wait", "channel"}

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from hocket import _core
 from hocket._errors import warn_unproved
 from hocket._explicit import module_source
-from hocket._frontend.signature import Argument
 from hocket._runtime.kernel import dispatcher_of, kernel
 
 _NVRTC = "libnvrtc.so.13"
@@ -104,14 +103,11 @@ def compile(kernel: kernel, args: Sequence[object], *, target: str | None = None
     traced = kernel._trace(arguments, options.target)
     compiled = _core.compile(traced, options, prepare())
     warn_unproved(compiled.warnings)
-    write_out = functools.partial(explicit_source, kernel, arguments, traced, options)
+
+    def write_out() -> str:
+        return module_source(kernel._pyfunc, arguments, _core.scheduled(traced, options), options.target)
+
     return CompiledKernel(compiled.cuda, compiled.ptx, compiled.cubin, _report_of(compiled), write_out)
-
-
-def explicit_source(
-    kernel: kernel, arguments: Sequence[Argument], traced: _core.Kernel, options: _core.CompileOptions
-) -> str:
-    return module_source(kernel._pyfunc, arguments, _core.scheduled(traced, options), options.target)
 
 
 def _report_of(compiled: _core.Compiled) -> Report:
