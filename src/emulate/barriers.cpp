@@ -69,6 +69,15 @@ void MbarrierUse::invalidate() const {
   std::memcpy(place_.data(), &kPoison, kMbarrierSize);
 }
 
+void MbarrierUse::require_last_phase_seen() const {
+  // Between blocks the order may run through a multicast copy, which carries no clock.
+  if (place_.block != &warp_->block || barrier_->phase == 0 ||
+      warp_->clock.seen(barrier_->agent) >= barrier_->completed)
+    return;
+  fail(fmt::format("may still be in phase {}: no wait orders that phase's end before this arrival",
+                   barrier_->phase - 1));
+}
+
 void MbarrierUse::expect(int64_t arrivals, int64_t bytes) const {
   Mbarrier& barrier = *barrier_;
   ++warp_->machine.signals;

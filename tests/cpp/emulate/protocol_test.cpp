@@ -51,6 +51,13 @@ TEST(Races, AnArrivalDoesNotOrderWhatFollowsIt) {
   expect_fault(edited(sound, "@%w0 exit;", "@%first st.shared.u32 [%smem], 2; @%w0 exit;"), Race);
 }
 
+TEST(Mbarriers, AnArrivalMustFollowTheLastPhase) {
+  const std::string arrive = "@%first mbarrier.arrive.shared.b64 _, [%smem+2048];";
+  const Snippet sound{kInit + arrive + kWait + "bar.sync 0;" + arrive};
+  expect_clean(sound);
+  expect_fault(edited(sound, kWait), BarrierMisuse, {"may still be in phase 0"});
+}
+
 const Snippet kBulkLoad{kInit + R"(
     @%first mbarrier.arrive.expect_tx.shared.b64 _, [%smem+2048], 64;
     @%first cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%smem], [%out], 64, [%smem+2048];
