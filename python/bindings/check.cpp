@@ -1,11 +1,13 @@
 // The checker by itself, for its tests.
 #include "check/check.hpp"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
+#include "check/interleave.hpp"
 #include "compile/generate.hpp"
 #include "ir/text.hpp"
 #include "ir/verify.hpp"
@@ -21,6 +23,17 @@ Kernel read(std::string_view text) {
   return kernel;
 }
 
+// `input` is given the name of a parameter, or else that of an op with its axis.
+std::optional<Interleavings> interleave_by_name(const Kernel& machine, const nb::object& input) {
+  if (input.is_none()) return interleave(machine, {});
+  return interleave(machine, [&](const Value& value) {
+    std::string name(value.op == nullptr ? value.name : value.op->name());
+    if (value.op != nullptr && value.op->attributes.has("axis"))
+      name += " " + std::to_string(value.op->attributes.integer("axis"));
+    return nb::cast<std::int64_t>(input(name));
+  });
+}
+
 }  // namespace
 
 void bind_check(nb::module_& module) {
@@ -30,6 +43,11 @@ void bind_check(nb::module_& module) {
       .def_prop_ro("machine", [](const Generated& generated) { return print(*generated.machine, true); })
       .def_prop_ro("verdict", [](const Generated& generated) { return generated.report.verdict; })
       .def_prop_ro("warnings", [](const Generated& generated) { return generated.report.warnings; });
+  nb::enum_<Interleavings>(module, "Interleavings")
+      .value("Sound", Interleavings::Sound)
+      .value("Faulty", Interleavings::Faulty)
+      .value("TooMany", Interleavings::TooMany);
+  module.def("interleave", interleave_by_name, "machine"_a, "input"_a.none());
   module.def("generate", generate, "kernel"_a, "options"_a, WithoutGil());
   module.def("parse", read, "text"_a);
   module.def("check", check, "machine"_a, WithoutGil());

@@ -24,7 +24,7 @@ Verdict check_protocol(const Kernel& machine) {
   if (!try_to_prove(protocol, terms, Effort::Quick)) return {};
   const std::optional<Fault> doubt = try_to_prove(protocol, terms, Effort::Thorough);
   if (!doubt) return {};
-  const std::optional<Witness> witness = find_witness(protocol, terms);
+  const std::optional<Run> witness = find_witness(protocol, terms);
   return witness ? refutation(protocol, *witness) : doubt_of(protocol, *doubt);
 }
 

@@ -161,8 +161,8 @@ void TeamBuilder::bulk_copy(const Op& op) {
   const bool loads = op.is(Opcode::BulkLoad);
   Step& step = touch(op, op.operands[1], {.writes = loads, .async_proxy = true}, loads ? Queue::None : Queue::Stores,
                      op.operands[2], bytes);
-  if (std::ranges::any_of(step.parts, [](const Step::Part& part) { return part.lanes != kLeader; }))
-    throw BeyondReach{op.location, "a bulk copy is started by other lanes than the first"};
+  if (!loads && std::ranges::any_of(step.parts, [](const Step::Part& part) { return part.lanes != kLeader; }))
+    throw BeyondReach{op.location, "a bulk store is started by other lanes than the first"};
   if (!loads) return;
   step.barrier = address(op.operands[3]);
   step.amount = bytes;

@@ -53,6 +53,7 @@ class Narrator {
         break;
       case MissingFence: verdict.message = fmt::format("{} follows {} with no proxy fence", subject, earlier); break;
       case Uninitialized: verdict.message = subject + " may come before its barrier is initialized"; break;
+      case Reinitialized: verdict.message = subject + " is not the only one"; break;
       case EarlyArrival:
         verdict.message = subject + " may come before the last phase of its barrier has ended";
         if (verb_of(*event.step) == Verb::Consumed) {
@@ -143,6 +144,7 @@ class Narrator {
   [[nodiscard]] std::string deed(const Event& event) const {
     const Step& step = *event.step;
     if (step.action == Action::Registers) return "taking registers from other roles";
+    if (step.action == Action::Init) return "the initialization of " + name_of(step.barrier.ring);
     if (step.action == Action::Touch) {
       const bool writes = protocol_.rings[step.buffer.ring].accesses[step.parts[0].access].writes;
       const bool is_copy = step.barrier.ring >= 0 || step.queue != Queue::None;
@@ -214,7 +216,7 @@ class Narrator {
   const Trace& trace_;
 };
 
-std::string inputs_of(const Witness& witness) {
+std::string inputs_of(const Run& witness) {
   std::vector<std::string> parts;
   for (const auto& [term, number] : witness.inputs) {
     const Op* op = term->value->op;
@@ -232,7 +234,7 @@ std::string inputs_of(const Witness& witness) {
 
 }  // namespace
 
-Verdict refutation(const Protocol& protocol, const Witness& witness) {
+Verdict refutation(const Protocol& protocol, const Run& witness) {
   const Narrator narrator(protocol, witness.trace);
   Verdict verdict = narrator.tell(witness.fault.value_or(Fault{}));
   verdict.kind = Verdict::Kind::Refuted;

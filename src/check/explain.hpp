@@ -7,7 +7,7 @@
 namespace hocket::checker {
 
 // The fault, the inputs and trip counts that lead to it, and the last few hand-overs before it.
-Verdict refutation(const Protocol& protocol, const Witness& witness);
+Verdict refutation(const Protocol& protocol, const Run& witness);
 
 // For a fault that the proof could not rule out, and that no run has shown.
 Verdict doubt_of(const Protocol& protocol, const Fault& fault);

@@ -36,7 +36,10 @@ Event Machine::event_of(const Control& control, int team) const {
     return at.place < 0 ? 0 : control.places[at.place] % protocol_.places[at.place].slots;
   };
   const int first_barrier = step.barrier.ring < 0 ? 0 : protocol_.rings[step.barrier.ring].first_barrier;
-  return {&step, team, slot(step.buffer), first_barrier + slot(step.barrier)};
+  Event event{&step, team, slot(step.buffer), first_barrier + slot(step.barrier)};
+  if (step.action == Action::Await)
+    event.lap = (control.places[step.barrier.place] / protocol_.places[step.barrier.place].slots) ^ (step.amount != 0);
+  return event;
 }
 
 bool Machine::is_ready(const Control& control, const Event& event) const {
@@ -45,10 +48,7 @@ bool Machine::is_ready(const Control& control, const Event& event) const {
     case Action::Branch: return false;
     case Action::Meet: return control.parked[event.team] == 0;
     case Action::Registers: return step.amount * std::ssize(step.parts) <= control.free_registers;
-    case Action::Await: {
-      const int lap = control.places[step.barrier.place] / protocol_.places[step.barrier.place].slots;
-      return control.barriers[event.barrier].lap != (lap ^ step.amount);
-    }
+    case Action::Await: return control.barriers[event.barrier].lap != event.lap;
     default: return true;
   }
 }

@@ -25,6 +25,7 @@ struct Event {
   int team = 0;
   int buffer_slot = 0;
   int barrier = 0;  // counted over all rings
+  int lap = 0;      // that a wait is for
   Kind kind = Kind::Run;
 };
 
@@ -63,6 +64,7 @@ struct Fault {
     Race,           //
     MissingFence,   //
     Uninitialized,  // a barrier
+    Reinitialized,  //
     EarlyArrival,   // it may count toward the phase before its own
     EarlyWait,      // it may pass on a phase two before its own
     LateWait,       // the barrier may complete another phase before the wait has seen its own

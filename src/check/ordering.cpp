@@ -50,7 +50,7 @@ class Walk {
     if (event.kind == Event::Kind::Release) return learn(part, chart_.released(event.barrier));
     switch (step.action) {
       case Action::Touch: return touch(event, part);
-      case Action::Init: return initialize(step.barrier.ring, part);
+      case Action::Init: return initialize(event, part);
       case Action::Arrive:
       case Action::Signal:
       case Action::Meet: return arrive(event, part);
@@ -110,6 +110,8 @@ class Walk {
 
     const Deed deed = chart_.deed(ring, event.buffer_slot, part.access);
     if (step.barrier.ring >= 0) arrive(event, part);
+    if (step.barrier.ring >= 0 && !std::has_single_bit(part.lanes))  // each lane copies the same box
+      fail(Fault::Kind::Race, event, part.warp, part.warp, is_access(ring, event.buffer_slot, part.access));
     const bool leader_knew = (known_.at(Chart::warp(part.warp, View::Leader), deed.word) & deed.first()) == 0;
     known_.begin(deed.word, deed.first() | (access.writes && !access.async_proxy ? deed.second() : 0));
     if (step.barrier.ring >= 0) {
@@ -121,7 +123,13 @@ class Walk {
     }
   }
 
-  void initialize(int ring, const Part& part) {
+  void initialize(const Event& event, const Part& part) {
+    const int ring = event.step->barrier.ring;
+    const Deed first = barrier_deed(event, Chart::kInit);
+    for (int warp = 0; warp < chart_.protocol.warps; ++warp) {
+      if ((known_.at(Chart::warp(warp, View::Any), first.word) & first.first()) == 0)
+        fail(Fault::Kind::Reinitialized, event, part.warp);
+    }
     for (int slot = 0; slot < rings_[ring].slots; ++slot) {
       const Deed init = chart_.deed(ring, slot, Chart::kInit);
       tell(part.warp, part.lanes, init.word, init.first());

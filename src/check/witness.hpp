@@ -5,6 +5,7 @@
 // else, such as a reduction or a float, is given up: no input need lead that way.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -14,16 +15,20 @@ namespace hocket::checker {
 
 using Inputs = std::vector<std::pair<Term, std::int64_t>>;
 
-struct Witness {
+struct Run {
   Inputs inputs;  // in the order in which the run asked for them
-  Trace trace;    // up to the fault
+  Trace trace;
   std::optional<Fault> fault;
-  bool is_complete = false;  // the run ended, or came to a deadlock
+  bool is_complete = false;  // it was not given up
 };
 
-// One run. Inputs that are not `given` are drawn from 0 to `scale`.
-Witness run_with(const Protocol& protocol, Terms& terms, const Inputs& given, std::int64_t scale, std::uint64_t seed);
+// Finds only the faults that stop the machine. `input` is asked once for each.
+Run run_with(const Protocol& protocol, Terms& terms, const std::function<std::int64_t(Term)>& input);
 
-std::optional<Witness> find_witness(const Protocol& protocol, Terms& terms);
+// What the run had for this input, or else the least that it can be.
+std::int64_t input_of(const Run& run, Term input, const Kernel& kernel);
+
+// A run whose trace ends in a fault of any kind.
+std::optional<Run> find_witness(const Protocol& protocol, Terms& terms);
 
 }  // namespace hocket::checker

@@ -1,0 +1,123 @@
+"""Gives each mutant to the checker, the emulator and exhaustive interleaving, and compares what they say."""
+
+import functools
+import random
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+import hocket as ct
+from hocket import _core
+
+from .mutants import mutants_of
+from .subjects import subjects
+from .support import generate_code, kernel_of_machine_ir
+
+EMULATOR_SEEDS = 4
+
+# Why a mutant that the emulator lets through does no harm there: (changes, the checker's verdict, reason).
+REASONS = [
+    (r"\w+ sync_warp", "refuted", "not harmless, but the emulator does not order the lanes of a warp"),
+    (r"\w+ sync_warp", "proved", "each lane has waited for itself, and the meeting only helps ptxas"),
+    (r"lower pending.*|repeat (\w+_commit|sync)", "proved", "it only waits longer"),
+    (r"\w+ fence barriers", "proved", "that fence matters only to the other blocks of a cluster"),
+    (r"\w+ fence shared", "proved", "the threads have only read the slot that TMA fills next"),
+    (r".* (fence all|bulk_wait)", "proved", "it orders global memory, where a race need not show"),
+    (r".* (await_\w+|sync|mma_wait|bulk_wait read)", "proved", "another wait orders the same accesses"),
+    (r"\w+ (advance|arrive|branch)", "proved", "nothing uses that cursor or that barrier afterwards"),
+]
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    change: str
+    line: int
+    verdict: str  # the checker's
+    emulator: str  # "fault", "other error", "wrong values" or "clean"
+    interleaving: str  # "faulty", "sound" or "too many"
+    message: str
+
+    def __str__(self):
+        return f"{self.subject}:{self.line} {self.change}: {self.verdict}, {self.emulator}, {self.interleaving}"
+
+    def reason(self):
+        """For which it is harmless, if it is listed."""
+        matching = (why for change, verdict, why in REASONS if re.fullmatch(f"({change}) {verdict}", self._key))
+        return next(matching, None)
+
+    def disagreement(self):
+        if self.verdict == "proved" and (self.emulator == "fault" or self.interleaving == "faulty"):
+            return "proved, but it faults"
+        if self.emulator == "clean" and self.reason() is None:
+            return "not caught, and not listed as harmless"
+        return None
+
+    @property
+    def _key(self):
+        return f"{self.change} {self.verdict}"
+
+
+@functools.cache
+def original(name):
+    """The subject, its machine IR, and its arguments after a run."""
+    subject = subjects()[name]
+    generated = generate_code(subject.kernel, subject.fresh_arguments(), subject.target)
+    assert generated.verdict == "proved" and not generated.warnings, generated.warnings
+    return subject, list(mutants_of(generated.machine)), generated.machine
+
+
+@functools.cache
+def expected(name):
+    subject = original(name)[0]
+    return emulated(subject, subject.kernel, 0)
+
+
+def emulated(subject, kernel, seed):
+    arguments = subject.fresh_arguments()
+    ct.emulate((subject.blocks,), kernel, arguments, target=subject.target, sms=1, seed=seed)
+    return arguments
+
+
+def emulate(name, text):
+    subject = original(name)[0]
+    kernel = kernel_of_machine_ir(subject.kernel, text)
+    try:
+        results = [emulated(subject, kernel, seed) for seed in range(EMULATOR_SEEDS)]
+    except ct.TileProtocolError as error:
+        return "fault", error.message
+    except (ct.TileValueError, ct.TileRuntimeError) as error:
+        return "other error", error.message
+    same = all(np.array_equal(*pair) for result in results for pair in zip(result, expected(name), strict=True))
+    return ("clean" if same else "wrong values"), ""
+
+
+def interleave(name, machine, verdict):
+    """On the inputs of the refutation, if there is one. Else on one block of a few trips, and on two of one trip."""
+    subject = original(name)[0]
+    counts = [(subject.trips, 1), (1, 2 if subject.trips > 1 else 1)]
+    for inputs in [None] if verdict == "refuted" else [subject.small_inputs(*each) for each in set(counts)]:
+        outcome = _core.interleave(machine, inputs)
+        if outcome not in (None, _core.Interleavings.Sound):
+            return "faulty" if outcome == _core.Interleavings.Faulty else "too many"
+    return "sound"
+
+
+def examine(job):
+    name, number = job
+    mutant = original(name)[1][number]
+    machine = _core.parse(mutant.text)
+    verdict = _core.check(machine)
+    emulator, message = emulate(name, mutant.text)
+    interleaving = interleave(name, machine, verdict.name)
+    return Finding(
+        name, mutant.change, mutant.line, verdict.name, emulator, interleaving, f"{verdict.message}\n{message}"
+    )
+
+
+def jobs(names, seed):
+    """Every mutant of these subjects, in the seed's order."""
+    found = [(name, number) for name in names for number in range(len(original(name)[1]))]
+    random.Random(seed).shuffle(found)
+    return found

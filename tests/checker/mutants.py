@@ -1,0 +1,111 @@
+"""Small changes to machine IR text: each wait, arrival, fence and count is removed or altered in turn."""
+
+import re
+from dataclasses import dataclass
+
+WAITS = ["await_barrier", "await_signal", "await_copies", "sync", "sync_warp", "bulk_wait", "mma_wait"]
+SIGNALS = ["arrive", "arrive_after_copies", "signal", "advance", "bulk_commit", "mma_commit"]
+OTHERS = ["fence", "mma_fence", "init_barriers", "bulk_load"]
+ACCESSES = ["load_shared", "store_shared", "load_matrices", "store_matrices", "copy_async", "bulk_store", "group_mma"]
+
+# The amounts by which each count of an op is altered.
+COUNTS = {
+    "barriers": {"arrivals": (-1, 1)},
+    "arrive": {"bytes": (-16, 16)},
+    "sync": {"warps": (-1, 1)},
+    "signal": {"warps": (-4, 4)},
+    "await_signal": {"warps": (-4, 4)},
+    "bulk_wait": {"pending": (-1, 1)},
+    "mma_wait": {"pending": (-1, 1)},
+    "set_registers": {"count": (8,)},
+}
+
+
+@dataclass(frozen=True)
+class Mutant:
+    change: str  # such as "remove fence shared"
+    line: int  # of the IR text
+    text: str
+
+
+def opcode(line):
+    found = re.match(r"\s*(?:%.*? = )?([a-z_]+)\b", line) if " = " in line.partition("{")[0] else None
+    return found[1] if found else next(iter(line.split()), "")
+
+
+def label(line):
+    kind = re.search(r'of = "(\w+)"', line) or re.search(r"\b(read) = 1|, (read)\}", line)
+    return opcode(line) + (f" {kind[kind.lastindex]}" if kind else "")
+
+
+def indent(line):
+    return len(line) - len(line.lstrip())
+
+
+def end_of(lines, first):
+    """The line after the op that starts at `first`, with its regions."""
+    end = first + 1
+    while end < len(lines) and (indent(lines[end]) > indent(lines[first]) or lines[end].strip() == "} else {"):
+        end += 1
+    return end + 1 if lines[first].endswith("{") else end
+
+
+def holds(lines, first, opcodes):
+    return any(opcode(line) in opcodes for line in lines[first : end_of(lines, first)])
+
+
+def altered_counts(line):
+    for name, amounts in COUNTS.get(opcode(line), {}).items():
+        found = re.search(rf"\b{name} = (\d+)", line)
+        for amount in amounts if found else ():
+            if int(found[1]) + amount >= (0 if name == "pending" else 1):
+                altered = line.replace(found[0], f"{name} = {int(found[1]) + amount}")
+                yield f"{'raise' if amount > 0 else 'lower'} {name} of {label(line)}", [altered]
+
+
+def altered_control(line):
+    if opcode(line) == "for":
+        head, start, stop, tail = re.fullmatch(r"(.*?\bfor )(\S+), (\S+)(, .*)", line).groups()
+        dtype = re.search(r"\(%\S+: (\w+)", tail)[1]
+        step = re.match(r", ([^\s,(]+)", tail)[1]
+        for change, op in ("lengthen", "add"), ("shorten", "sub"):
+            yield f"{change} loop", [f"%mutant = {op} {stop}, {step} : {dtype}", f"{head}{start}, %mutant{tail}"]
+        yield "delay loop", [f"%mutant = add {start}, {step} : {dtype}", f"{head}%mutant, {stop}{tail}"]
+    elif opcode(line) == "if":
+        for change, truth in ("force", 1), ("skip", 0):
+            yield f"{change} branch", [re.sub(r"\bif \S+", f"if bool({truth})", line, count=1)]
+
+
+def replacements(lines, at):
+    line = lines[at]
+    name = opcode(line)
+    if name in WAITS + SIGNALS + OTHERS:
+        yield f"remove {label(line)}", []
+    if name in [*SIGNALS, "sync", "await_signal"]:
+        yield f"repeat {label(line)}", [line, line]
+    if name == "await_barrier":
+        bare = re.sub(r" \{previous_lap( = 1)?\}", "", line)
+        yield "flip lap", [bare if bare != line else re.sub(r"(, \S+)", r"\1 {previous_lap}", line, count=1)]
+    yield from altered_counts(line)
+    if holds(lines, at, ["await_barrier", "arrive", "signal", "await_signal", "init_barriers"]):
+        yield from altered_control(line)
+
+
+def postponed(lines, at):
+    """The lines with a wait or a fence moved past the next op of its region that touches shared memory or signals."""
+    after = at + 1
+    while indent(lines[after]) == indent(lines[at]) and opcode(lines[after]) != "yield":
+        end = end_of(lines, after)
+        if holds(lines, after, [*ACCESSES, "arrive", "arrive_after_copies", "signal", "bulk_load"]):
+            return lines[:at] + lines[at + 1 : end] + [lines[at]] + lines[end:]
+        after = end
+    return None
+
+
+def mutants_of(text):
+    lines = text.splitlines()
+    for at, line in enumerate(lines[1:-1], 1):
+        for change, new in replacements(lines, at):
+            yield Mutant(change, at + 1, "\n".join(lines[:at] + new + lines[at + 1 :]))
+        if opcode(line) in [*WAITS, "fence"] and (moved := postponed(lines, at)):
+            yield Mutant(f"postpone {label(line)}", at + 1, "\n".join(moved))

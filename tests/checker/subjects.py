@@ -1,0 +1,193 @@
+"""Small kernels that between them have every kind of hand-over, with arguments that lap each ring."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+import hocket as ct
+
+from ..kernels.support import Int, bf16, integers
+
+SHALLOW = ct.Schedule(depth=2)
+
+
+@ct.kernel(schedule=SHALLOW)
+def matmul(a, b, c, TM: Int):
+    acc = ct.zeros((TM, 32), ct.float32)
+    for k in range(a.shape[1] // 16):
+        acc = ct.mma(ct.load(a, (ct.bid(0), k), (TM, 16)), ct.load(b, (k, 0), (16, 32)), acc)
+    ct.store(c, (ct.bid(0), 0), acc)
+
+
+@ct.kernel(schedule=SHALLOW)
+def loaded_bounds(a, b, counts, c):
+    acc = ct.zeros((64, 16), ct.float32)
+    for k in range(ct.load(counts, ct.bid(0), ())):
+        if ct.load(counts, k, ()) != 2:
+            acc = ct.mma(ct.load(a, (0, k), (64, 16)), ct.load(b, (k, 0), (16, 16)), acc)
+    ct.store(c, (ct.bid(0), 0), acc)
+
+
+@ct.kernel(schedule=SHALLOW)
+def gathered(a, rows, b, c):
+    """One ring is filled by cp.async and one by TMA, and an operand is computed."""
+    acc = ct.zeros((64, 16), ct.float32)
+    picked = ct.load(rows, ct.bid(0), 64)[:, None]
+    for k in range(a.shape[1] // 16):
+        x = ct.gather(a, (picked, k * 16 + ct.arange(16, dtype=ct.int32)[None, :]))
+        acc = ct.mma(x, ct.load(b, (k, 0), (16, 16)) * 2, acc)
+    ct.store(c, (ct.bid(0), 0), acc)
+
+
+@ct.kernel(schedule=SHALLOW)
+def attention(q, k, v, out, ROWS: Int):
+    query = ct.load(q, (ct.bid(0), 0), (ROWS, 16))
+    top, acc = ct.zeros((ROWS, 1), ct.float32), ct.zeros((ROWS, 16), ct.float32)
+    for j in range(k.shape[0] // 32):
+        scores = ct.mma(query, ct.load(k, (j, 0), (32, 16)).transpose(), ct.zeros((ROWS, 32), ct.float32))
+        before, top = top, ct.maximum(top, ct.max(scores, 1, keepdims=True))
+        acc = ct.mma(ct.exp2(scores - top).astype(v.dtype), ct.load(v, (j, 0), (32, 16)), acc * ct.exp2(before - top))
+    ct.store(out, (ct.bid(0), 0), acc)
+
+
+@ct.kernel(schedule=SHALLOW)
+def rewritten(a, b, c, d):
+    """Each step stores to the same place, and the result is read back."""
+    acc = ct.zeros((64, 16), ct.float32)
+    for k in range(a.shape[1] // 16):
+        acc = ct.mma(ct.load(a, (0, k), (64, 16)), ct.load(b, (k, 0), (16, 16)), acc)
+        ct.store(c, (0, 0), acc)
+    ct.store(d, (0, 0), ct.load(c, (0, 0), (64, 16)))
+
+
+@ct.kernel
+def plain(x, out):
+    """No roles: reductions and transposes meet in scratch memory."""
+    for k in range(x.shape[0] // 32):
+        tile = ct.load(x, (k, 0), (32, 32))
+        ct.store(out, (k, 0), tile + tile.transpose() - ct.sum(tile))
+
+
+@ct.kernel
+def relay(x, sums, maxima):
+    """Computed tiles and scalars, and two readers of one channel."""
+    loaded, doubled = ct.channel(2), ct.channel(1)
+    with ct.role("load"):
+        for k in range(x.shape[0] // 4):
+            loaded.put(ct.load_async(x, (k, 0), (4, 32)))
+    with ct.role("double"):
+        for k in range(x.shape[0] // 4):
+            doubled.put(loaded.get() * 2, k)
+            loaded.consumed()
+    with ct.role("sum"):
+        for _ in range(x.shape[0] // 4):
+            tile, k = doubled.get()
+            ct.store(sums, (k, 0), tile)
+            doubled.consumed()
+            ct.store(maxima, (k, 0), loaded.get())
+            loaded.consumed()
+
+
+@ct.kernel
+def work_queue(x, counter, out):
+    """Tile numbers come from an atomic counter, and both roles loop on what was sent."""
+    numbers, tiles = ct.channel(2), ct.channel(2)
+    count = x.shape[0] // 4
+    with ct.role("producer"):
+        number = ct.atomic_add(counter, 0, 1)
+        numbers.put(number)
+        while number < count:
+            tiles.put(ct.load_async(x, (number, 0), (4, 32)))
+            number = ct.atomic_add(counter, 0, 1)
+            numbers.put(number)
+    with ct.role("consumer"):
+        mine = numbers.get()
+        numbers.consumed()
+        while mine < count:
+            ct.store(out, (mine, 0), tiles.get() + 1)
+            tiles.consumed()
+            mine = numbers.get()
+            numbers.consumed()
+
+
+@ct.kernel
+def peeled(x, out, split):
+    """The consumer's loop is peeled and split where the producer's is not, and borrows two slots at once."""
+    ring = ct.channel(2)
+    count = x.shape[0]
+    with ct.role("producer"):
+        for k in range(count):
+            ring.put(ct.load_async(x, (k, 0), (1, 128)))
+    with ct.role("consumer"):
+        if count > 0:
+            total = ring.get() + 0
+            middle = max(1, min(split, count))
+            for _ in range(1, middle):
+                total += ring.get()
+                ring.consumed()
+            for _ in range(middle, count):
+                total *= ring.get()
+                ring.consumed()
+            ring.consumed()
+            ct.store(out, (0, 0), total)
+
+
+@dataclass(frozen=True)
+class Subject:
+    kernel: ct.kernel
+    blocks: int
+    arguments: tuple
+    step: int  # how much of an extent makes one trip
+    trips: int = 3  # the most for which every interleaving can be tried
+    target: str = "sm_90a"
+
+    def small_inputs(self, trips, blocks):
+        """For `_core.interleave`."""
+        counter = itertools.count()
+        fixed = {"num_blocks 0": blocks, "resident_id": 0, "bid 0": 0, "load_global": trips, "split": 2}
+        return lambda name: (
+            next(counter) if name == "atomic_global" else trips * self.step if "_extent" in name else fixed.get(name, 1)
+        )
+
+    def fresh_arguments(self):
+        return tuple(aligned_copy(x) if isinstance(x, np.ndarray) else x for x in self.arguments)
+
+
+def aligned_copy(array):
+    memory = np.empty(array.nbytes + 128, np.uint8)
+    copy = memory[-memory.ctypes.data % 128 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+def subjects():
+    a, b, x = integers((384, 80)), integers((80, 32)), integers((24, 32), np.float32)
+    q, k, v = (integers((rows, 16), bf16, seed) for seed, rows in enumerate((384, 160, 160)))
+    counts, rows = np.array([5, 0, 2, 1, 4], np.int32), np.arange(192, dtype=np.int32)[::-1]
+    two_groups = ct.Schedule(depth=2, warp_groups=2)
+    both = {
+        "matmul": Subject(matmul, 3, (a, b, zeros(192, 32), 64), 16),
+        "loaded_bounds": Subject(loaded_bounds, 5, (a, b, counts, zeros(320, 16)), 16),
+        "attention": Subject(attention, 3, (q, k, v, zeros(192, 16), 64), 32),
+        "relay": Subject(relay, 1, (x, zeros(24, 32), zeros(24, 32)), 4),
+        "work_queue": Subject(work_queue, 1, (x, zeros(1, dtype=np.int32), zeros(24, 32)), 4, trips=2),
+        "peeled": Subject(peeled, 1, (x.reshape(6, 128), zeros(1, 128), 3), 1),
+    }
+    portable = {f"{name}_sm_80": replace(subject, target="sm_80") for name, subject in both.items()}
+    for name in "attention_sm_80", "work_queue_sm_80":
+        portable[name] = replace(portable[name], trips=1)
+    wide_matmul, wide_attention = (each.replace_hints(schedule=two_groups) for each in (matmul, attention))
+    return {
+        **both,
+        **portable,
+        "wide_matmul": Subject(wide_matmul, 3, (a, b, zeros(384, 32), 128), 16),
+        "wide_attention": Subject(wide_attention, 3, (q, k, v, zeros(384, 16), 128), 32, trips=1),
+        "gathered": Subject(gathered, 3, (a, rows, b, zeros(192, 16)), 16),
+        "rewritten": Subject(rewritten, 1, (a, b, zeros(64, 16), zeros(64, 16)), 16),
+        "plain": Subject(plain, 1, (integers((96, 32), np.float32), zeros(96, 32)), 32),
+    }
