@@ -36,6 +36,7 @@ class Simplifier {
       Op& op = *next++;
       op.operands = replaced_(std::move(op.operands));
       if (op.is(Opcode::If)) take_constant_branch(op);
+      if (op.is(Opcode::While) && constant_integer(op.operands[0]) == 0) empty_unentered(op);
       if (Loop::matches(op)) forward_unchanged(Loop(op));
       for (const auto& inner : op.regions) visit(*inner);
       if (!is_shareable(op)) continue;
@@ -101,6 +102,12 @@ class Simplifier {
     Region& other = *branch.regions[*condition != 0 ? 1 : 0];
     graveyard_.splice(graveyard_.end(), other.ops, other.ops.begin(), other.yield().position);
     other.yield().operands = taken.yield().operands;
+  }
+
+  void empty_unentered(Op& loop) {
+    Region& body = loop.body();
+    graveyard_.splice(graveyard_.end(), body.ops, body.ops.begin(), body.yield().position);
+    body.yield().operands = loop.operands;
   }
 
   void forward_unchanged(const Loop& loop) {
