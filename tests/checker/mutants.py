@@ -94,7 +94,7 @@ def replacements(lines, at):
 def postponed(lines, at):
     """The lines with a wait or a fence moved past the next op of its region that touches shared memory or signals."""
     after = at + 1
-    while indent(lines[after]) == indent(lines[at]) and opcode(lines[after]) != "yield":
+    while indent(lines[after]) == indent(lines[at]) and opcode(lines[after]) not in ("yield", "role"):
         end = end_of(lines, after)
         if holds(lines, after, [*ACCESSES, "arrive", "arrive_after_copies", "signal", "bulk_load"]):
             return lines[:at] + lines[at + 1 : end] + [lines[at]] + lines[end:]
