@@ -10,7 +10,7 @@ def launched(launch, monkeypatch):
     """The kernels and arguments that the ops have launched so far, each through the `launch` fixture."""
     seen, direct = [], ct.launch
 
-    def reroute(stream, grid, kernel, args):
+    def reroute(stream, grid, kernel, args, **_):
         seen.append((kernel, args))
         with monkeypatch.context() as patch:
             patch.setattr(ct, "launch", direct)

@@ -20,12 +20,16 @@ def is_tensor(x: object) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
+def is_array(x: object) -> bool:
+    return is_tensor(x) or isinstance(x, np.ndarray)
+
+
 def dtype_name(dtype: Any) -> str:
     return str(getattr(dtype, "__name__", getattr(dtype, "name", dtype))).removeprefix("torch.")
 
 
 def require(op: str, name: str, x: Any, dtypes: Collection[str] = FLOATS) -> None:
-    if not is_tensor(x) and not isinstance(x, np.ndarray):
+    if not is_array(x):
         raise TypeError(f"{op}: {name} must be a PyTorch tensor or a NumPy array, not {type(x).__name__}")
     if dtype_name(x.dtype) not in dtypes:
         *others, last = dtypes
@@ -44,6 +48,20 @@ def broadcast_to(x: Any, shape: Sequence[int]) -> Any:
     if tuple(x.shape) == tuple(shape):
         return x
     return x.expand(shape) if is_tensor(x) else np.broadcast_to(x, shape)
+
+
+def reinterpreted(x: Any, dtype: str) -> Any:
+    """The same bits as another dtype of their width."""
+    return x.view(getattr(sys.modules["torch"], dtype) if is_tensor(x) else getattr(ml_dtypes, dtype, dtype))
+
+
+def permuted(x: Any, axes: Sequence[Any]) -> Any:
+    return x.permute(tuple(axes)) if is_tensor(x) else x.transpose(axes)
+
+
+def strides_of(x: Any) -> tuple[int, ...]:
+    """In elements."""
+    return tuple(x.stride() if is_tensor(x) else (stride // x.itemsize for stride in x.strides))
 
 
 def stream_of(x: Any) -> Any:

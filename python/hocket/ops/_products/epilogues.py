@@ -1,0 +1,101 @@
+"""What the library does to sums before it stores them, and the extra arrays that a user's function reads."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import hocket as ct
+from hocket.ops._arrays import is_array, permuted
+
+
+@dataclasses.dataclass(frozen=True)
+class Extra:
+    """Lines an array's axes, or modes, up with those of a result: `Extra(t).remap_modes[0, :]` is a column."""
+
+    array: Any
+
+    @property
+    def remap_modes(self) -> _Remapper:
+        """Takes an item for each axis of the result: `:` to broadcast, or the axis of the array that runs along it."""
+        return _Remapper(self.array)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Remapper:
+    array: Any
+
+    def __getitem__(self, modes: int | slice | tuple[int | slice, ...]) -> Any:
+        if not is_array(self.array):
+            raise TypeError(f"remap_modes needs a PyTorch tensor or a NumPy array, not {type(self.array).__name__}")
+        modes = modes if isinstance(modes, tuple) else (modes,)
+        sources = [mode for mode in modes if isinstance(mode, int)]
+        if len(sources) + modes.count(slice(None)) < len(modes) or sorted(sources) != list(range(self.array.ndim)):
+            raise ValueError(f"remap_modes takes `:`, and each of the array's {self.array.ndim} axes once, not {modes}")
+        return permuted(self.array, sources)[tuple(slice(None) if isinstance(mode, int) else None for mode in modes)]
+
+
+def _tanh(x: ct.Tile, is_rough: bool) -> ct.Tile:
+    return ct.tanh(x, rounding_mode=ct.RoundingMode.APPROX) if is_rough else ct.tanh(x)
+
+
+def _silu(x: ct.Tile, alpha: None, is_rough: bool) -> ct.Tile:
+    half = 0.5 * x
+    return half * _tanh(half, True) + half if is_rough else x * ct.sigmoid(x)
+
+
+def _gelu_tanh(x: ct.Tile, alpha: None, is_rough: bool) -> ct.Tile:
+    slope, half = math.sqrt(2 / math.pi), 0.5 * x
+    return half * _tanh(x * (x * x * (0.044715 * slope) + slope), is_rough) + half
+
+
+def _gelu(x: ct.Tile, alpha: None, is_rough: bool) -> ct.Tile:
+    half = 0.5 * x
+    return half * ct.erf(x * math.sqrt(0.5)) + half
+
+
+def _snake(x: ct.Tile, alpha: Any, is_rough: bool) -> ct.Tile:
+    alpha = ct.astype(alpha, x.dtype)
+    wave = ct.sin(alpha * x)
+    return wave * wave * ct.where(alpha == 0, 0, 1 / alpha) + x
+
+
+# Each takes the sums, its parameter, and whether the result has so few bits that an approximate tanh serves.
+ACTIVATIONS: dict[str | None, Callable[[ct.Tile, Any, bool], ct.Tile]] = {
+    None: lambda x, alpha, is_rough: x,
+    "relu": lambda x, alpha, is_rough: ct.maximum(x, 0, propagate_nan=True),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "silu": _silu,
+    "snake": _snake,
+}
+
+
+@functools.cache
+def activate(activation: str | None, is_rough: bool) -> Callable[..., ct.Tile]:
+    function = ACTIVATIONS[activation]
+
+    def epilogue(total: ct.Tile, bias: ct.Tile | None, alpha: Any) -> ct.Tile:
+        return function(total if bias is None else total + bias, alpha, is_rough)
+
+    return epilogue
+
+
+@functools.cache
+def gate(is_rough: bool) -> Callable[..., ct.Tile]:
+    def epilogue(gate: ct.Tile, up: ct.Tile) -> ct.Tile:
+        return _silu(gate, None, is_rough) * up
+
+    return epilogue
+
+
+def rescale(total: ct.Tile, scale_a: Any, scale_b: Any, bias: Any, scale_result: Any) -> ct.Tile:
+    if scale_a is not None and scale_b is not None and (scale_a.shape == (1, 1) or scale_b.shape == (1, 1)):
+        scale_a, scale_b = scale_a * scale_b, None
+    for scale in ct.static_iter((scale_a, scale_b)):
+        total = total if scale is None else total * scale
+    total = total if bias is None else total + bias
+    return total if scale_result is None else total * scale_result

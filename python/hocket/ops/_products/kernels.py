@@ -1,0 +1,143 @@
+"""One kernel serves every product. Its arguments say where a block works, how operands are read and how sums end."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import hocket as ct
+from hocket.ops._products.operands import Operand
+from hocket.ops._products.places import ZERO, Batches, Place, Tiles, unravel
+
+Epilogue = Callable[..., Any]
+_SHARES = 4  # of a split depth, that are read at a time
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """An array that an epilogue reads. It has extent 1 along an axis of the result unless it `varies` along that."""
+
+    array: ct.Array
+    varies: ct.Constant[tuple[bool, bool]]
+
+    def load(self, place: Place, shape: tuple[int, int]) -> ct.Tile:
+        down, across = self.varies
+        offset = place.row if down else 0, place.column if across else 0
+        return place.load(self.array, offset, (shape[0] if down else 1, shape[1] if across else 1))
+
+
+def _extras(extras: tuple[Any, ...], place: Place, shape: tuple[int, int]) -> tuple[Any, ...]:
+    return tuple(x.load(place, shape) if ct.static_eval(isinstance(x, Spread)) else x for x in ct.static_iter(extras))
+
+
+def _finish(
+    function: Epilogue | None, sums: tuple[ct.Tile, ...], extras: tuple[Any, ...], outs: tuple[ct.Array, ...], at: Place
+) -> None:
+    given: Any = sums if function is None else function(*sums, *extras)
+    results = given if ct.static_eval(isinstance(given, tuple)) else (given,)
+    ct.static_assert(
+        len(results) == len(outs),
+        f"the epilogue gives {len(results)} results for {len(outs)} outputs; give out_dtype a dtype for each",
+    )
+    for out, result in ct.static_iter(zip(outs, results, strict=True)):
+        at.store(out, ct.broadcast_to(result, sums[0].shape))
+
+
+def _times(x: ct.Tile | None, y: ct.Tile | None) -> ct.Tile | None:
+    """The outer product of two columns, either of which may be missing."""
+    if y is None:
+        return x
+    return y.transpose() if x is None else x * y.transpose()
+
+
+def _add_product(x: ct.Tile, y: ct.Tile, factors: ct.Tile | None, total: ct.Tile, fast: bool) -> ct.Tile:
+    if factors is None:
+        total = ct.mma(x, y.transpose(), total, use_fast_acc=fast)
+    else:
+        total += ct.mma(x, y.transpose(), ct.zeros(total.shape, total.dtype)) * factors
+    return total
+
+
+@functools.lru_cache(maxsize=256)
+def product_kernel(function: Epilogue | None, schedule: ct.Schedule) -> ct.kernel:
+    @ct.kernel
+    def product(
+        left: Operand,
+        rights: tuple[Operand, ...],
+        division: Any,
+        extras: tuple[Any, ...],
+        outs: tuple[ct.Array, ...],
+        T: ct.Constant[Tiles],
+        FAST: ct.Constant[bool],
+    ) -> None:
+        """Stores `function(left @ right.T for each of the rights, *extras)`."""
+        place, width = division.place(T, left.depth), T.columns // T.parts
+        shape = T.rows, width
+        parts = tuple(
+            dataclasses.replace(place, column=place.column + k * width) for k in ct.static_iter(range(T.parts))
+        )
+        pieces = ct.static_eval(tuple((right, part.column) for part in parts for right in rights))
+
+        def factors_at(step: Any) -> tuple[Any, ...]:
+            others = tuple(right.factors(place, column, step, width) for right, column in ct.static_iter(pieces))
+            return left.factors(place, place.row, step, T.rows), *others
+
+        def advance(
+            sums: tuple[Any, ...], at: Place, step: Any, depth: int, factors: tuple[Any, ...]
+        ) -> tuple[Any, ...]:
+            x = left.tile(at, at.row, step, (T.rows, depth))
+            ys = tuple(right.tile(at, column, step, (width, depth)) for right, column in ct.static_iter(pieces))
+            return tuple(
+                _add_product(x, y, _times(factors[0], own), total, FAST)
+                for y, own, total in ct.static_iter(zip(ys, factors[1:], sums, strict=True))
+            )
+
+        dtype = ct.float64 if left.values.dtype == ct.float64 else ct.float32
+        sums = (ct.zeros(shape, dtype),) * len(pieces)
+        ahead = factors_at(place.steps[0])  # factors are fetched a step before they are needed
+        for step in range(*place.steps):
+            factors, ahead = ahead, factors_at(step + 1)
+            sums = advance(sums, place, step, T.depth, factors)
+        if place.edges is not None:
+            for piece in range(*place.edges.pieces):
+                cut = dataclasses.replace(place, origin=0, depth_span=place.edges.span(piece))
+                sums = advance(sums, cut, 0, place.edges.depth, ahead)
+        for k, part in ct.static_iter(enumerate(parts)):
+            _finish(function, sums[k * len(rights) : (k + 1) * len(rights)], _extras(extras, part, shape), outs, part)
+
+    return product.replace_hints(schedule=schedule)
+
+
+def _sum_shares(shares: ct.Array, place: Place, shape: tuple[int, int]) -> ct.Tile:
+    total, padded = ct.zeros(shape, shares.dtype), (_SHARES,) + (1,) * len(place.batch) + shape
+    for first in range(0, shares.shape[0], _SHARES):
+        some = ct.load_at(shares, (first, *place.batch, place.row, place.column), padded, padding_mode=ZERO)
+        total += ct.sum(some, 0).reshape(shape)
+    return total
+
+
+@functools.lru_cache(maxsize=64)
+def merge_kernel(function: Epilogue | None) -> ct.kernel:
+    @ct.kernel
+    def merge(
+        shares: tuple[ct.Array, ...],
+        batches: Batches,
+        extras: tuple[Any, ...],
+        outs: tuple[ct.Array, ...],
+        SHAPE: ct.Constant[tuple[int, int]],
+    ) -> None:
+        """Ends a product whose depth was split. No block waits for another, and the order of the sum is fixed."""
+        place = Place(unravel(ct.bid(2), batches.extents), ct.bid(0) * SHAPE[0], ct.bid(1) * SHAPE[1])
+        ct.grid_dependency_control_wait()
+        sums = tuple(_sum_shares(array, place, SHAPE) for array in ct.static_iter(shares))
+        _finish(function, sums, _extras(extras, place, SHAPE), outs, place)
+
+    return merge
+
+
+@ct.kernel
+def decode(operand: Operand, out: ct.Array, SHAPE: ct.Constant[tuple[int, int]]) -> None:
+    place = Place(unravel(ct.bid(2), out.shape[:-2]), ct.bid(1) * SHAPE[0], ct.bid(0) * SHAPE[1])
+    place.store(out, operand.tile(place, place.row, ct.bid(0), SHAPE))

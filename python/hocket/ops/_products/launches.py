@@ -1,0 +1,154 @@
+"""From a product's arrays to launches: lines up their axes, plans, and makes the workspaces."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import hocket as ct
+from hocket.ops._arrays import broadcast_to, empty, is_array, sm_count, stream_of, strides_of
+from hocket.ops._products import kernels, planning
+from hocket.ops._products.kernels import Epilogue, Spread
+from hocket.ops._products.operands import Operand
+from hocket.ops._products.places import Batches, DepthGroups, RowGroups, list_tiles
+from hocket.ops._products.planning import Plan, Work
+
+_MERGED_TILE = 4, 128
+_DECODED_TILE = 16, 256
+_MOST_COLUMNS_TO_DECODE = 256  # past this, a left operand would be decoded many times over
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`outs = function(left @ right.T for each of the rights, *extras)`.
+
+    Attributes:
+        batch: Every array has these axes before its last two, or else none.
+        extras: Numbers, None, and arrays that broadcast against the result.
+        fast: Whether 8-bit floats may be summed in less than float32 precision.
+    """
+
+    left: Operand
+    rights: tuple[Operand, ...]
+    outs: tuple[Any, ...]
+    batch: tuple[int, ...] = ()
+    function: Epilogue | None = None
+    extras: tuple[Any, ...] = ()
+    fast: bool = False
+
+    def transposed(self) -> Product:
+        extras = tuple(_matrix(x).swapaxes(-1, -2) if is_array(x) else x for x in self.extras)
+        outs = tuple(out.swapaxes(-1, -2) for out in self.outs)
+        return dataclasses.replace(self, left=self.rights[0], rights=(self.left,), outs=outs, extras=extras)
+
+    def work(self) -> Work:
+        left, right = self.left, self.rights[0]
+        itemsize = right.values.itemsize
+        return Work(
+            batches=math.prod(self.batch),
+            rows=left.rows,
+            columns=right.rows,
+            depth=left.depth,
+            itemsize=itemsize,
+            out_itemsize=sum(out.itemsize for out in self.outs),
+            rights=len(self.rights),
+            is_promoted=left.has_factors or right.has_factors or (itemsize == 1 and not self.fast),
+            has_factors=left.has_factors or right.has_factors,
+            packed_bits=0 if left.encoding is None else left.encoding.element.bits,
+        )
+
+    def spread_extras(self) -> tuple[Any, ...]:
+        return tuple(_spread(_matrix(x), self.batch) if is_array(x) else x for x in self.extras)
+
+    def launch(self, grid: tuple[int, ...], division: object, plan: Plan) -> None:
+        arguments = self.left, self.rights, division, self.spread_extras(), self.outs, plan.tiles, self.fast
+        ct.launch(stream_of(self.outs[0]), grid, kernels.product_kernel(self.function, plan.schedule), arguments)
+
+    def grid(self, rows: int, columns: int) -> tuple[int, int, int]:
+        return ct.cdiv(self.left.rows, rows), ct.cdiv(self.rights[0].rows, columns), math.prod(self.batch)
+
+
+def _matrix(x: Any) -> Any:
+    return x if x.ndim >= 2 else x[(None,) * (2 - x.ndim)]
+
+
+def _spread(x: Any, batch: tuple[int, ...]) -> Spread:
+    down, across = (extent > 1 and stride != 0 for extent, stride in zip(x.shape[-2:], strides_of(x)[-2:], strict=True))
+    return Spread(x if x.ndim == 2 else broadcast_to(x, (*batch, *x.shape[-2:])), (down, across))
+
+
+def decoded(operand: Operand) -> Operand:
+    """The operand, in a workspace of bfloat16 if it has an encoding."""
+    if operand.encoding is None:
+        return operand
+    *batch, rows, _ = operand.values.shape
+    out = empty(operand.values, (*batch, rows, operand.depth), "bfloat16")
+    grid = ct.cdiv(operand.depth, _DECODED_TILE[1]), ct.cdiv(rows, _DECODED_TILE[0]), math.prod(batch)
+    ct.launch(stream_of(out), grid, kernels.decode, (operand, out, _DECODED_TILE))
+    return Operand(out)
+
+
+def _with_one_encoding(product: Product) -> Product:
+    """wgmma takes only its left operand from registers. A large operand that meets few rows is decoded there, as it
+    streams by. Any other is decoded once, beforehand."""
+    if product.rights[0].encoding is not None and product.rights[0].rows > product.left.rows:
+        product = product.transposed()
+    left, (right,) = product.left, product.rights
+    streams = left.encoding is not None and left.encoding.element.bits != 6 and right.rows <= _MOST_COLUMNS_TO_DECODE
+    return dataclasses.replace(product, left=left if streams else decoded(left), rights=(decoded(right),))
+
+
+def multiply(product: Product) -> None:
+    if 0 in product.outs[0].shape:
+        return
+    if product.left.encoding is not None or product.rights[0].encoding is not None:
+        product = _with_one_encoding(product)
+    plan = planning.choose(product.work(), sm_count(product.outs[0]))
+    if plan.splits > 1:
+        _multiply_split(product, plan)
+    else:
+        _multiply_batches(product, plan)
+
+
+def _multiply_batches(product: Product, plan: Plan, share: int | None = None) -> None:
+    product = product.transposed() if plan.swapped else product
+    product.launch(product.grid(plan.tiles.rows, plan.tiles.columns), Batches(product.batch, share), plan)
+
+
+def _multiply_split(product: Product, plan: Plan) -> None:
+    steps, out = ct.cdiv(product.left.depth, plan.tiles.depth), product.outs[0]
+    share = ct.cdiv(steps, plan.splits)
+    if strides_of(out)[-2] < strides_of(out)[-1] and len(product.rights) == 1:  # so that merging walks along rows
+        product, plan = product.transposed(), dataclasses.replace(plan, swapped=not plan.swapped)
+    batch = ct.cdiv(steps, share), *product.batch
+    dtype = "float64" if product.left.values.itemsize == 8 else "float32"
+    shares = tuple(empty(out, (*batch, *product.outs[0].shape[-2:]), dtype) for _ in product.rights)
+    _multiply_batches(dataclasses.replace(product, outs=shares, batch=batch, function=None, extras=()), plan, share)
+    arguments = shares, Batches(product.batch), product.spread_extras(), product.outs, _MERGED_TILE
+    grid, merge = product.grid(*_MERGED_TILE), kernels.merge_kernel(product.function)
+    ct.launch(stream_of(out), grid, merge, arguments, programmatic_dependent_launch=True)
+
+
+def multiply_depth_groups(product: Product, ends: Any) -> None:
+    """The one batch axis counts groups, each of which sums its own span of the depth."""
+    if 0 in product.outs[0].shape:
+        return
+    work = dataclasses.replace(product.work(), depth=ct.cdiv(product.left.depth, len(ends)), is_grouped=True)
+    plan = planning.choose(work, sm_count(ends))
+    product.launch(product.grid(plan.tiles.rows, plan.tiles.columns), DepthGroups(ends), plan)
+
+
+def multiply_row_groups(product: Product, ends: Any) -> None:
+    """The one batch axis counts groups, each of which has its own span of the rows of the left operand and result."""
+    if 0 in product.outs[0].shape:
+        return
+    groups, rows = len(ends), product.left.rows
+    # Groups are uneven, and a tile that is too short reads its right operand again: plan for twice the mean.
+    work = dataclasses.replace(product.work(), rows=min(rows, ct.cdiv(2 * rows, max(groups, 1))), is_grouped=True)
+    plan = planning.choose(work, sm_count(ends))
+    down, across, _ = product.grid(plan.tiles.rows, plan.tiles.columns)
+    table = empty(ends, (4, min(down + groups, rows) * across))
+    arguments = ends, table, rows, across, plan.tiles.rows, max(32, 1 << groups.bit_length())
+    ct.launch(stream_of(ends), (groups + 1,), list_tiles, arguments)
+    product.launch((table.shape[1],), RowGroups(table, groups), plan)

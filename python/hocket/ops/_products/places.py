@@ -1,0 +1,175 @@
+"""Which part of a product each block takes: a tile of a batch, a share of the depth, or a tile of a group."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import hocket as ct
+
+ZERO = ct.PaddingMode.ZERO
+_BAND = 16  # tiles of rows that run together, and so share the other operand in L2
+_ALIGNED = 16  # elements; TMA can start at any multiple of this
+_ENTRIES = 128  # of a table, that are written at a time
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """A block's tile of the result, and the depth of one step.
+
+    Attributes:
+        parts: The columns are multiplied in so many parts, one after another. Where each step's product is added to
+            the sum by ordinary arithmetic, only one part's product then needs registers of its own.
+    """
+
+    rows: int
+    columns: int
+    depth: int
+    parts: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Edges:
+    """The spans of a group's depth before and after its whole steps. Piece -1 is the head, and the tail follows."""
+
+    head: tuple[Any, Any]
+    tail: tuple[Any, Any]
+    depth: int  # of a piece
+
+    @property
+    def pieces(self) -> tuple[Any, Any]:
+        return ct.where(self.head[0] < self.head[1], -1, 0), ct.cdiv(self.tail[1] - self.tail[0], self.depth)
+
+    def span(self, piece: Any) -> tuple[Any, Any]:
+        return self.head if piece < 0 else (self.tail[0] + piece * self.depth, self.tail[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """One block's work.
+
+    Attributes:
+        batch: An array that has fewer batch axes takes the last of these indices.
+        row, column: Of the tile's first element.
+        steps: The first step along the depth, and the one after the last.
+        origin: Where step 0 starts.
+        row_limit: If given, the rows from here on are another group's.
+        depth_span: If given, the operands are cut to this span of the depth, which TMA cannot do.
+        edges: What is left to sum beside the steps.
+    """
+
+    batch: tuple[Any, ...]
+    row: Any
+    column: Any
+    steps: tuple[Any, Any] = (0, 0)
+    origin: Any = 0
+    row_limit: Any = None
+    depth_span: tuple[Any, Any] | None = None
+    edges: Edges | None = None
+
+    def batch_of(self, array: ct.Array) -> tuple[Any, ...]:
+        return self.batch[len(self.batch) + 2 - array.ndim :]
+
+    def load(self, array: ct.Array, offset: tuple[Any, Any], shape: tuple[int, int]) -> ct.Tile:
+        padded = (1,) * (array.ndim - 2) + shape
+        return ct.load_at(array, self.batch_of(array) + offset, padded, padding_mode=ZERO).reshape(shape)
+
+    def store(self, array: ct.Array, tile: ct.Tile) -> None:
+        padded = tile.astype(array.dtype).reshape((1,) * (array.ndim - 2) + tile.shape)
+        if self.row_limit is None or self.row + tile.shape[0] <= self.row_limit:
+            ct.store_at(array, (*self.batch_of(array), self.row, self.column), padded)
+        elif self.row < self.row_limit:
+            ct.store_at(array.slice(-2, self.row, self.row_limit), (*self.batch_of(array), 0, self.column), padded)
+
+
+def _clamp(x: Any, low: Any, high: Any) -> Any:
+    return min(max(x, low), high)
+
+
+def unravel(number: Any, extents: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The row-major indices of an element."""
+    if len(extents) <= 1:
+        return (number,) * len(extents)
+    return (*unravel(number // extents[-1], extents[:-1]), number % extents[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Batches:
+    """The grid is (tile of rows, tile of columns, batch).
+
+    Attributes:
+        share: If given, the first batch axis splits the depth, into shares of so many steps.
+    """
+
+    extents: tuple[int, ...]
+    share: int | None = None
+
+    def place(self, T: Tiles, depth: Any) -> Place:
+        batch, steps = unravel(ct.bid(2), self.extents), (0, ct.cdiv(depth, T.depth))
+        if self.share is not None:
+            steps = batch[0] * self.share, min((batch[0] + 1) * self.share, steps[1])
+        return Place(batch, ct.bid(0) * T.rows, ct.bid(1) * T.columns, steps)
+
+
+@dataclasses.dataclass(frozen=True)
+class DepthGroups:
+    """The grid is (tile of rows, tile of columns, group), and each group sums its own span of the depth."""
+
+    ends: ct.Array
+
+    def place(self, T: Tiles, depth: Any) -> Place:
+        group = ct.bid(2)
+        start = _clamp(ct.load(self.ends, group - 1, (), padding_mode=ZERO), 0, depth)
+        stop = _clamp(ct.load(self.ends, group, ()), start, depth)
+        origin = ct.cdiv(start, _ALIGNED) * _ALIGNED
+        steps = max(stop - origin, 0) // T.depth
+        edges = Edges(
+            (start, min(origin, stop)), (min(origin + steps * T.depth, stop), stop), max(T.depth // 2, _ALIGNED)
+        )
+        return Place((group,), ct.bid(0) * T.rows, ct.bid(1) * T.columns, (0, steps), origin, edges=edges)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowGroups:
+    """Each group has its own span of the rows. Block i does what column i of the table says: see `list_tiles`."""
+
+    table: ct.Array
+    groups: int
+
+    def place(self, T: Tiles, depth: Any) -> Place:
+        group, row, limit, column = tuple(ct.load(self.table, (k, ct.bid(0)), ()) for k in ct.static_iter(range(4)))
+        steps = 0, ct.where(group < self.groups, ct.cdiv(depth, T.depth), 0)
+        return Place((group,), ct.maximum(row, 0), ct.maximum(column, 0) * T.columns, steps, row_limit=limit)
+
+
+@ct.kernel
+def list_tiles(
+    ends: ct.Array, table: ct.Array, rows: int, across: int, ROWS: ct.Constant[int], GROUPS: ct.Constant[int]
+) -> None:
+    """Block g lists the group, the first row, the limit of the rows and the tile of columns of each tile of group g.
+
+    Only the device knows how many tiles there are, so the table has room for the most that there can be. One more
+    group, of no depth, takes the rows after the last end and the spare entries. Ends are first made to rise and to
+    lie within the rows, so no two tiles overlap, whatever `ends` holds.
+
+    Args:
+        across: How many tiles cover the columns.
+        GROUPS: More than there are.
+    """
+    group, index = ct.bid(0), ct.arange(GROUPS, dtype=ct.int32)
+    starts, stops = tuple(
+        ct.scan(_clamp(ct.gather(ends, at, padding_value=edge), 0, rows), 0, ct.maximum, 0)
+        for at, edge in ct.static_iter(((index - 1, 0), (index, rows)))
+    )
+    first = ct.sum(ct.where(index < group, ct.cdiv(stops - starts, ROWS), 0)) * across
+    start, stop = ct.extract(starts, group, ()), ct.extract(stops, group, ())
+    down = ct.cdiv(stop - start, ROWS)
+    count = down * across if group < ends.shape[0] else table.shape[1] - first
+
+    for done in range(0, count, _ENTRIES):
+        number = done + ct.arange(_ENTRIES, dtype=ct.int32)
+        top = number // (_BAND * across) * _BAND
+        column, row = ct.divmod(number - top * across, _clamp(down - top, 1, _BAND))
+        row = ct.where(number < down * across, start + (top + row) * ROWS, stop)
+        for k, field in ct.static_iter(enumerate((group, row, stop, column))):
+            ct.scatter(table, (k, first + number), field, mask=number < count)

@@ -1,0 +1,118 @@
+"""Makes the values and scales that `scaled_mm` takes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import hocket as ct
+from hocket.ops._arrays import empty, permuted, reinterpreted, require, stream_of
+from hocket.ops._products.encodings import ELEMENTS, Encoding
+from hocket.ops._products.places import ZERO
+
+_E4M3 = ELEMENTS["e4m3"]
+_ENCODINGS = {
+    "mxfp8": Encoding(_E4M3),
+    "mxfp8_e5m2": Encoding(ELEMENTS["e5m2"]),
+    "mxfp6_e2m3": Encoding(ELEMENTS["e2m3"]),
+    "mxfp6_e3m2": Encoding(ELEMENTS["e3m2"]),
+    "mxfp4": Encoding(ELEMENTS["e2m1"]),
+    "nvfp4": Encoding(ELEMENTS["e2m1"], ct.float8_e4m3fn, 16),
+}
+_FP8_BLOCKS = {"fp8_tensor": (None, None), "fp8_row": (1, None), "fp8_1x128": (1, 128), "fp8_128x128": (128, 128)}
+_TILE = 16, 256
+
+
+def quantize(x: Any, format: str) -> tuple[Any, Any]:
+    """The values and the scales of a matrix (rows, K). For the right operand of `scaled_mm`, transpose both.
+
+    Each scale is the least that keeps its block from saturating, or for "nvfp4" the nearest to that.
+
+    Args:
+        format: "fp8_tensor", "fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2",
+            "mxfp4" or "nvfp4". Elements of fewer than 8 bits are packed in uint8, low bits first.
+    """
+    require("quantize", "x", x)
+    if x.ndim != 2:
+        raise ValueError(f"quantize: x must be a matrix, not of shape {tuple(x.shape)}")
+    if format in _FP8_BLOCKS:
+        return _to_fp8(x, *_FP8_BLOCKS[format])
+    if format not in _ENCODINGS:
+        raise ValueError(f"quantize: format must be one of {(*_FP8_BLOCKS, *_ENCODINGS)}, not {format!r}")
+    (rows, depth), encoding = x.shape, _ENCODINGS[format]
+    element = encoding.element
+    if depth * element.bits % 8 != 0:
+        raise ValueError(f"quantize: a row of {depth} elements of {element.bits} bits is not a whole number of bytes")
+    values = empty(x, (rows, depth * element.bits // 8), "uint8")
+    scales = empty(x, (rows, ct.cdiv(depth, encoding.block)), str(encoding.scale))
+    arguments = x, values, reinterpreted(scales, "uint8"), encoding
+    ct.launch(stream_of(x), (ct.cdiv(depth, _TILE[1]), ct.cdiv(rows, _TILE[0])), _encode, arguments)
+    return values if element.dtype is None else reinterpreted(values, str(element.dtype)), scales
+
+
+@ct.kernel
+def _encode(x: ct.Array, values: ct.Array, scales: ct.Array, E: ct.Constant[Encoding]) -> None:
+    at = ct.bid(1), ct.bid(0)
+    blocks = ct.load(x, at, _TILE, padding_mode=ZERO).astype(ct.float32).reshape((_TILE[0], -1, E.block))
+    least = ct.max(abs(blocks), 2, propagate_nan=True) / E.element.largest
+    scale = least.astype(E.scale, rounding_mode=ct.RoundingMode.RP if E.scale == ct.float8_e8m0fnu else None)
+    divisor = scale.astype(ct.float32)[:, :, None]
+    ct.store(values, at, E.element.encode(ct.where(divisor == 0, 0, blocks / divisor).reshape(_TILE)))
+    ct.store(scales, at, ct.bitcast(scale, ct.uint8))
+
+
+def _to_fp8(x: Any, height: int | None, width: int | None) -> tuple[Any, Any]:
+    """A block has so many rows and columns, or all of them."""
+    rows, depth = x.shape
+    block = height or max(rows, 1), width or max(depth, 1)
+    shape = ct.cdiv(rows, block[0]) if height else 1, ct.cdiv(depth, block[1]) if width else 1
+    values = empty(x, dtype="float8_e4m3fn")
+    scales = empty(x, shape[::-1], "float32").T if height == 1 else empty(x, shape, "float32")  # as cuBLAS wants them
+    scales[...] = 0
+    grid = ct.cdiv(depth, 128), ct.cdiv(rows, 32)
+    ct.launch(stream_of(x), grid, _find_scales, (x, reinterpreted(scales, "int32"), block, height == 1))
+    ct.launch(stream_of(x), grid, _divide, (x, values, scales, block))
+    return values, scales
+
+
+@ct.kernel
+def _find_scales(x: ct.Array, bits: ct.Array, block: tuple[int, int], BY_ROW: ct.Constant[bool]) -> None:
+    """Floats that are not negative are ordered as their bits are."""
+    sizes = abs(ct.load(x, (ct.bid(1), ct.bid(0)), (32, 128), padding_mode=ZERO).astype(ct.float32))
+    scale = ct.max(sizes, 1 if BY_ROW else None, propagate_nan=True) / _E4M3.largest
+    row = ct.bid(1) * 32 + (ct.arange(32, dtype=ct.int32) if BY_ROW else 0)
+    at = row // block[0], ct.bid(0) * 128 // block[1]
+    ct.atomic_max(bits, at, ct.bitcast(scale, ct.int32) & 0x7FFFFFFF, memory_order=ct.MemoryOrder.RELAXED)
+
+
+@ct.kernel
+def _divide(x: ct.Array, values: ct.Array, scales: ct.Array, block: tuple[int, int]) -> None:
+    at, rows = (ct.bid(1), ct.bid(0)), ct.bid(1) * 32 + ct.arange(32, dtype=ct.int32)[:, None]
+    scale = ct.gather(scales, (rows // block[0], ct.bid(0) * 128 // block[1]))
+    tile = ct.load(x, at, (32, 128), padding_mode=ZERO).astype(ct.float32)
+    ct.store(values, at, ct.where(scale == 0, 0, tile / scale).astype(values.dtype))
+
+
+# cuBLAS keeps scales of 8 bits in tiles of 128 rows by 4. Within one, rows r, r + 32, r + 64 and r + 96 are neighbours.
+_SWIZZLE = 0, 3, 2, 1, 4
+
+
+def swizzle_scales(scales: Any) -> Any:
+    """Scales of 8 bits, (rows, blocks), as the flat array that `torch._scaled_mm` takes."""
+    require("swizzle_scales", "scales", scales, ("float8_e8m0fnu", "float8_e4m3fn"))
+    if scales.ndim != 2:
+        raise ValueError(f"swizzle_scales: scales must be a matrix, not of shape {tuple(scales.shape)}")
+    rows, blocks = scales.shape
+    down, across = ct.cdiv(rows, 128), ct.cdiv(blocks, 4)
+    padded = empty(scales, (down * 128, across * 4), "uint8")
+    padded[...] = 0
+    padded[:rows, :blocks] = reinterpreted(scales, "uint8")
+    return permuted(padded.reshape(down, 4, 32, across, 4), _SWIZZLE).reshape(-1).view(scales.dtype)
+
+
+def unswizzled(codes: Any, rows: int, blocks: int) -> Any:
+    """The reverse, or None if there are not as many scales as there would be."""
+    down, across = ct.cdiv(rows, 128), ct.cdiv(blocks, 4)
+    if math.prod(codes.shape) != down * across * 512:
+        return None
+    return permuted(codes.reshape(down, across, 32, 4, 4), _SWIZZLE).reshape(down * 128, across * 4)[:rows, :blocks]
