@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "analysis/contiguity.hpp"
 
@@ -115,7 +116,8 @@ class Boxes {
 // The largest box that lies within one warp's share and fits a staging buffer, with rows of up to 128 bytes.
 Shape box_for_warp(const Layout& layout, int inner, int element) {
   Shape box(layout.rank(), 1);
-  box[inner] = std::min<std::int64_t>(layout.warp_run(inner), 128 / element);
+  const std::int64_t run = layout.warp_run(inner);
+  box[inner] = run * element <= 128 ? run : std::gcd(run, 128 / element);
   for (int axis = layout.rank() - 1; axis >= 0; --axis) {
     if (axis != inner) box[axis] = std::min(layout.warp_run(axis), kStagingBytes / element / product(box));
   }
