@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 
 #include "analysis/memory.hpp"
 #include "explicit/loans.hpp"
@@ -139,6 +140,43 @@ void bind_block_ids(Kernel& kernel) {
   }
 }
 
+// ---- Turns
+
+constexpr const char* kTurnHelp = "take_turn() and pass_turn() must alternate on every path, as in `with ct.turn():`";
+
+// The take_turn that has yet to be passed on, or null; nothing if paths disagree.
+using Turn = std::optional<const Op*>;
+
+bool is_turn(const Op& op) { return op.is(Opcode::TakeTurn) || op.is(Opcode::PassTurn); }
+
+Turn follow_turns(const Region& region, Turn turn) {
+  for (const Op& op : region.ops) {
+    if (is_turn(op)) {
+      if (turn && (*turn == nullptr) != op.is(Opcode::TakeTurn)) {
+        throw Error(ErrorKind::Protocol, op.location,
+                    *turn == nullptr
+                        ? "this passes on a turn that the role has not taken"
+                        : fmt::format("this takes a turn while that of {} lasts", (*turn)->location.brief()),
+                    kTurnHelp);
+      }
+      turn = op.is(Opcode::TakeTurn) ? &op : nullptr;
+    } else if (contains(op, is_turn)) {
+      // A later step of a loop may start as the first does not.
+      const Turn one = follow_turns(op.body(), op.is(Opcode::If) ? turn : std::nullopt);
+      if (!op.is(Opcode::If) && one) follow_turns(op.body(), one);
+      const Turn other = op.is(Opcode::If) ? follow_turns(*op.regions[1], turn) : turn;
+      turn = one && other && (*one == nullptr) == (*other == nullptr) ? one : std::nullopt;
+    }
+  }
+  return turn;
+}
+
+void check_turns(const Op& role) {
+  if (const Op* open = follow_turns(role.body(), nullptr).value_or(nullptr)) {
+    throw Error(ErrorKind::Protocol, open->location, "the role ends without passing on this turn", kTurnHelp);
+  }
+}
+
 // ---- Channels
 
 std::string items_of(const Op& put) {
@@ -209,6 +247,7 @@ void order_global_memory(Kernel& kernel) {
 void admit(Kernel& kernel) {
   gather_roles(kernel);
   bind_block_ids(kernel);
+  for (const Op* role : all_ops(*kernel.body, Opcode::Role)) check_turns(*role);
   const Uses uses(*kernel.body);
   for (const Op* channel : all_ops(*kernel.body, Opcode::Channel)) check_channel(uses.of(channel->result()));
   order_global_memory(kernel);

@@ -54,7 +54,8 @@ class Ledger {
  private:
   struct State {
     std::optional<std::deque<const Op*>> held = std::deque<const Op*>{};  // oldest first; null for "some get"
-    std::map<const Op*, const Op*> returned;
+    std::map<const Op*, const Op*> returned;                              // for a get, its consumed
+    std::map<const Op*, const Op*> read_by;  // for a get, a product that no wait at all has followed
   };
 
   // By how many slots the op adds to those that are held, if that is the same on every path.
@@ -80,6 +81,8 @@ class Ledger {
         const auto found = state.returned.find(lender_of(operand));
         if (found != state.returned.end()) late_reads_[{found->first, &op}] = found->second;
       }
+      if (op.is(Opcode::Wait)) state.read_by.clear();
+      for (int side = 0; side < 2 && op.is(Opcode::MmaAsync); ++side) state.read_by[lender_of(op.operands[side])] = &op;
       if (state.held && is_on(op, Opcode::Get, channel_)) state.held->push_back(&op);
       if (is_on(op, Opcode::Consumed, channel_)) give_back(op, state);
       if (!op.regions.empty()) state = walk_regions(op, std::move(state));
@@ -89,9 +92,11 @@ class Ledger {
 
   State walk_regions(const Op& op, State before) {
     if (repeats(op) && !balance(op)) before.held.reset();
+    if (repeats(op)) before.read_by.clear();
     State after = walk(op.body(), before);
     const State other = op.is(Opcode::If) ? walk(*op.regions[1], before) : before;
     std::erase_if(after.returned, [&](const auto& entry) { return !other.returned.contains(entry.first); });
+    std::erase_if(after.read_by, [&](const auto& entry) { return !other.read_by.contains(entry.first); });
     if (!after.held || !other.held || after.held->size() != other.held->size()) {
       after.held.reset();
     } else if (after.held != other.held) {
@@ -107,8 +112,16 @@ class Ledger {
                   fmt::format("this returns a slot of {}, but none is borrowed", channel_name(channel_)),
                   "each consumed() needs a get() before it, in the same role");
     }
-    if (state.held->front() != nullptr) state.returned[state.held->front()] = &consumed;
+    const Op* get = state.held->front();
     state.held->pop_front();
+    if (get == nullptr) return;
+    if (state.read_by.contains(get)) {
+      throw Error(ErrorKind::Protocol, consumed.location,
+                  fmt::format("this returns a slot of {} while the product at {} may still be reading it",
+                              channel_name(channel_), state.read_by.at(get)->location.brief()),
+                  "wait for the product first");
+    }
+    state.returned[get] = &consumed;
   }
 
   const Value* channel_;

@@ -16,7 +16,7 @@
 namespace hocket {
 
 // Adds the guards. Throws for a tile that is surely read after its slot is returned, and for a `consumed` that surely
-// has nothing to return.
+// has nothing to return, or comes before a product's wait.
 void guard_loans(Kernel& kernel);
 
 void remove_idle_guards(Kernel& kernel);

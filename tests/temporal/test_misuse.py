@@ -74,6 +74,15 @@ PROTOCOL = [
         "        ct.mma_async(y, y, acc).wait()",
         "was returned at",
     ),
+    (
+        FILL
+        + "    y = ring.get().transpose()\n    f = ct.mma_async(y, y, acc)\n    ring.consumed()  # here\n    f.wait()",
+        "reading",
+    ),
+    ("ct.take_turn()", "without passing on"),
+    ("ct.pass_turn()", "has not taken"),
+    ("with ct.turn():\n    ct.take_turn()", "takes a turn while"),
+    ("for k in range(n):\n    ct.pass_turn()", "has not taken"),
 ]
 
 SYNTAX = [
@@ -130,13 +139,12 @@ LIMITS = [
 RUN_TIME = [
     (FILL + "    for k in range(n):\n        ring.get()", "deadlock"),
     (
-        FILL
-        + "    y = ring.get().transpose()\n    f = ct.mma_async(y, y, acc)\n    ring.consumed()  # here\n    f.wait()",
-        "reading",
+        FILL + "    y = ring.get()\n    f = ct.mma_async(y, y, acc)\n    acc.wait()\n    ring.consumed()  # here\n"
+        "    f.wait()",
+        "may still be reading",
     ),
-    ("ct.take_turn()", "without passing on"),
-    ("ct.pass_turn()", "has not taken"),
-    ("with ct.turn():\n    ct.take_turn()", "takes a turn while"),
+    ("if n > 0:\n    ct.take_turn()", "without passing on"),
+    ("if n < 0:\n    ct.take_turn()\nct.pass_turn()", "has not taken"),
 ]
 
 ARGUMENTS = np.zeros((64, 64), np.float16), np.zeros((64, 64), np.float32), 2

@@ -61,7 +61,7 @@ class Channel:
         builder().consumed(typed(self._symbol))
 
     def __repr__(self) -> str:
-        return "<a channel>"
+        return f"<the channel of line {self._identity[0][0][1]}>"
 
 
 @operation

@@ -185,9 +185,11 @@ void refuse_unawaited_operands(const Op& op) {
     if (Loop::matches(op) && i >= std::ssize(op.operands) - op.results.size()) continue;
     if (op.is(Opcode::Put) ? operand->made_by(Opcode::MmaAsync) == nullptr : is_load(operand) && renamed_axes(op))
       continue;
+    const char* help = "its wait() gives the tile";
+    if (op.is(Opcode::Put)) help = "put() takes the futures of loads; wait() gives the tile of a product";
+    if (is_rearrangement(op)) help = "before its wait(), only a load can be permuted, or gain or lose axes of extent 1";
     throw Error(ErrorKind::Type, op.location, fmt::format("this reads {} without waiting for it", future_name(operand)),
-                op.is(Opcode::Put) ? "put() takes the futures of loads; wait() gives the tile of a product"
-                                   : "its wait() gives the tile");
+                help);
   }
 }
 
