@@ -20,8 +20,8 @@ std::optional<Fault> try_to_prove(const Protocol& protocol, Terms& terms, Effort
 
 Verdict check_protocol(const Kernel& machine) {
   Terms terms(machine);
-  const Protocol protocol = extract(machine, terms);
-  if (!try_to_prove(protocol, terms, Effort::Quick)) return {};
+  if (!try_to_prove(extract(machine, terms, Effort::Quick), terms, Effort::Quick)) return {};
+  const Protocol protocol = extract(machine, terms, Effort::Thorough);
   const std::optional<Fault> doubt = try_to_prove(protocol, terms, Effort::Thorough);
   if (!doubt) return {};
   const std::optional<Run> witness = find_witness(protocol, terms);

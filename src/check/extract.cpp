@@ -101,9 +101,9 @@ int Extraction::access_number(int ring, Access access) {
   return entry->second;
 }
 
-Protocol extract(const Kernel& machine, Terms& terms) {
+Protocol extract(const Kernel& machine, Terms& terms, Effort effort) {
   const int warps = static_cast<int>(machine.attributes.integer("warps"));
-  Extraction shared{terms, Threads(warps), Relevance(machine, shared.threads), {.warps = warps}};
+  Extraction shared{terms, Threads(warps), Relevance(machine, shared.threads, effort), {.warps = warps}};
   for (const Op* load : shared.relevance.receipts()) shared.cell_number(*load);
 
   std::vector<int> left(warps);

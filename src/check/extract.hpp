@@ -6,6 +6,6 @@
 namespace hocket::checker {
 
 // Throws BeyondReach.
-Protocol extract(const Kernel& machine, Terms& terms);
+Protocol extract(const Kernel& machine, Terms& terms, Effort effort);
 
 }  // namespace hocket::checker

@@ -302,7 +302,7 @@ namespace hocket {
 std::optional<Interleavings> interleave(const Kernel& machine, const std::function<std::int64_t(const Value&)>& input) {
   using namespace checker;
   Terms terms(machine);
-  const Protocol protocol = extract(machine, terms);
+  const Protocol protocol = extract(machine, terms, Effort::Thorough);
   const std::optional<Run> witness = input ? std::nullopt : find_witness(protocol, terms);
   if (!input && !witness) return {};
   const Run run = run_with(

@@ -6,7 +6,8 @@
 namespace hocket::checker {
 namespace {
 
-constexpr int kFarthestLead = 2;  // in trips, of one role over another or over a bound
+constexpr int kFarthestLead = 2;     // in trips, of one role over another or over a bound
+constexpr int kMostTripsForOne = 4;  // that a role makes for each trip of another
 
 void add_once(std::vector<Term>& terms, Term term) {
   if (!term->is_constant() && std::ranges::count(terms, term) == 0) terms.push_back(term);
@@ -15,7 +16,7 @@ void add_once(std::vector<Term>& terms, Term term) {
 }  // namespace
 
 Invariants::Invariants(const Protocol& protocol, Terms& terms, Solver& solver, Effort effort)
-    : protocol_(protocol), terms_(terms), solver_(solver) {
+    : protocol_(protocol), terms_(terms), solver_(solver), compares_counters_(effort == Effort::Thorough) {
   for (const Team& team : protocol.teams) {
     for (const Step& step : team.steps) {
       if (step.action == Action::Branch || step.action == Action::Assume) add_once(claims_, step.term);
@@ -26,7 +27,7 @@ Invariants::Invariants(const Protocol& protocol, Terms& terms, Solver& solver, E
     for (const Term bound : {counter.start, counter.stop})
       add_once(claims_, terms_.claim_below(terms_.variable(counter.variable), bound));
   }
-  if (effort == Effort::Thorough) compare_counters();
+  if (compares_counters_) compare_counters();
 }
 
 void Invariants::compare_counters() {
@@ -53,7 +54,14 @@ void Invariants::relate(Invariant& invariant, const Numbers& numbers, int variab
   const Term gap = terms_.subtract(numbers.variables[variable], numbers.variables[other]);
   if (gap->variables.empty()) invariant.definitions.emplace_back(variable, terms_.add(terms_.variable(other), gap));
   const auto counts = [&](int which) { return std::ranges::count(protocol_.counters, which, &Counter::variable) != 0; };
-  if (gap->is_constant() || !counts(variable) || !counts(other)) return;
+  if (!counts(variable) || !counts(other)) return;
+  for (int times = 2; times <= kMostTripsForOne && compares_counters_; ++times) {
+    for (const auto& [fast, slow] : {std::pair(variable, other), std::pair(other, variable)}) {
+      const Term rest = terms_.add(numbers.variables[fast], numbers.variables[slow], -times);
+      if (rest->is_constant()) invariant.definitions.emplace_back(fast, terms_.add(rest, terms_.variable(slow), times));
+    }
+  }
+  if (gap->is_constant()) return;
   const Term step = std::ranges::find(protocol_.counters, other, &Counter::variable)->step;
   for (int lead = -kFarthestLead; lead <= kFarthestLead; ++lead) {
     const std::pair definition(variable, terms_.add(terms_.variable(other), step, lead));

@@ -3,7 +3,8 @@
 // An invariant starts as every guess that is true of the first visit, and each later visit strikes out those that it
 // does not imply. There are finitely many, so this ends. The guesses are:
 //
-//   definitions  a variable is a constant, or a scalar that some team sends, or another variable plus a fixed amount
+//   definitions  a variable is a constant, or a scalar that some team sends, or a fixed amount from another variable,
+//                or from a small multiple of a counter
 //   claims       each condition of the program, or its denial; how each counter compares with the bounds of loops
 //
 // Definitions are substituted, so two roles whose counters are equal work out the very same term for a loaded bound.
@@ -43,6 +44,7 @@ class Invariants {
   const Protocol& protocol_;
   Terms& terms_;
   Solver& solver_;
+  bool compares_counters_;
   Claims claims_;
   std::vector<Term> sent_;
 };

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "check/effort.hpp"
 #include "check/terms.hpp"
 #include "check/threads.hpp"
 

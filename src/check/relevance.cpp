@@ -1,9 +1,8 @@
 #include "check/relevance.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
+#include "analysis/dependence.hpp"
 #include "analysis/memory.hpp"
 #include "check/protocol.hpp"
 #include "ir/access.hpp"
@@ -38,9 +37,18 @@ Bearing bearing_of(const Op& op) {
   }
 }
 
+bool is_common_branch(const Op& op) {
+  const auto is_own = [](const Op* part) {
+    return part->is(Opcode::Lane) || part->is(Opcode::Warp) || part->is(Opcode::Elect) || part->is(Opcode::Any);
+  };
+  return op.is(Opcode::If) && std::ranges::none_of(backward_slice(op.operands).ops, is_own);
+}
+
 bool is_single(const Value* value) { return value->type.rank() == 0; }
 
 }  // namespace
+
+Values arguments_of(const Op& op) { return {op.operands.begin() + (op.is(Opcode::SameAs) ? 1 : 0), op.operands.end()}; }
 
 const Op& ring_of(const Value* slot) {
   std::set<const Op*> rings;
@@ -60,7 +68,7 @@ const Op& ring_of(const Value* slot) {
   return ring;
 }
 
-Relevance::Relevance(const Kernel& kernel, Threads& threads)
+Relevance::Relevance(const Kernel& kernel, Threads& threads, Effort effort)
     : kernel_(kernel), threads_(threads), ops_(all_ops(*kernel.body)) {
   for (const Op* op : ops_) {
     if (op->is(Opcode::StoreGlobal) || op->is(Opcode::AtomicGlobal))
@@ -70,8 +78,9 @@ Relevance::Relevance(const Kernel& kernel, Threads& threads)
   for (const Op* op : ops_) {
     const Bearing bearing = bearing_of(*op);
     if (bearing == Bearing::Synchronizes) keep(*op);
-    for (const Op* outer = op; bearing == Bearing::Writes && outer != nullptr; outer = outer->parent->parent) {
-      if (Loop::matches(*outer)) keep(*outer);
+    for (const Op* outer = op; bearing != Bearing::None && outer != nullptr; outer = outer->parent->parent) {
+      const bool is_followed = effort == Effort::Thorough && (Loop::matches(*outer) || is_common_branch(*outer));
+      if (is_followed || (Loop::matches(*outer) && bearing == Bearing::Writes)) keep(*outer);
     }
     if (op->is(Opcode::Yield) || op->is(Opcode::Slot)) continue;
     for (const Value* operand : op->operands) {
@@ -83,7 +92,7 @@ Relevance::Relevance(const Kernel& kernel, Threads& threads)
 bool Relevance::is_function(const Value* value) const {
   const Op* op = value->op;
   if (op == nullptr) return kernel_.is_parameter(value);
-  if (!is_single(value) || !op->regions.empty() || !std::ranges::all_of(op->operands, is_single)) return false;
+  if (!is_single(value) || !op->regions.empty() || !std::ranges::all_of(arguments_of(*op), is_single)) return false;
   if (!op->is(Opcode::LoadGlobal)) return !op->has(kReads | kWrites | kEffect);
   const auto is_written = [&](std::int64_t id) { return written_.contains(id); };
   return !op->attributes.has("order") && std::ranges::none_of(alias_classes(kernel_, op->operands[0]), is_written);
@@ -92,7 +101,7 @@ bool Relevance::is_function(const Value* value) const {
 bool Relevance::is_at_hand(const Value* value) const {
   if (is_needed(value) || kernel_.is_parameter(value)) return true;
   return is_function(value) &&
-         std::ranges::all_of(value->op->operands, [&](const Value* operand) { return is_at_hand(operand); });
+         std::ranges::all_of(arguments_of(*value->op), [&](const Value* operand) { return is_at_hand(operand); });
 }
 
 bool Relevance::can_assume(const Op& assertion) const {
@@ -117,7 +126,7 @@ void Relevance::need(const Value* value) {
   const Op& op = value->op != nullptr ? *value->op : *value->region->parent;
   if (op.is(Opcode::LoadShared)) return need_receipt(op);
   if (op.regions.empty()) {
-    if (is_function(value)) std::ranges::for_each(op.operands, [&](const Value* operand) { need(operand); });
+    if (is_function(value)) std::ranges::for_each(arguments_of(op), [&](const Value* operand) { need(operand); });
     return;
   }
   if (Loop::matches(op) || value->type.kind == Kind::Slot) keep(op);

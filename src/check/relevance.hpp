@@ -1,13 +1,14 @@
 // Which ops of a kernel bear on its protocol.
 //
 // Those that synchronize do, then the loops and branches around them, then whatever those depend on, through shared
-// memory too. A branch around nothing but accesses is left out, and so is a loop around nothing but reads: the accesses
-// are taken to happen, which can only add conflicts.
+// memory too. A branch around nothing but accesses may be left out, and so may a loop around nothing but reads: the
+// accesses are then taken to happen, which can only add conflicts.
 #pragma once
 
 #include <set>
 #include <unordered_set>
 
+#include "check/effort.hpp"
 #include "check/threads.hpp"
 
 namespace hocket::checker {
@@ -15,9 +16,12 @@ namespace hocket::checker {
 // The declaration of the ring that a slot, or a ring, belongs to.
 const Op& ring_of(const Value* slot);
 
+// The operands of which an op's result is a function, if it is one.
+Values arguments_of(const Op& op);
+
 class Relevance {
  public:
-  Relevance(const Kernel& kernel, Threads& threads);
+  Relevance(const Kernel& kernel, Threads& threads, Effort effort);
 
   [[nodiscard]] bool is_kept(const Op& op) const { return kept_.contains(&op); }
   [[nodiscard]] bool is_needed(const Value* value) const { return needed_.contains(value); }

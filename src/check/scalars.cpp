@@ -61,7 +61,7 @@ Term TeamBuilder::derive(const Value* value) {
   }
   if (!shared_.relevance.is_function(value)) return opaque(value, *op);
   std::vector<Term> operands;
-  for (const Value* operand : op->operands) operands.push_back(term(operand, *op));
+  for (const Value* operand : arguments_of(*op)) operands.push_back(term(operand, *op));
   return terms_.apply(value, std::move(operands));
 }
 

@@ -2,18 +2,14 @@
 // it errs toward "anything is possible".
 #pragma once
 
-#include <cstdint>
 #include <map>
 #include <optional>
 #include <vector>
 
+#include "check/effort.hpp"
 #include "check/terms.hpp"
 
 namespace hocket::checker {
-
-// Quick knows only linear arithmetic, which is enough where roles share their loops. Thorough also looks into choices
-// and quotients, and compares each loop's counter with the other loops' bounds.
-enum class Effort : std::uint8_t { Quick, Thorough };
 
 using Claims = std::vector<Term>;
 

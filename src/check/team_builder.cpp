@@ -146,21 +146,25 @@ void TeamBuilder::assign(const Op& op, const Values& targets, const Values& sour
       step.places.push_back(shared_.moves.emplace_back(place(targets[i]), place(source)));
     } else {
       step.variables.emplace_back(variable(targets[i]), term(source, op));
+      require_common(op, step.variables.back().second);
     }
   }
 }
 
 // A value that came through a shuffle is a reduction's, and is trusted to be the same in all the role's threads.
-int TeamBuilder::add_branch(const Op& op, Term claim, bool repeats) {
+void TeamBuilder::require_common(const Op& op, Term value) {
   const auto is_shuffled = [](Term part) {
     return part->is(Node::Kind::Opaque) && part->value->made_by(Opcode::Shuffle);
   };
   const auto is_own = [&](Term part) {
     return part->is(Node::Kind::Opaque) && (shared_.threads.evaluate(part->value) || part->value->made_by(Opcode::Any));
   };
-  if (mentions(claim, is_own) && !mentions(claim, is_shuffled))
+  if (mentions(value, is_own) && !mentions(value, is_shuffled))
     throw BeyondReach{op.location, "the threads of a role may part here, and then synchronize"};
+}
 
+int TeamBuilder::add_branch(const Op& op, Term claim, bool repeats) {
+  require_common(op, claim);
   Step& step = add(Action::Branch, op);
   step.term = claim;
   step.repeats = repeats;

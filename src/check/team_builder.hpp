@@ -45,6 +45,7 @@ class TeamBuilder {
   void loop(const Op& op);
   Acting narrowed(Acting acting, const Value* condition);
   void assign(const Op& op, const Values& targets, const Values& sources);
+  void require_common(const Op& op, Term value);
   int add_branch(const Op& op, Term claim, bool repeats);
   Step& add(Action action, const Op& op);
 

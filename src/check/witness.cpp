@@ -16,9 +16,9 @@ constexpr std::size_t kLongestTrace = 20000;
 
 bool is_input(Term term) {
   if (term->value == nullptr || !is_integral(term->value)) return false;
-  if (term->is(Node::Kind::Function)) return term->value->op == nullptr || !term->value->op->has(kElementwise);
+  if (term->is(Node::Kind::Function) && term->parts.empty()) return true;  // a parameter, or of the grid
   const bool is_loaded = term->value->made_by(Opcode::AtomicGlobal) || term->value->made_by(Opcode::LoadGlobal);
-  return is_loaded && term->number == 0;
+  return is_loaded && (term->is(Node::Kind::Function) || term->number == 0);
 }
 
 // The numbers that an input can be: unit * least, unit * (least + 1), and so on.

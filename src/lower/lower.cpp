@@ -10,6 +10,7 @@
 #include "lower/global_access.hpp"
 #include "lower/printing.hpp"
 #include "lower/products.hpp"
+#include "lower/recipes.hpp"
 #include "lower/reductions.hpp"
 #include "lower/scaling.hpp"
 #include "lower/turns.hpp"
@@ -106,8 +107,8 @@ class RoleLowering {
       tile.layout = tile.layout.renamed(renamed_axes(op).value_or(Ints{}), result->shape());
       role_.set_borrowed(result, tile);
     } else if (!role_.layouts.is_recomputable(result)) {
-      role_.set(result,
-                often_scales_by_one(op) ? scale_unless_by_one(role_, op) : role_.compute(op, role_.layouts.at(op)));
+      Value* made = often_scales_by_one(op) ? scale_unless_by_one(role_, op) : role_.compute(op, role_.layouts.at(op));
+      role_.set(result, with_recipe(role_, op, made));
     }
   }
 

@@ -9,7 +9,7 @@ import sys
 import time
 
 from .campaign import examine, jobs
-from .subjects import subjects
+from .subjects import library_subjects, subjects
 
 LEAST_REFUTED = 0.95
 
@@ -23,6 +23,7 @@ def table(title, rows):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.checker", description=__doc__)
     parser.add_argument("--subject", action="append", choices=list(subjects()), help="repeatable; default: all")
+    parser.add_argument("--library", action="store_true", help="the kernels of ops.attention instead")
     parser.add_argument("--count", type=int, help="how many mutants; default: all")
     parser.add_argument("--seed", type=int, default=0, help="chooses which")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop after so long")
@@ -30,9 +31,10 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="print every mutant")
     options = parser.parse_args()
 
+    names = library_subjects() if options.library else options.subject or subjects()
     start, findings = time.monotonic(), []
     with multiprocessing.Pool(options.jobs) as pool:
-        for finding in pool.imap_unordered(examine, jobs(options.subject or subjects(), options.seed)[: options.count]):
+        for finding in pool.imap_unordered(examine, jobs(names, options.seed)[: options.count]):
             findings.append(finding)
             if options.verbose or finding.disagreement():
                 print(finding, f"({finding.disagreement()})" if finding.disagreement() else "", flush=True)

@@ -5,13 +5,12 @@ import random
 import re
 from dataclasses import dataclass
 
-import numpy as np
-
 import hocket as ct
 from hocket import _core
 
+from ..conftest import map_arrays
 from .mutants import mutants_of
-from .subjects import subjects
+from .subjects import library_subjects, subjects
 from .support import generate_code, kernel_of_machine_ir
 
 EMULATOR_SEEDS = 4
@@ -61,8 +60,8 @@ class Finding:
 
 @functools.cache
 def original(name):
-    """The subject, its machine IR, and its arguments after a run."""
-    subject = subjects()[name]
+    """The subject, its mutants, and its machine IR."""
+    subject = subjects().get(name) or library_subjects()[name]
     generated = generate_code(subject.kernel, subject.fresh_arguments(), subject.target)
     assert generated.verdict == "proved" and not generated.warnings, generated.warnings
     return subject, list(mutants_of(generated.machine)), generated.machine
@@ -76,8 +75,10 @@ def expected(name):
 
 def emulated(subject, kernel, seed):
     arguments = subject.fresh_arguments()
-    ct.emulate((subject.blocks,), kernel, arguments, target=subject.target, sms=1, seed=seed)
-    return arguments
+    ct.emulate(subject.grid, kernel, arguments, target=subject.target, sms=1, seed=seed)
+    memory = []
+    map_arrays(arguments, lambda array: memory.append(array.tobytes()))
+    return memory
 
 
 def emulate(name, text):
@@ -89,13 +90,15 @@ def emulate(name, text):
         return "fault", error.message
     except (ct.TileValueError, ct.TileRuntimeError) as error:
         return "other error", error.message
-    same = all(np.array_equal(*pair) for result in results for pair in zip(result, expected(name), strict=True))
+    same = all(result == expected(name) for result in results)
     return ("clean" if same else "wrong values"), ""
 
 
 def interleave(name, machine, verdict):
     """On the inputs of the refutation, if there is one. Else on one block of a few trips, and on two of one trip."""
     subject = original(name)[0]
+    if subject.trips == 0:
+        return "too many"
     counts = [(subject.trips, 1), (1, 2 if subject.trips > 1 else 1)]
     for inputs in [None] if verdict == "refuted" else [subject.small_inputs(*each) for each in set(counts)]:
         outcome = _core.interleave(machine, inputs)

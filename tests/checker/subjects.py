@@ -1,12 +1,17 @@
 """Small kernels that between them have every kind of hand-over, with arguments that lap each ring."""
 
+import functools
 import itertools
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import numpy as np
 
 import hocket as ct
+from hocket import ops
+from hocket.ops._attention import launches
 
+from ..conftest import map_arrays
 from ..kernels.support import Int, bf16, integers
 
 SHALLOW = ct.Schedule(depth=2)
@@ -136,7 +141,7 @@ def peeled(x, out, split):
 @dataclass(frozen=True)
 class Subject:
     kernel: ct.kernel
-    blocks: int
+    grid: tuple[int, ...]
     arguments: tuple
     step: int  # how much of an extent makes one trip
     trips: int = 3  # the most for which every interleaving can be tried
@@ -151,7 +156,7 @@ class Subject:
         )
 
     def fresh_arguments(self):
-        return tuple(aligned_copy(x) if isinstance(x, np.ndarray) else x for x in self.arguments)
+        return map_arrays(self.arguments, aligned_copy)
 
 
 def aligned_copy(array):
@@ -165,18 +170,19 @@ def zeros(*shape, dtype=np.float32):
     return np.zeros(shape, dtype)
 
 
+@functools.cache
 def subjects():
     a, b, x = integers((384, 80)), integers((80, 32)), integers((24, 32), np.float32)
     q, k, v = (integers((rows, 16), bf16, seed) for seed, rows in enumerate((384, 160, 160)))
     counts, rows = np.array([5, 0, 2, 1, 4], np.int32), np.arange(192, dtype=np.int32)[::-1]
     two_groups = ct.Schedule(depth=2, warp_groups=2)
     both = {
-        "matmul": Subject(matmul, 3, (a, b, zeros(192, 32), 64), 16),
-        "loaded_bounds": Subject(loaded_bounds, 5, (a, b, counts, zeros(320, 16)), 16),
-        "attention": Subject(attention, 3, (q, k, v, zeros(192, 16), 64), 32),
-        "relay": Subject(relay, 1, (x, zeros(24, 32), zeros(24, 32)), 4),
-        "work_queue": Subject(work_queue, 1, (x, zeros(1, dtype=np.int32), zeros(24, 32)), 4, trips=2),
-        "peeled": Subject(peeled, 1, (x.reshape(6, 128), zeros(1, 128), 3), 1),
+        "matmul": Subject(matmul, (3,), (a, b, zeros(192, 32), 64), 16),
+        "loaded_bounds": Subject(loaded_bounds, (5,), (a, b, counts, zeros(320, 16)), 16),
+        "attention": Subject(attention, (3,), (q, k, v, zeros(192, 16), 64), 32),
+        "relay": Subject(relay, (1,), (x, zeros(24, 32), zeros(24, 32)), 4),
+        "work_queue": Subject(work_queue, (1,), (x, zeros(1, dtype=np.int32), zeros(24, 32)), 4, trips=2),
+        "peeled": Subject(peeled, (1,), (x.reshape(6, 128), zeros(1, 128), 3), 1),
     }
     portable = {f"{name}_sm_80": replace(subject, target="sm_80") for name, subject in both.items()}
     for name in "attention_sm_80", "work_queue_sm_80":
@@ -185,9 +191,31 @@ def subjects():
     return {
         **both,
         **portable,
-        "wide_matmul": Subject(wide_matmul, 3, (a, b, zeros(384, 32), 128), 16),
-        "wide_attention": Subject(wide_attention, 3, (q, k, v, zeros(384, 16), 128), 32, trips=1),
-        "gathered": Subject(gathered, 3, (a, rows, b, zeros(192, 16)), 16),
-        "rewritten": Subject(rewritten, 1, (a, b, zeros(64, 16), zeros(64, 16)), 16),
-        "plain": Subject(plain, 1, (integers((96, 32), np.float32), zeros(96, 32)), 32),
+        "wide_matmul": Subject(wide_matmul, (3,), (a, b, zeros(384, 32), 128), 16),
+        "wide_attention": Subject(wide_attention, (3,), (q, k, v, zeros(384, 16), 128), 32, trips=1),
+        "gathered": Subject(gathered, (3,), (a, rows, b, zeros(192, 16)), 16),
+        "rewritten": Subject(rewritten, (1,), (a, b, zeros(64, 16), zeros(64, 16)), 16),
+        "plain": Subject(plain, (1,), (integers((96, 32), np.float32), zeros(96, 32)), 32),
     }
+
+
+@functools.cache
+def library_subjects():
+    """The kernels of `ops.attention` that have roles. They are slow to compile, and too large to interleave."""
+    launched, launch = {}, ct.launch
+
+    def record(stream, grid, kernel, arguments):
+        launched.setdefault(f"ops_{kernel.__name__}", Subject(kernel, grid, map_arrays(arguments, np.copy), 0, trips=0))
+        launch(stream, grid, kernel, arguments)
+
+    q, k, v = (integers((1, 1, 512, 64), bf16, seed) for seed in range(3))
+    attend = launches.attend
+
+    def with_gradients(q, k, v, problem, _):
+        out, lse = attend(q, k, v, problem, True)
+        launches.gradients(q, k, v, out, lse, q, None, problem)
+        return out, lse
+
+    with mock.patch.object(ct, "launch", record), mock.patch.object(launches, "attend", with_gradients):
+        ops.attention(q, k, v, is_causal=True)
+    return {name: launched[name] for name in ("ops_attention", "ops_attention_backward")}

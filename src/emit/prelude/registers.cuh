@@ -95,6 +95,11 @@ HK_FN void pin(Tile<T, kCount>& tile) {
   }
 }
 
+template <class T, class... Scalars>
+HK_FN T same_as(T x, Scalars...) {
+  return x;
+}
+
 template <int kCount, class F>
 HK_FN auto shuffle_xor(F element, int bits) {
   Tile<decltype(element(0)), kCount> made;
