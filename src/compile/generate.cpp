@@ -41,6 +41,7 @@ class Pipeline {
     if (is_explicit_) return run("remove-idle-guards");
     if (schedule_.specialize) run("start-loads-early");
     const bool has_producer = !all_ops(*kernel.body, Opcode::LoadAsync).empty();
+    if (schedule_.relay && has_producer && schedule_.warps <= 2 * kWarpsPerGroup) run("relay-operands");
     if (schedule_.persistent && has_producer) run("add-block-loop");
     run("start-products-early");  // while the program is still one, so that releases can follow the waits
     if (schedule_.turns && has_producer && schedule_.warps > kWarpsPerGroup) run("add-turns");
@@ -66,6 +67,9 @@ class Pipeline {
         {"fold-accesses", [&] { fold_accesses(kernel); }},
         {"expand-pieces", [&] { expand_pieces(kernel); }},
         {"adapt-products", [&] { adapt_products(kernel, schedule_, target_); }},
+        {"swap-skinny-operands", [&] { swap_skinny_operands(kernel, target_, remarks); }},
+        {"regroup-sums", [&] { regroup_sums(kernel, schedule_, target_); }},
+        {"relay-operands", [&] { relay_operands(kernel, schedule_, target_, remarks); }},
         {"defer-sums", [&] { defer_sums(kernel, remarks); }},
         {"guard-masks", [&] { guard_masks(kernel); }},
         {"rotate-loops", [&] { rotate_loops(kernel, schedule_, target_, remarks); }},
@@ -99,6 +103,7 @@ class Pipeline {
 
  private:
   void shape_loops() {
+    run("regroup-sums");
     run("defer-sums");
     run("guard-masks");  // before rotating, so that the first step, which is peeled off, can skip its mask too
     if (schedule_.rotate && schedule_.overlap_products && target_.hopper) run("rotate-loops");
@@ -117,7 +122,8 @@ class Pipeline {
     const auto spare = [&](int blocks) { return target_.shared_bytes_each(blocks) - fixed; };
     std::int64_t one_more_each = 0;
     for (const std::int64_t bytes : trial.slot_bytes) one_more_each += is_explicit_ ? 0 : bytes;
-    if (spare(schedule_.blocks_per_sm) >= one_more_each) blocks_per_sm_ = schedule_.blocks_per_sm;
+    const bool has_relay = !is_explicit_ && all_ops(*kernel.body, Opcode::Role).size() > 2;
+    if (spare(schedule_.blocks_per_sm) >= one_more_each && !has_relay) blocks_per_sm_ = schedule_.blocks_per_sm;
     if (!is_explicit_) deepen_rings(kernel, schedule_, trial.slot_bytes, spare(blocks_per_sm_));
     return spare(1);
   }
@@ -131,7 +137,10 @@ class Pipeline {
 // The next simpler schedule, which needs less shared memory. False if there is none.
 bool retreat(Schedule& schedule, const Kernel& kernel, Remarks& remarks) {
   if (!schedule.specialize) return false;
-  if (schedule.overlap_products) {
+  if (schedule.relay && all_ops(*kernel.body, Opcode::Role).size() > 2) {
+    schedule.relay = false;
+    remarks.fell_back(kernel.location, "no relay: its slots do not fit in shared memory; use smaller tiles");
+  } else if (schedule.overlap_products) {
     schedule.overlap_products = false;
     remarks.fell_back(kernel.location,
                       "steps do not overlap: two slots of each ring do not fit in shared memory; use smaller tiles");
@@ -160,6 +169,7 @@ Generated generate(const Kernel& kernel, const CompileOptions& options) {
   if (kernel.level == kMachine) return finish(clone(kernel), {}, review, options);
   const Target& target = target_named(options.target);
   Pipeline tidy(clone(kernel), target, {}, {});
+  if (kernel.level == kTile) tidy.run("swap-skinny-operands");
   for (const char* pass : {"simplify", "expand-pieces", "simplify", "fold-accesses"}) tidy.run(pass);
 
   Schedule schedule = kernel.level == kTile ? choose_schedule(tidy.kernel, target, tidy.remarks) : Schedule{};
@@ -168,7 +178,7 @@ Generated generate(const Kernel& kernel, const CompileOptions& options) {
     Pipeline attempt(clone(tidy.kernel), target, schedule, tidy.remarks);
     attempt.schedule();
     if (!attempt.lower()) {
-      if (!retreat(schedule, kernel, tidy.remarks)) refuse_for_shared_memory(attempt.kernel, target);
+      if (!retreat(schedule, attempt.kernel, tidy.remarks)) refuse_for_shared_memory(attempt.kernel, target);
     } else if (review.accepts(attempt.kernel, schedule.specialize)) {
       Generated generated = finish(std::move(attempt.kernel), std::move(attempt.remarks), review, options);
       generated.scheduled = attempt.scheduled;

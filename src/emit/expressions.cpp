@@ -19,6 +19,13 @@ bool casts_pairs(const Op& op) {
          to.size() % 2 == 0;
 }
 
+// A take that reorders whole registers of bytes, which prmt does a register at a time.
+bool permutes_bytes(const Op& op) {
+  const Type& type = op.result()->type;
+  return op.is(Opcode::Take) && op.operands[0]->made_by(Opcode::LoadMatrices) != nullptr &&
+         bit_width(type.dtype) == 8 && type.size() % 4 == 0 && op.operands[1]->made_by(Opcode::Table) != nullptr;
+}
+
 std::string function_for(const Op& op) {
   std::vector<std::string> flags;
   if (const std::string_view rounding = op.attributes.text("rounding"); !rounding.empty()) {
@@ -39,7 +46,7 @@ std::string function_for(const Op& op) {
 
 bool Expressions::absorb(const Op& op) {
   if (op.is(Opcode::Constant) || op.is(Opcode::Table) || op.is(Opcode::Broadcast)) return true;
-  if (!op.is(Opcode::Take) && !op.has(kElementwise)) return false;
+  if ((!op.is(Opcode::Take) && !op.has(kElementwise)) || permutes_bytes(op)) return false;
   int depth = 1;
   for (const Value* operand : op.operands) depth = std::max(depth, depths_[operand] + 1);
   if (op.has(kElementwise)) {
@@ -75,6 +82,8 @@ std::string Expressions::whole(const Value* value) const {
 std::string Expressions::definition(const Op& op) const {
   const Type& type = op.result()->type;
   if (type.rank() == 0) return computed(op, "0");
+  if (permutes_bytes(op))
+    return fmt::format("hk::permuted<{}>({}, {})", type.size(), whole(op.operands[0]), each(op.operands[1]));
   if (casts_pairs(op))
     return fmt::format("hk::narrowed<{}, {}>({})", short_name(type.dtype), type.size(), each(op.operands[0]));
   return fmt::format("hk::tile<{}>(EACH({}))", type.size(), computed(op, "i"));

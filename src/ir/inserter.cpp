@@ -57,6 +57,12 @@ Value* Inserter::table(DType dtype, Ints values) {
   return value(Opcode::Table, {}, std::move(type), {{"values", std::move(values)}});
 }
 
+Value* Inserter::permute(Value* x, const Ints& axes) {
+  Shape shape;
+  for (const std::int64_t axis : axes) shape.push_back(x->shape()[axis]);
+  return value(Opcode::Permute, {x}, x->type.with(shape), {{"axes", axes}});
+}
+
 Value* Inserter::cast(Value* x, DType dtype) {
   return x->dtype() == dtype ? x : value(Opcode::Cast, {x}, x->type.with(dtype));
 }

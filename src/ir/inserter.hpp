@@ -31,6 +31,8 @@ class Inserter {
   Value* boolean(bool value) { return constant(DType::Bool, value ? 1 : 0); }
   Value* table(DType dtype, Ints values);
 
+  Value* permute(Value* x, const Ints& axes);
+
   // These three give x itself where there is nothing to do.
   Value* cast(Value* x, DType dtype);
   Value* reshape(Value* x, const Shape& shape);

@@ -84,16 +84,32 @@ LayoutAssignment::LayoutAssignment(Region& role, int warps, const Target& target
   for (const Op* op : accesses) {
     if (op->is(Opcode::LoadAsync)) assign(op->result(), coalesced(*op));
   }
-  for (const Op* op : products) anchor_product(*op);
-  spread();
   for (const Op* op : products) {
     const ProductShape shape(*op);
     const std::int64_t steps = shape.k * byte_width(shape.dtype) / kProductStepBytes;
-    if (plan(*op).unit == ProductUnit::WarpGroup) offer(op->operands[0], left_layout(shape, plan(*op), steps));
+    if (plan(*op).unit == ProductUnit::WarpGroup)
+      fragments_.emplace_back(op->operands[0], left_layout(shape, plan(*op), steps));
   }
+  for (const Op* op : products) anchor_product(*op);
+  spread();
+  for (const auto& [operand, layout] : fragments_) offer(operand, layout);
   spread();
   seed(std::move(accesses));
+  for (const Op* put : all_ops(role, Opcode::Put)) anchor_items(*put);
   seed(std::move(others));
+}
+
+// A computed tile lies in its slot along its last axis.
+void LayoutAssignment::anchor_items(const Op& put) {
+  for (const Value* item : put.operands) {
+    const Type& type = item->type;
+    if (type.rank() != 2 || type.kind != Kind::Tile) continue;
+    const bool in_matrices = bit_width(type.dtype) == 8 && type.shape[0] % 16 == 0 && type.shape[1] % 16 == 0;
+    const Layout layout = in_matrices ? byte_relay_layout(type.shape, warps_)
+                                      : Layout::blocked(type.shape, 1, 16 / byte_width(type.dtype), warps_);
+    is_borrowed(item) ? assign(item, layout) : offer(item, layout);
+  }
+  spread();
 }
 
 void LayoutAssignment::classify(const Op& op, std::unordered_map<const Value*, int>& depths) {
@@ -175,7 +191,12 @@ void LayoutAssignment::offer(const Op& op, const Layout& layout) {
 }
 
 void LayoutAssignment::assign(const Value* value, const Layout& layout) {
-  if (value->type.rank() == 0 || !values_.emplace(value, layout).second) return;
+  if (value->type.rank() == 0 || values_.contains(value)) return;
+  // Narrow elements share registers, so they had better be made in the order in which a product will take them.
+  const auto fragment = std::ranges::find_if(fragments_, [&](const auto& entry) {
+    return entry.first->type == value->type && entry.second.same_threads(layout);
+  });
+  values_.emplace(value, fragment != fragments_.end() ? fragment->second : layout);
   forward_.push_back(value);
   backward_.push_back(value);
 }

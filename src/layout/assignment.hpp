@@ -40,6 +40,7 @@ class LayoutAssignment {
  private:
   void classify(const Op& op, std::unordered_map<const Value*, int>& depths);
   void anchor_product(const Op& op);
+  void anchor_items(const Op& put);
   void seed(std::vector<Op*> ops);
   void spread();
   void offer(const Value* value, const Layout& layout);
@@ -57,7 +58,8 @@ class LayoutAssignment {
   std::unordered_set<const Value*> recomputable_;
   std::unordered_set<const Value*> borrowed_;
   std::unordered_map<const Value*, Layout> values_;
-  std::unordered_map<const Op*, Layout> consumers_;  // reductions and stores
+  std::unordered_map<const Op*, Layout> consumers_;         // reductions and stores
+  std::vector<std::pair<const Value*, Layout>> fragments_;  // the left operands of wgmma, as it takes them
   std::deque<const Value*> forward_;
   std::deque<const Value*> backward_;
 };

@@ -1,5 +1,7 @@
 #include "layout/fragments.hpp"
 
+#include <numeric>
+
 namespace hocket {
 namespace {
 
@@ -67,6 +69,22 @@ Layout left_layout(const ProductShape& shape, const ProductPlan& plan, std::int6
   fragment.registers(Fragment::kColumns, steps);
   fragment.slabs();
   return fragment.finish();
+}
+
+Layout byte_relay_layout(const Shape& shape, int warps) {
+  Layout layout = Layout::of_rank(2);
+  const auto registers = [&](int axis, std::int64_t size) {
+    layout.append(axis, size, Owner::Register, layout.registers());
+  };
+  const std::int64_t down = std::gcd<std::int64_t>(warps, shape[0] / 16);
+  registers(1, 4);
+  layout.append(1, 4, Owner::Lane, 1);
+  registers(0, 2);
+  layout.append(0, 8, Owner::Lane, 4);
+  layout.append(0, down, Owner::Warp, 1);
+  registers(1, shape[1] / 16);
+  registers(0, shape[0] / 16 / down);
+  return layout;
 }
 
 Layout right_layout(const ProductShape& shape, const ProductPlan& plan, std::int64_t steps) {

@@ -16,4 +16,8 @@ Layout accumulator_layout(const ProductShape& shape, const ProductPlan& plan);
 Layout left_layout(const ProductShape& shape, const ProductPlan& plan, std::int64_t steps);
 Layout right_layout(const ProductShape& shape, const ProductPlan& plan, std::int64_t steps);
 
+// For a matrix of bytes that goes from one slot to another: ldmatrix can read this layout whichever axis is contiguous,
+// and stmatrix can write it along the columns. Both extents are multiples of 16.
+Layout byte_relay_layout(const Shape& shape, int warps);
+
 }  // namespace hocket

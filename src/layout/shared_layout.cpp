@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <set>
 
 #include "analysis/facts.hpp"
@@ -29,29 +30,54 @@ bool has_lanes(const std::vector<Digit>& digits, int first, int count, std::int6
   return true;
 }
 
-// In an 8x8 matrix of 16-bit pairs, a lane holds one word: four lanes lie along the `packed` axis and eight along the
-// other. The instruction moves eight rows of 16 bytes, which lanes 8m to 8m + 7 address for matrix m.
-std::optional<SharedAccess> as_matrices(const SharedLayout& shared, const Layout& layout, int packed, int other) {
-  const int bytes = byte_width(shared.tile.dtype);
-  const int low = bytes == 1 ? 2 : bytes == 2 ? 1 : 0;  // digits within a word
-  const bool transpose = packed != shared.inner;
-  if (bytes > 4 || shared.tile.dtype == DType::Bool || (transpose && (bytes != 2 || other != shared.inner))) return {};
-  if (layout.thread_run(packed) != 4 / bytes || !has_lanes(layout.axes[packed], low, 2, 1)) return {};
-  if (!has_lanes(layout.axes[other], 0, 3, 4)) return {};
+Digit* find_digit(Layout& layout, const Digit& wanted) {
+  for (std::vector<Digit>& digits : layout.axes) {
+    if (const auto found = std::ranges::find(digits, wanted); found != digits.end()) return &*found;
+  }
+  return nullptr;
+}
 
-  SharedAccess access{.order = layout.in_runs(packed, 4 / bytes), .matrices = 1, .transpose = transpose};
+// Makes the lowest register digit that lies on the axis of lane digit 1 the next after the first `unit` registers.
+bool pair_registers(Layout& layout, std::int64_t unit) {
+  for (std::vector<Digit>& digits : layout.axes) {
+    const auto pair = std::ranges::find_if(
+        digits, [&](const Digit& d) { return d.owner == Owner::Register && d.size == 2 && d.stride >= unit; });
+    if (pair == digits.end() || std::ranges::count(digits, Digit{2, Owner::Lane, 1}) == 0) continue;
+    pair->stride = -1;
+    for (std::int64_t stride = unit / 2; stride > 0; stride /= 2)
+      find_digit(layout, {2, Owner::Register, stride})->stride = -2;
+    layout = layout.renumbered();
+    return true;
+  }
+  return false;
+}
+
+// The instruction moves 8x8 matrices of 16-bit units. Each is eight rows of 16 bytes, anywhere in shared memory, which
+// lanes 8m to 8m + 7 address for matrix m. A lane holds two units: neighbours in a row, with four lanes along the row
+// and eight across; or transposed, from two rows, with eight lanes along the row and four across.
+std::optional<SharedAccess> as_matrices(const SharedLayout& shared, const Layout& layout, bool transpose) {
+  const int bytes = byte_width(shared.tile.dtype);
+  const std::int64_t unit = (transpose ? 2 : 4) / bytes;  // a lane's neighbouring elements
+  if (shared.tile.dtype == DType::Bool || shared.inner < 0 || layout.thread_run(shared.inner) != unit) return {};
+  const int low = std::countr_zero(static_cast<std::uint64_t>(unit));
+  const int along = transpose ? 3 : 2;
+  if (!has_lanes(layout.axes[shared.inner], low, along, transpose ? 4 : 1) || layout.count(Owner::Lane) != kLanes)
+    return {};
+
+  SharedAccess access{.order = layout.in_runs(shared.inner, unit), .matrices = 1, .transpose = transpose};
+  if (transpose && !pair_registers(access.order, unit)) return {};
   access.addresses = access.order;
-  for (int i = 0; i < 3; ++i) access.addresses.axes[transpose ? packed : other][i] = {2, Owner::Lane, 1 << i};
-  for (int i = 0; i < (transpose ? 3 : low + 2); ++i) access.addresses.axes[shared.inner][i].owner = Owner::Nobody;
-  for (bool found = true; found && access.matrices < 4;) {
-    found = false;
-    for (std::vector<Digit>& digits : access.addresses.axes) {
-      const auto next = std::ranges::find(digits, Digit{2, Owner::Register, 4 / bytes * access.matrices});
-      if (found || next == digits.end()) continue;
-      *next = {2, Owner::Lane, 8 * access.matrices};
-      access.matrices *= 2;
-      found = true;
-    }
+  for (int i = 0; i < low + along; ++i) access.addresses.axes[shared.inner][i].owner = Owner::Nobody;
+  const auto rows =
+      transpose ? std::array{Digit{2, Owner::Register, unit}, Digit{2, Owner::Lane, 1}, Digit{2, Owner::Lane, 2}}
+                : std::array{Digit{2, Owner::Lane, 4}, Digit{2, Owner::Lane, 8}, Digit{2, Owner::Lane, 16}};
+  std::array<Digit*, 3> places{};
+  for (int i = 0; i < 3; ++i) places[i] = find_digit(access.addresses, rows[i]);
+  for (int i = 0; i < 3; ++i) *places[i] = {2, Owner::Lane, 1 << i};
+  for (; access.matrices < 4; access.matrices *= 2) {
+    Digit* next = find_digit(access.addresses, {2, Owner::Register, 4 / bytes * access.matrices});
+    if (next == nullptr) break;
+    *next = {2, Owner::Lane, 8 * access.matrices};
   }
   access.addresses = access.addresses.renumbered();
   return access;
@@ -100,10 +126,9 @@ SharedLayout SharedLayout::renamed(const Ints& axes, const Shape& shape) const {
 
 SharedAccess plan_shared_access(const SharedLayout& shared, const Layout& layout, bool allow_matrices) {
   const std::int64_t aligned = std::min<std::int64_t>(power_of_two_in(shared.width()), 16);
-  for (int packed = 0; packed < layout.rank() && allow_matrices && aligned == 16; ++packed) {
-    for (int other = 0; other < layout.rank(); ++other) {
-      if (auto access = packed != other ? as_matrices(shared, layout, packed, other) : std::nullopt) return *access;
-    }
+  for (const bool transpose : {false, true}) {
+    if (auto access = allow_matrices && aligned == 16 ? as_matrices(shared, layout, transpose) : std::nullopt)
+      return *access;
   }
   const std::int64_t width = std::min(layout.thread_run(shared.inner), aligned / byte_width(shared.tile.dtype));
   return {layout.in_runs(shared.inner, width), layout.run_starts(shared.inner, width), width};

@@ -212,37 +212,45 @@ void BulkStores::store(const Op& store) {
   Boxes boxes(role_, store, shared, box.shape);
   Value* registers = role_.get(access.value(), layout);
 
+  Attributes attributes{{"bytes", box.bytes()}};
+  attributes.set_flag("add", store.is(Opcode::Atomic));
+
   // Bulk stores are not ordered with each other, and a loop may come back to the same place.
   const Op* outer = store.parent->parent;
   while (outer != nullptr && !Loop::matches(*outer)) outer = outer->parent->parent;
   if (outer != nullptr && store.is(Opcode::Store)) thread.op(Opcode::BulkWait, {}, {}, {{"pending", 0}});
 
-  for (std::int64_t part = 0; part < origins.registers(); ++part) {
-    const Ints origin = origins.coordinates(Owner::Register, part);
-    thread.op(Opcode::BulkWait, {}, {}, {{"pending", 1}, {"read", 1}});
+  // A fence takes as long as writing a box. If the tile fits both buffers, one fence serves for both.
+  const std::int64_t together = origins.registers() == 2 ? 2 : 1;
+  for (std::int64_t first = 0; first < origins.registers(); first += together) {
+    thread.op(Opcode::BulkWait, {}, {}, {{"pending", 2 - together}, {"read", 1}});
     thread.op(Opcode::SyncWarp);
-    const SharedTile stage{thread.slot({staging_, cursor_}), thread.apply(Opcode::Mul, thread.warp(), kStagingBytes),
-                           shared};
-    write_shared(thread, stage, thread.pick(registers, layout, within, origin), within,
-                 thread.is_first(within, Owner::Lane), true);
+    std::vector<std::pair<Value*, Values>> copies;  // whether to make each, and its operands
+    for (std::int64_t part = first; part < first + together; ++part) {
+      const Ints origin = origins.coordinates(Owner::Register, part);
+      const SharedTile stage{thread.slot({staging_, cursor_}), thread.apply(Opcode::Mul, thread.warp(), kStagingBytes),
+                             shared};
+      thread.op(Opcode::Advance, {cursor_});
+      write_shared(thread, stage, thread.pick(registers, layout, within, origin), within,
+                   thread.is_first(within, Owner::Lane), true);
+
+      auto& [stores, operands] =
+          copies.emplace_back(thread.is_first(layout, Owner::Warp), Values{boxes.map(), stage.slot, stage.offset});
+      for (Value* coordinate : boxes.coordinates([&](int axis) {
+             return thread.apply(Opcode::Add, thread.own_coordinate(origins, axis), origin[axis]);
+           })) {
+        operands.push_back(coordinate);
+        stores = thread.both(stores, thread.apply(Opcode::Le, {thread.i32(0), coordinate}));
+      }
+    }
     thread.fence("shared");
     thread.op(Opcode::SyncWarp);
-
-    Values operands{boxes.map(), stage.slot, stage.offset};
-    Value* stores = thread.is_first(layout, Owner::Warp);
-    for (Value* coordinate : boxes.coordinates(
-             [&](int axis) { return thread.apply(Opcode::Add, thread.own_coordinate(origins, axis), origin[axis]); })) {
-      operands.push_back(coordinate);
-      stores = thread.both(stores, thread.apply(Opcode::Le, {thread.i32(0), coordinate}));
-    }
     thread.when(thread.elect(), [&] {
-      thread.when(stores, [&] {
-        thread.op(Opcode::BulkStore, operands, {}, {{"bytes", box.bytes()}})
-            .attributes.set_flag("add", store.is(Opcode::Atomic));
-      });
-      thread.op(Opcode::BulkCommit);
+      for (const auto& copy : copies) {
+        thread.when(copy.first, [&] { thread.op(Opcode::BulkStore, copy.second, {}, attributes); });
+        thread.op(Opcode::BulkCommit);
+      }
     });
-    thread.op(Opcode::Advance, {cursor_});
   }
   thread.op(Opcode::SyncWarp);  // ptxas keeps descriptors in uniform registers only if it sees the warp converge
 }

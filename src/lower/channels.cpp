@@ -3,12 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "analysis/contiguity.hpp"
 #include "ir/axes.hpp"
 #include "lower/bulk_copy.hpp"
 #include "lower/global_access.hpp"
-#include "lower/products.hpp"
 
 namespace hocket {
 namespace {
@@ -17,6 +17,10 @@ using Way = Ring::Way;
 
 const Op& role_of(const Op& op) { return op.is(Opcode::Role) ? op : role_of(*op.parent->parent); }
 int warps_of(const Op& op) { return static_cast<int>(role_of(op).attributes.integer("warps")); }
+
+bool has_products(const Op& role) {
+  return contains(role, [](const Op& op) { return op.is(Opcode::Mma) || op.is(Opcode::MmaAsync); });
+}
 
 // A tile lies in the slot as it lay in memory.
 SharedLayout slot_layout(const KernelContext& kernel, const Value* item) {
@@ -89,12 +93,26 @@ Rings plan_rings(KernelContext& kernel) {
         if (i == ring.entries.size()) ring.entries.push_back({slot_layout(kernel, op.operands[i + 1]), 0});
         const Way way = ways.emplace_back(choose_way(kernel, op.operands[i + 1], ring.entries[i].layout));
         ring.ways |= 1U << static_cast<unsigned>(way);
+        ring.readers_fence |= way == Way::Async || (way == Way::Registers && has_products(role_of(op)));
       }
     }
     if (ring.entries.empty()) ring.ways = 1U << static_cast<unsigned>(Way::Registers);  // each warp just arrives
     declare(kernel, *channel, ring, writers, readers);
   }
   return rings;
+}
+
+void remove_idle_fences(KernelContext& kernel) {
+  std::set<std::pair<const Value*, bool>> readers;  // each buffer, and whether it is wgmma that reads it
+  for (const Op* op : all_ops(*kernel.machine.body)) {
+    if (!op->is(Opcode::GroupMma) && !op->is(Opcode::LoadShared) && !op->is(Opcode::LoadMatrices)) continue;
+    for (const Value* operand : op->operands) {
+      if (const Op* slot = operand->made_by(Opcode::Slot)) readers.emplace(slot->operands[0], op->is(Opcode::GroupMma));
+    }
+  }
+  for (const auto& [fence, buffer, by_wgmma] : kernel.possible_fences) {
+    if (!readers.contains({buffer, by_wgmma})) fence->erase();
+  }
 }
 
 bool needs_one_thread(const Rings& rings, Region& role) {
@@ -121,22 +139,11 @@ ChannelEnds::ChannelEnds(RoleContext& role, Region& body, const Rings& rings, bo
     Value*& cursor = op->is(Opcode::Put) ? ends.put : op->is(Opcode::Get) ? ends.get : ends.consumed;
     if (cursor == nullptr)
       cursor = role.thread.cursor(rings.at(channel).buffer, fmt::format("{}_{}", channel->name, op->name()));
-    for (const Value* tile : op->results.all()) note_readers(tile, ends);
   }
 }
 
-void ChannelEnds::note_readers(const Value* tile, Ends& ends) const {
-  for (const Use& use : role_.kernel.uses.of(tile)) {
-    const Op& op = *use.op;
-    if (renamed_axes(op) && op.result()->type.rank() > 0) {
-      note_readers(op.result(), ends);
-    } else if (is_read_by_wgmma(role_, use)) {
-      ends.read_by_wgmma = true;
-      ends.read_by_threads |= byte_width(tile->dtype()) != 2;  // it may have to be transposed first
-    } else {
-      ends.read_by_threads = true;
-    }
-  }
+void ChannelEnds::fence_if(const Ring& ring, bool read_by_wgmma) {
+  role_.kernel.possible_fences.push_back({&role_.thread.fence("shared"), ring.buffer, read_by_wgmma});
 }
 
 void ChannelEnds::arrive_as_warp(Value* barrier) {
@@ -170,6 +177,7 @@ void ChannelEnds::put(const Op& op) {
     std::int64_t bytes = 0;
     for_each(Way::Bulk, [&](const Value* item, const SharedTile&) { bytes += item->type.bytes(); });
     thread.when(one_thread_ ? thread.boolean(true) : thread.is_first(Layout{}), [&] {
+      fence_if(ring, false);  // here and not in the readers, whose arithmetic it would hold up
       thread.op(Opcode::Arrive, {full}, {}, {{"bytes", bytes}});
       for_each(Way::Bulk,
                [&](const Value* item, const SharedTile& to) { start_bulk_load(role_, *item->op, to, full); });
@@ -188,6 +196,7 @@ void ChannelEnds::put(const Op& op) {
       const Op* load = item->made_by(Opcode::LoadAsync);
       role_.write(to, load != nullptr ? load_tile(role_, *load, layout) : role_.get(item, layout), layout);
     });
+    if (!ring.readers_fence) fence_if(ring, true);
     arrive_as_warp(full);
   }
   thread.op(Opcode::Advance, {cursor});
@@ -198,9 +207,7 @@ void ChannelEnds::get(const Op& op) {
   const Ring& ring = rings_.at(op.operands[0]);
   const Ends& ends = ends_.at(op.operands[0]);
   thread.op(Opcode::AwaitBarrier, {ring.full, ends.get});
-  // A thread that copies by cp.async never sees its data land, so the fence has to be the reader's.
-  if (ends.read_by_wgmma && (ring.is_filled_by(Way::Async) || ring.is_filled_by(Way::Registers)))
-    thread.fence("shared");
+  if (ring.readers_fence) fence_if(ring, true);
   Value* slot = thread.slot({ring.buffer, ends.get});
   slot->name = op.operands[0]->name + "_slot";
   thread.op(Opcode::Advance, {ends.get});
@@ -219,7 +226,6 @@ void ChannelEnds::consumed(const Op& op) {
   Thread& thread = role_.thread;
   const Ring& ring = rings_.at(op.operands[0]);
   const Ends& ends = ends_.at(op.operands[0]);
-  if (ends.read_by_threads && ring.is_filled_by(Way::Bulk)) thread.fence("shared");
   arrive_as_warp(thread.slot({ring.empty, ends.consumed}));
   thread.op(Opcode::Advance, {ends.consumed});
 }

@@ -27,12 +27,18 @@ struct Ring {
   std::vector<Entry> entries;
   std::unordered_map<const Op*, std::vector<Way>> puts;
   unsigned ways = 0;  // of all puts together: each put makes every sort of arrival, so that the count is fixed
+  // wgmma sees what threads wrote only after a proxy fence. That is the readers' to make if the writer never sees its
+  // data land, as with cp.async, or has products of its own to get on with.
+  bool readers_fence = false;
 };
 
 using Rings = std::unordered_map<const Value*, Ring>;  // by channel
 
 // Lays out and declares the ring of every channel.
 Rings plan_rings(KernelContext& kernel);
+
+// Which proxy reads a ring is known only once every role is lowered. Removes the fences that then turn out to be idle.
+void remove_idle_fences(KernelContext& kernel);
 
 // Whether one thread can be the whole role, as it can if that only works out scalars and starts bulk loads.
 bool needs_one_thread(const Rings& rings, Region& role);
@@ -52,11 +58,9 @@ class ChannelEnds {
     Value* put = nullptr;
     Value* get = nullptr;
     Value* consumed = nullptr;
-    bool read_by_wgmma = false;
-    bool read_by_threads = false;
   };
 
-  void note_readers(const Value* tile, Ends& ends) const;
+  void fence_if(const Ring& ring, bool read_by_wgmma);  // or if not, read by threads
   void arrive_as_warp(Value* barrier);
 
   RoleContext& role_;

@@ -28,6 +28,13 @@ struct KernelContext {
   Inserter declarations;
   bool has_channels;
   int named_barriers;  // how many are taken
+
+  struct PossibleFence {
+    Op* fence;
+    const Value* buffer;
+    bool if_read_by_wgmma;  // or else, by threads
+  };
+  std::vector<PossibleFence> possible_fences;
 };
 
 class RoleContext {
@@ -60,6 +67,10 @@ class RoleContext {
 
   // Shared memory to write now and to read after the next sync. It lasts until the next call.
   Value* scratch(std::int64_t bytes, std::int64_t alignment = 128);
+  // The same for the operands of a product that stays in flight. Two slots alternate, so that no sync is needed first:
+  // a warp passes the sync of one product only after every warp has waited for the one before.
+  Value* alternating_scratch(std::int64_t bytes, const Op& product);
+  void note_wait(const Op& wait);
   void write(const SharedTile& tile, Value* registers, const Layout& layout);  // from the first replicas
 
   KernelContext& kernel;
@@ -79,6 +90,9 @@ class RoleContext {
   std::unordered_map<const Value*, std::vector<Version>> versions_;  // the first is where the value was made
   std::unordered_map<const Value*, SharedTile> borrowed_;
   Value* common_scratch_ = nullptr;
+  Value* alternating_ = nullptr;
+  Value* alternating_cursor_ = nullptr;
+  const Op* reads_alternating_ = nullptr;  // a product that has not been waited for
   std::int64_t private_scratch_bytes_ = 0;
 };
 

@@ -121,6 +121,7 @@ class RoleLowering {
 
   void wait(const Op& op) {
     const Value* future = op.operands[0];
+    role_.note_wait(op);
     const Layout layout = role_.layouts.of(future);
     Value* registers = op.results.size() > 0 ? role_.get_all(future, layout) : nullptr;
     if (pending_groups_.contains(&op)) {
@@ -236,6 +237,7 @@ Lowered lower(const Kernel& kernel, const Target& target, Remarks& remarks) {
     first_warp += static_cast<int>(role->attributes.integer("warps"));
   }
 
+  remove_idle_fences(context);
   machine.attributes.set("warps", warps);
   machine.attributes.set_flag("persistent", !all_ops(*kernel.body, Opcode::Blocks).empty());
   return lowered;

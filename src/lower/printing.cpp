@@ -1,5 +1,7 @@
 #include "lower/printing.hpp"
 
+#include "ir/print_format.hpp"
+
 namespace hocket {
 namespace {
 
@@ -8,7 +10,9 @@ class Printer {
  public:
   explicit Printer(Thread& thread) : thread_(thread) {}
 
-  void text(std::string_view text) { format_ += text; }
+  void text(std::string_view text) {
+    for (const char c : text) format_.append(c == '%' ? 2 : 1, c);
+  }
 
   void scalar(std::string_view conversion, Value* value) {
     constexpr std::size_t kMostArguments = 32;
@@ -53,13 +57,6 @@ class Printer {
   Values arguments_;
 };
 
-// The span of the next conversion at or after `from`.
-std::pair<std::size_t, std::size_t> next_conversion(std::string_view format, std::size_t from) {
-  std::size_t start = format.find('%', from);
-  while (format.substr(start, 2) == "%%") start = format.find('%', start + 2);
-  return {start, format.find_first_not_of("-+ #0123456789.", start + 1) + 1};
-}
-
 }  // namespace
 
 void print_values(RoleContext& role, const Op& print) {
@@ -83,19 +80,16 @@ void print_values(RoleContext& role, const Op& print) {
 
   thread.when(thread.is_first(Layout{}), [&] {
     Printer printer(thread);
-    const std::string_view format = print.attributes.text("format");
-    std::size_t done = 0;
-    for (std::size_t i = 0; i < tiles.size(); ++i) {
-      const auto [start, end] = next_conversion(format, done);
-      printer.text(format.substr(done, start - done));
-      if (print.operands[i]->type.rank() > 0) {
-        printer.tile(format.substr(start, end - start), tiles[i]);
-      } else {
-        printer.scalar(format.substr(start, end - start), registers[i]);
-      }
-      done = end;
+    std::size_t i = 0;
+    for (const FormatPiece& piece :
+         split_format(print.attributes.text("format")).value_or(std::vector<FormatPiece>{})) {
+      printer.text(piece.text);
+      if (piece.conversion == 0) continue;
+      const std::string conversion = "%" + piece.options + piece.conversion;
+      print.operands[i]->type.rank() > 0 ? printer.tile(conversion, tiles[i])
+                                         : printer.scalar(conversion, registers[i]);
+      ++i;
     }
-    printer.text(format.substr(done));
     printer.flush();
   });
 }

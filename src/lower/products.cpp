@@ -11,6 +11,8 @@
 namespace hocket {
 namespace {
 
+constexpr std::int64_t kLargestAlternatingStage = 16 << 10;
+
 Value* pin(Thread& thread, Value* registers) {
   Value* pinned = thread.value(Opcode::Pin, {registers}, registers->type);
   pinned->name = registers->name;
@@ -84,6 +86,14 @@ class Product {
     return origins;
   }
 
+  // Whether the product is in a loop, and is waited for before the step ends, but not at once.
+  [[nodiscard]] bool is_awaited_in_its_step() const {
+    const Op* wait = op_.is(Opcode::MmaAsync) ? role_.kernel.uses.only_user(op_.result()) : nullptr;
+    return wait != nullptr && wait->is(Opcode::Wait) && wait->parent == op_.parent &&
+           Loop::matches(*op_.parent->parent) &&
+           std::any_of(std::next(op_.position), wait->position, [](const Op& op) { return op.is(Opcode::MmaAsync); });
+  }
+
   // Writes the operands that have a form to scratch memory. Returns whether there were any.
   bool stage(const Forms& forms, Operands& operands, bool for_wgmma) {
     if (!forms[0] && !forms[1]) return false;
@@ -94,7 +104,8 @@ class Product {
       if (form) registers[side] = role_.get(op_.operands[side], role_.layouts.of(op_.operands[side]));
       offsets[side + 1] = offsets[side] + (form ? (form->bytes + 1023) / 1024 * 1024 : 0);
     }
-    Value* slot = role_.scratch(offsets[2], 1024);
+    stays_in_flight_ = for_wgmma && offsets[2] <= kLargestAlternatingStage && is_awaited_in_its_step();
+    Value* slot = stays_in_flight_ ? role_.alternating_scratch(offsets[2], op_) : role_.scratch(offsets[2], 1024);
     for (int side = 0; side < 2; ++side) {
       const auto& form = forms[side];
       if (!form) continue;
@@ -187,8 +198,8 @@ class Product {
     thread_.op(Opcode::MmaFence);
     acc = thread_.value(Opcode::GroupMma, operands, acc->type, attributes);
     thread_.op(Opcode::MmaCommit);
-    // Scratch memory is free for reuse as soon as this returns.
-    return staged || op_.is(Opcode::Mma) ? await_products(thread_, 0, acc) : acc;
+    // Ordinary scratch memory is free for reuse as soon as this returns.
+    return (staged && !stays_in_flight_) || op_.is(Opcode::Mma) ? await_products(thread_, 0, acc) : acc;
   }
 
   // A step of K at a time, so that few fragments are live at once.
@@ -264,6 +275,7 @@ class Product {
   int rows_;
   int columns_;
   std::int64_t step_;
+  bool stays_in_flight_ = false;
 };
 
 }  // namespace
@@ -286,11 +298,6 @@ void keep_behind_arithmetic(RoleContext& role, const Op& wait) {
     role.thread.op(Opcode::Wall);
     return;
   }
-}
-
-bool is_read_by_wgmma(const RoleContext& role, const Use& use) {
-  const bool is_factor = (use.op->is(Opcode::Mma) || use.op->is(Opcode::MmaAsync)) && use.operand < 2;
-  return is_factor && role.layouts.plan(*use.op).unit == ProductUnit::WarpGroup;
 }
 
 }  // namespace hocket

@@ -14,8 +14,6 @@ Value* await_products(Thread& thread, std::int64_t pending, Value* registers = n
 // Where a wait stands after arithmetic that is meant to run under its product, stops ptxas from swapping the two.
 void keep_behind_arithmetic(RoleContext& role, const Op& wait);
 
-bool is_read_by_wgmma(const RoleContext& role, const Use& use);
-
 // For each wait of a role that may find a wgmma in flight: how many groups may stay in flight. That is the least number
 // committed after the awaited one, over all paths.
 std::unordered_map<const Op*, std::int64_t> count_pending_groups(const RoleContext& role, Region& body);

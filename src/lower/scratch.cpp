@@ -69,6 +69,25 @@ Value* RoleContext::scratch(std::int64_t bytes, std::int64_t alignment) {
   return thread.slot({common_scratch_});
 }
 
+Value* RoleContext::alternating_scratch(std::int64_t bytes, const Op& product) {
+  if (alternating_ == nullptr) {
+    alternating_ = kernel.declare_buffer("operands", 2, bytes, 1024);
+    Inserter start = Inserter::after(*thread.lane()->op);
+    alternating_cursor_ = start.value(Opcode::Cursor, {}, Type::of(Kind::Cursor), {{"slots", 2}});
+    alternating_cursor_->name = "operands_at";
+  }
+  Attributes& size = alternating_->op->attributes;
+  size.set("slot_bytes", std::max(size.integer("slot_bytes"), bytes));
+  if (std::exchange(reads_alternating_, &product) != nullptr) thread.op(Opcode::MmaWait, {}, {}, {{"pending", 0}});
+  Value* slot = thread.slot({alternating_, alternating_cursor_});
+  thread.op(Opcode::Advance, {alternating_cursor_});
+  return slot;
+}
+
+void RoleContext::note_wait(const Op& wait) {
+  if (wait.operands[0]->op == reads_alternating_) reads_alternating_ = nullptr;
+}
+
 void RoleContext::write(const SharedTile& tile, Value* registers, const Layout& layout) {
   write_shared(thread, tile, registers, layout, thread.is_first(layout), kernel.target.hopper);
 }

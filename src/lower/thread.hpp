@@ -45,7 +45,7 @@ class Thread : public Inserter {
 
   void sync();  // the role's threads meet, and see each other's writes
   Value* elect() { return value(Opcode::Elect, {}, Type::scalar(DType::Bool)); }
-  void fence(const std::string& of) { op(Opcode::Fence, {}, {}, {{"of", of}}); }
+  Op& fence(const std::string& of) { return op(Opcode::Fence, {}, {}, {{"of", of}}); }
   Value* slot(const Values& ring_and_cursor) { return value(Opcode::Slot, ring_and_cursor, Type::of(Kind::Slot)); }
   Value* cursor(const Value* ring, const std::string& name);
 

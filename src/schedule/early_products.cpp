@@ -10,16 +10,6 @@
 namespace hocket {
 namespace {
 
-bool waits_for(const Op* op, Opcode source) {
-  return op != nullptr && op->is(Opcode::Wait) && op->operands[0]->made_by(source) != nullptr;
-}
-
-// Whether the tile will lie in a slot. A product that reads only slots ties up no register but its accumulator.
-bool is_streamed(const Value* tile) {
-  while (tile->op != nullptr && renamed_axes(*tile->op)) tile = tile->op->operands[0];
-  return waits_for(tile->op, Opcode::LoadAsync);
-}
-
 // Whether a wait may move down past the op: it neither needs the result, nor is control flow that may wait itself.
 bool lets_pass(const Op& op, const Value* result) {
   const auto stops = [&](const Op& inner) {
@@ -48,7 +38,7 @@ void sink(Op& wait, const Uses& uses, int warps) {
   std::int64_t cycles = duration;
   auto next = std::next(wait.position);
   for (; lets_pass(*next, wait.result()); ++next) {
-    cycles = waits_for(&*next, Opcode::MmaAsync) ? duration : cycles - arithmetic_cycles(*next, warps);
+    cycles = awaits(*next, Opcode::MmaAsync) ? duration : cycles - arithmetic_cycles(*next, warps);
     if (holds_registers && (cycles < 0 || successor->op == &*next)) break;
   }
   if (next->is(Opcode::MmaAsync) && uses.only_user(wait.result()) == &*next && next->operands[2] == wait.result()) {
@@ -59,10 +49,23 @@ void sink(Op& wait, const Uses& uses, int warps) {
   }
 }
 
+// Products finish in order, and ptxas follows only waits that come in that order too.
+void order_waits(const std::vector<Op*>& products, const Uses& uses) {
+  std::unordered_map<const Region*, Op*> next_wait;  // of a later product
+  for (auto product = products.rbegin(); product != products.rend(); ++product) {
+    Op* wait = uses.only_user((*product)->result());
+    if (wait == nullptr || !wait->is(Opcode::Wait)) continue;
+    Op* later = std::exchange(next_wait[wait->parent], wait);
+    const auto is_later = [&](const Op& op) { return &op == later; };
+    if (later != nullptr && std::any_of((*product)->position, wait->position, is_later)) move_before(*wait, *later);
+  }
+}
+
 // Whether carried value i is only ever the accumulator of a chain of products on slots.
 bool only_accumulates(const Loop& loop, int i, const Uses& uses) {
   const Op* wait = loop.next(i)->op;
-  if (!waits_for(wait, Opcode::MmaAsync) || wait->parent != &loop.op.body() || uses.of(loop.next(i)).size() != 1)
+  if (wait == nullptr || !awaits(*wait, Opcode::MmaAsync) || wait->parent != &loop.op.body() ||
+      uses.of(loop.next(i)).size() != 1)
     return false;
   const Value* link = wait->operands[0];
   while (const Op* product = link->made_by(Opcode::MmaAsync)) {
@@ -112,6 +115,7 @@ void start_products_early(Kernel& kernel, const Schedule& schedule, const Target
   for (Op* op : waits) make_asynchronous(*op, Opcode::MmaAsync);
   const Uses before(*kernel.body);
   for (Op* wait : waits) sink(*wait, before, schedule.warps);
+  order_waits(all_ops(*kernel.body, Opcode::MmaAsync), Uses(*kernel.body));
   if (!schedule.overlap_products) return;
 
   // Inner loops first: the wait after one of them hides its result from the loop around it.

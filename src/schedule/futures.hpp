@@ -1,6 +1,7 @@
-// Splitting an op into its start and its end.
+// Splitting an op into its start and its end, and recognizing the halves.
 #pragma once
 
+#include "ir/axes.hpp"
 #include "ir/inserter.hpp"
 
 namespace hocket {
@@ -11,6 +12,19 @@ inline void make_asynchronous(Op& op, Opcode start) {
   op.operands = {issue.add_result(op.result()->type.with(Kind::Future), op.result()->name)};
   op.opcode = Opcode::Wait;
   op.attributes = {};
+}
+
+inline bool awaits(const Op& op, Opcode start) {
+  return op.is(Opcode::Wait) && op.operands[0]->made_by(start) != nullptr;
+}
+
+// Whether the op gives a tile that another role will make: a load that runs ahead, or a relayed operand.
+inline bool awaits_delivery(const Op& op) { return awaits(op, Opcode::LoadAsync) || awaits(op, Opcode::Ready); }
+
+// Whether the tile will lie in a slot. A product that reads only slots ties up no register but its accumulator.
+inline bool is_streamed(const Value* tile) {
+  while (tile->op != nullptr && renamed_axes(*tile->op)) tile = tile->op->operands[0];
+  return tile->op != nullptr && awaits_delivery(*tile->op);
 }
 
 }  // namespace hocket

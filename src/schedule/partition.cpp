@@ -5,6 +5,7 @@
 #include "ir/access.hpp"
 #include "ir/axes.hpp"
 #include "ir/rewrite.hpp"
+#include "schedule/futures.hpp"
 #include "schedule/schedule.hpp"
 
 namespace hocket {
@@ -12,8 +13,17 @@ namespace {
 
 constexpr std::int64_t kSmallTileBytes = 1024;
 
+enum class Part : std::uint8_t { Consumer, Relay, Producer };
+
+struct Route {
+  Part writer = Part::Producer;
+  Part reader = Part::Consumer;
+  bool operator==(const Route&) const = default;
+};
+
 // Tiles that travel in one slot.
 struct Bundle {
+  Route route;
   std::vector<Op*> waits;  // of their loads
   Op* first_use = nullptr;
   Op* retired = nullptr;  // nothing reads them after this op; the yield, if a product still does in the next step
@@ -33,7 +43,8 @@ class Channels {
     const Hold hold{order_.at(bundle.waits[0]), order_.at(end)};
     auto ring = std::ranges::find_if(rings_, [&](const Ring& other) {
       const auto overlaps = [&](const Hold& held) { return held.first <= hold.second && hold.first <= held.second; };
-      return std::ranges::equal(other.waits, bundle.waits, load_alike) && std::ranges::none_of(other.holds, overlaps);
+      return routes.at(other.channel) == bundle.route && std::ranges::equal(other.waits, bundle.waits, load_alike) &&
+             std::ranges::none_of(other.holds, overlaps);
     });
     if (ring == rings_.end()) ring = rings_.insert(ring, {declare(bundle), bundle.waits, {}});
     ring->holds.push_back(hold);
@@ -41,6 +52,8 @@ class Channels {
     attributes.set("depth", std::max<std::int64_t>(attributes.integer("depth"), depth));
     return ring->channel;
   }
+
+  std::unordered_map<const Value*, Route> routes;
 
  private:
   using Hold = std::pair<int, int>;
@@ -53,6 +66,7 @@ class Channels {
   static bool load_alike(const Op* wait, const Op* other) {
     const Op& a = *wait->operands[0]->op;
     const Op& b = *other->operands[0]->op;
+    if (a.is(Opcode::Ready)) return a.result()->type == b.result()->type;
     return Access(a).view.base() == Access(b).view.base() && a.result()->type == b.result()->type &&
            a.attributes == b.attributes;
   }
@@ -60,6 +74,7 @@ class Channels {
   Value* declare(const Bundle& bundle) {
     at_.location = bundle.waits[0]->location;
     Value* channel = at_.value(Opcode::Channel, {}, Type::of(Kind::Channel));
+    routes.emplace(channel, bundle.route);
     for (const Op* wait : bundle.waits) {
       const std::string& name = wait->result()->name;
       channel->name += (channel->name.empty() ? "" : "_") + (name.empty() ? "tile" : name);
@@ -93,15 +108,15 @@ class Router {
       if (Loop::matches(op) ||
           (op.is(Opcode::If) && contains(op, [](const Op& inner) { return inner.has(kReads | kEffect); })))
         ++stretch;
-      if (!op.is(Opcode::Wait) || op.operands[0]->made_by(Opcode::LoadAsync) == nullptr) continue;
-      Bundle own{.waits = {&op}, .stretch = stretch};
+      if (!awaits_delivery(op)) continue;
+      Bundle own{.route = route_of(op), .waits = {&op}, .stretch = stretch};
       add_readers(op.result(), own);
       // A small tile is not worth barriers of its own, and rides in a slot that is held at least as long.
       const bool is_small = op.result()->type.bytes() <= kSmallTileBytes;
       const auto same = std::ranges::find_if(found, [&](const Bundle& other) {
         const bool outlasts =
             other.retired == own.retired || (is_small && earlier(own.retired, other.retired) == own.retired);
-        return outlasts && other.stretch == stretch;
+        return outlasts && other.stretch == stretch && other.route == own.route;
       });
       if (same == found.end()) {
         found.push_back(own);
@@ -111,6 +126,18 @@ class Router {
       }
     }
     return found;
+  }
+
+  // A load that goes into a relayed operand goes nowhere else, so its first uses lead there.
+  [[nodiscard]] Route route_of(const Op& wait) const {
+    if (awaits(wait, Opcode::Ready)) return {.writer = Part::Relay};
+    const Op* op = &wait;
+    while (op->results.size() == 1 && !uses_.of(op->result()).empty() && !op->is(Opcode::MmaAsync)) {
+      op = uses_.of(op->result())[0].op;
+      if (op->is(Opcode::Ready))
+        return {.reader = awaits_delivery(*std::next(op->position)) ? Part::Relay : Part::Consumer};
+    }
+    return {};
   }
 
   void add_readers(const Value* tile, Bundle& bundle) {
@@ -126,6 +153,7 @@ class Router {
   // The op after which `reader` has finished. Products finish in order, so a wait on any later one will do.
   Op* retirement(Op& reader) {
     if (Loop::matches(reader)) return &last_wait_after(reader);
+    if (reader.is(Opcode::Ready) && awaits_delivery(*std::next(reader.position))) return &*std::next(reader.position);
     if (!reader.is(Opcode::MmaAsync)) return &reader;
     return &*std::find_if(reader.position, region_.yield().position, [&](const Op& op) {
       const Op* product = op.is(Opcode::Wait) ? op.operands[0]->made_by(Opcode::MmaAsync) : nullptr;
@@ -207,18 +235,26 @@ void partition(Kernel& kernel, const Schedule& schedule) {
     if (routed.insert(load->parent).second) Router(*load->parent, uses, channels).route();
   }
 
+  for (Op* put : all_ops(body, Opcode::Put)) {
+    for (Value*& item : put->operands) item = item->made_by(Opcode::Ready) != nullptr ? item->op->operands[0] : item;
+  }
+
   std::vector<Op*> program;
   for (Op& op : body.ops) {
     if (!op.is(Opcode::Channel) && !op.is(Opcode::Yield)) program.push_back(&op);
   }
-  keep_only(add_role(kernel, program, loads.empty() ? "main" : "consumer", schedule.warps), [](const Op& op) {
-    const bool awaits_load = op.is(Opcode::Wait) && op.operands[0]->made_by(Opcode::LoadAsync) != nullptr;
-    return must_run(op) && !op.is(Opcode::Put) && !awaits_load;
-  });
-  if (!loads.empty()) {
-    keep_only(add_role(kernel, program, "producer", kWarpsPerGroup),
-              [](const Op& op) { return op.is(Opcode::Put) || op.is(Opcode::AwaitPreviousGrid); });
-  }
+  const auto add = [&](Part part, const std::string& name, int warps) {
+    const auto writes = [&](const auto& channel) { return channel.second.writer == part; };
+    if (part != Part::Consumer && std::ranges::none_of(channels.routes, writes)) return;
+    keep_only(add_role(kernel, program, name, warps), [&](const Op& op) {
+      if (op.is(Opcode::Put)) return channels.routes.at(op.operands[0]).writer == part;
+      if (op.is(Opcode::Get) || op.is(Opcode::Consumed)) return channels.routes.at(op.operands[0]).reader == part;
+      return op.is(Opcode::AwaitPreviousGrid) || (part == Part::Consumer && must_run(op) && !awaits_delivery(op));
+    });
+  };
+  add(Part::Consumer, loads.empty() ? "main" : "consumer", schedule.warps);
+  add(Part::Relay, "relay", kWarpsPerGroup);
+  add(Part::Producer, "producer", kWarpsPerGroup);
   for (Op* op : program) op->erase();
 }
 

@@ -15,9 +15,14 @@ struct Schedule {
   bool overlap_products = true;  // a loop starts a step's products before those of the last step have ended
   bool rotate = true;            // in a chain of products, a step's last one is delayed into the next step
   bool turns = true;      // warp groups take turns at the tensor cores, where steps have arithmetic between products
+  bool relay = true;      // a third role prepares right operands that wgmma cannot read as they are loaded
   int blocks_per_sm = 1;  // how many are meant to be resident
   int max_depth = 8;      // of a ring
 };
+
+// wgmma takes 64 rows but as few as 8 columns. Computes each product that has too few rows, and enough columns, as the
+// transpose of the product of the transposes.
+void swap_skinny_operands(Kernel& kernel, const Target& target, Remarks& remarks);
 
 // The cost model.
 Schedule choose_schedule(const Kernel& kernel, const Target& target, Remarks& remarks);
@@ -27,6 +32,10 @@ Schedule choose_schedule(const Kernel& kernel, const Target& target, Remarks& re
 //
 // Leaves: temporal IR.
 void adapt_products(Kernel& kernel, const Schedule& schedule, const Target& target);
+
+// A product's result does not lie in the lanes in which an 8-bit left operand has to. But the terms of a sum may come
+// in any order. Where the right operand has to be rewritten anyway, reorders both, so that the left stays where it is.
+void regroup_sums(Kernel& kernel, const Schedule& schedule, const Target& target);
 
 // Where a loop keeps a running sum of the rows of a product, lets each lane keep its own part, so that lanes exchange
 // nothing until the loop has ended. A factor that scales the sum in each step scales every part.
@@ -39,6 +48,10 @@ void rotate_loops(Kernel& kernel, const Schedule& schedule, const Target& target
 // Turns each load that feeds a tensor-core product, and that nothing the block does can affect, into load_async and
 // its wait.
 void start_loads_early(Kernel& kernel, Remarks& remarks);
+
+// wgmma reads its right operand from shared memory, and transposes only 16-bit ones. Where that operand is computed
+// from early loads, or lies the wrong way, marks it with a `ready` and its wait, for a relay role to prepare.
+void relay_operands(Kernel& kernel, const Schedule& schedule, const Target& target, Remarks& remarks);
 
 // Wraps the body in a loop over logical blocks, so that rings run on from one block into the next.
 //
@@ -55,7 +68,7 @@ void start_products_early(Kernel& kernel, const Schedule& schedule, const Target
 void add_turns(Kernel& kernel, Remarks& remarks);
 
 // Splits the program into roles. Each load_async goes to a producer, with whatever its address and its control flow
-// depend on; the rest is the consumer's. Without any load_async there is one role.
+// depend on, and each relayed operand to a relay; the rest is the consumer's. Without any load_async there is one role.
 //
 // A product goes on reading its slot after it is issued. A slot is therefore returned just after the wait that retires
 // its last reader, and tiles share a channel only if that is the same point for them. Copies of one load, such as

@@ -2,29 +2,27 @@
 
 #include "ir/access.hpp"
 #include "ir/rewrite.hpp"
+#include "schedule/futures.hpp"
 #include "schedule/schedule.hpp"
 
 namespace hocket {
 namespace {
 
-bool is_product(const Op& op) { return op.is(Opcode::MmaAsync); }
-bool awaits_product(const Op& op) {
-  return op.is(Opcode::Wait) && op.operands[0]->made_by(Opcode::MmaAsync) != nullptr;
-}
+bool starts_product(const Op& op) { return op.is(Opcode::MmaAsync); }
 
 // Whether the loop's steps have arithmetic on the result of a product, which leaves the tensor cores to others.
 bool alternates(const Op& loop) {
   return std::ranges::any_of(loop.body().ops,
-                             [](const Op& op) { return awaits_product(op) && op.results.size() == 1; });
+                             [](const Op& op) { return awaits(op, Opcode::MmaAsync) && op.results.size() == 1; });
 }
 
 // A turn covers products that are issued one after the other, with no wait between them.
 void take_turns(Region& step) {
-  for (auto next = step.ops.begin(); (next = std::find_if(next, step.ops.end(), is_product)) != step.ops.end();) {
+  for (auto next = step.ops.begin(); (next = std::find_if(next, step.ops.end(), starts_product)) != step.ops.end();) {
     Inserter::before(*next).op(Opcode::TakeTurn);
     Op* last = &*next;
-    for (; !awaits_product(*next) && !next->is(Opcode::Yield) && next->regions.empty(); ++next) {
-      if (is_product(*next)) last = &*next;
+    for (; !awaits(*next, Opcode::MmaAsync) && !next->is(Opcode::Yield) && next->regions.empty(); ++next) {
+      if (starts_product(*next)) last = &*next;
     }
     Inserter::after(*last).op(Opcode::PassTurn);
   }

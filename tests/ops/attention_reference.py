@@ -71,12 +71,14 @@ class Reference:
         d_scores = self.weights * (d_out @ self.v.mT - ((d_out * self.out).sum(-1) - d_lse)[..., None])
         d_products = d_scores * (self.scores(self.products + 1e-5) - self.scores(self.products - 1e-5)) / 2e-5
         d_k, d_v = d_products.mT @ self.q, self.weights.mT @ d_out
-        return d_products @ self.k, *(x.reshape(len(x), -1, self.group, *x.shape[2:]).sum(2) for x in (d_k, d_v))
+        return d_products @ self.k, *(
+            x.reshape(len(x), x.shape[1] // self.group, self.group, *x.shape[2:]).sum(2) for x in (d_k, d_v)
+        )
 
 
-def assert_close(got, expected, tolerance=None):
+def assert_close(got, expected, tolerance=None, slack=1):
     """Each row is right to a few roundings of its dtype, beside the typical row."""
-    tolerance = tolerance or {"bfloat16": 2**-6, "float16": 2**-9, "float32": 2e-5}[got.dtype.name]
+    tolerance = tolerance or slack * {"bfloat16": 2**-6, "float16": 2**-9, "float32": 2e-5}[got.dtype.name]
     assert got.shape == expected.shape
     error, size = (np.linalg.norm(x, axis=-1) for x in (got.astype(np.float64) - expected, expected))
     assert (error <= tolerance * (size + size.mean() / 4)).all(), np.nanmax(error / (size + size.mean() / 4))

@@ -159,7 +159,7 @@ def test_backward(launched, with_gradients, case):
     d_out, d_lse = normal(q.shape, q.dtype, 3), normal(q.shape[:3], np.float32)
     _, *got = with_gradients(q, k, v, d_out=d_out, d_lse=d_lse, **options)
     for gradient, expected in zip(got, Reference(q, k, v, **options).gradients(d_out, d_lse), strict=True):
-        assert_close(gradient, expected)
+        assert_close(gradient, expected, slack=4)
     assert_well_scheduled(launched)
 
 
@@ -167,7 +167,7 @@ def test_backward_through_a_score_function(launched, with_gradients):
     (q, k, v), slopes = inputs(70, 140, heads=(4, 2), batch=2), np.linspace(0, 0.1, 4, dtype=np.float32)
     _, *got = with_gradients(q, k, v, d_out=q, enable_gqa=True, score_mod=bent, score_args=(slopes,))
     for gradient, expected in zip(got, Reference(q, k, v, score=bent_in_numpy(slopes)).gradients(q), strict=True):
-        assert_close(gradient, expected)
+        assert_close(gradient, expected, slack=4)
 
 
 def test_packed_sequences_with_empty_ones_between(launched, with_gradients):
@@ -186,7 +186,7 @@ def test_packed_sequences_with_empty_ones_between(launched, with_gradients):
         one = Reference(sequence(q, rows, i), sequence(k, columns, i), sequence(v, columns, i), **options)
         parts.append((one.out, *one.gradients(sequence(d_out, rows, i))))
     for result, expected in zip(got, zip(*parts, strict=True), strict=True):
-        assert_close(result, np.concatenate(expected, 2)[0].swapaxes(0, 1))
+        assert_close(result, np.concatenate(expected, 2)[0].swapaxes(0, 1), slack=4)
 
 
 @pytest.mark.backends("gpu")

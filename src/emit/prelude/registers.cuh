@@ -78,6 +78,22 @@ HK_FN Tile<T, kCount> narrowed(F element) {
   return made;
 }
 
+// Element i is byte place(i) of the tile. One instruction makes each register whose bytes come from at most two.
+template <int kCount, class T, int kAll, class F>
+HK_FN Tile<T, kCount> permuted(const Tile<T, kAll>& tile, F place) {
+  Tile<T, kCount> made;
+  HK_FOR(i, kCount / 4) {
+    const int a = place(4 * i), b = place(4 * i + 1), c = place(4 * i + 2), d = place(4 * i + 3);
+    const int other = b / 4 != a / 4 ? b : c / 4 != a / 4 ? c : d;
+    const auto nibble = [&](int at) { return at % 4 + (at / 4 == a / 4 ? 0 : 4); };
+    const auto is_near = [&](int at) { return at / 4 == a / 4 || at / 4 == other / 4; };
+    const u32 selector = nibble(a) | nibble(b) << 4 | nibble(c) << 8 | nibble(d) << 12;
+    made.cells[i] = is_near(c) && is_near(d) ? __byte_perm(tile.cells[a / 4], tile.cells[other / 4], selector)
+                                             : words<4>(EACH(tile[place(i)]), 4 * i).at[0];
+  }
+  return made;
+}
+
 template <class T, Bits<T>... kValues>
 HK_FN T pick(int i) {
   static constexpr Bits<T> kTable[] = {kValues...};
@@ -87,8 +103,8 @@ HK_FN T pick(int i) {
 // Emits nothing. It keeps the C++ compiler from moving a use or a definition across an asynchronous product.
 template <class T, int kCount>
 HK_FN void pin(Tile<T, kCount>& tile) {
-#pragma unroll
-  for (auto& cell : tile.cells) {
+  HK_FOR(i, int(sizeof(tile.cells) / sizeof(tile.cells[0]))) {
+    auto& cell = tile.cells[i];
     if constexpr (kSame<T, f32>) asm volatile("" : "+f"(cell)::"memory");
     else if constexpr (kSame<T, tf32>) asm volatile("" : "+r"(cell.bits)::"memory");
     else asm volatile("" : "+r"(cell)::"memory");

@@ -33,7 +33,7 @@ class Scoring:
     at_end: ct.Constant[bool]
     mask: ct.Array | None
     extras: tuple[Any, ...]
-    group: int
+    group: ct.Constant[int]
 
     @property
     def factor(self) -> Any:
