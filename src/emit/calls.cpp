@@ -48,7 +48,7 @@ class Call {
       case Opcode::InitBarriers:
         return call(fmt::format("{}, {}", ring().integer("slots"), ring().integer("arrivals")), scalars());
       case Opcode::AwaitBarrier:
-        return call("", {slot(), scalar(1) + (op_.attributes.has("previous_lap") ? ".lap ^ 1" : ".lap")});
+        return call("", {slot(), scalar(1) + (op_.attributes.has("previous_lap") ? ".lap() ^ 1" : ".lap()")});
       case Opcode::Arrive:
         return op_.attributes.has("bytes") ? call("", {scalar(0), numbers({"bytes"})}) : call("", scalars());
       case Opcode::Sync: return call(numbers({"barrier", "warps"}), {});

@@ -104,7 +104,9 @@ void trade_registers(Kernel& machine, const Target& target) {
       continue;
     }
     const std::int64_t of_one_thread = is_crowded ? kFewestRegisters : (entry > 128 ? 40 : 32);
-    const std::int64_t frugal = own.has("single_thread") ? of_one_thread : (entry > 128 ? 88 : 56);
+    const bool holds_tiles =
+        contains(*role, [](const Op& op) { return op.is(Opcode::LoadShared) || op.is(Opcode::LoadMatrices); });
+    const std::int64_t frugal = own.has("single_thread") ? of_one_thread : (holds_tiles ? 96 : (entry > 128 ? 88 : 56));
     own.set("registers", own.integer("registers", std::min<std::int64_t>(frugal, entry)));
     pool -= own.integer("registers") * own.integer("warps");
   }

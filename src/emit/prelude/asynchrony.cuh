@@ -53,14 +53,14 @@ HK_FN void launch_next_grid() {
 
 // ---- Barriers
 
+// One register: the lap's parity is the top bit of `slot`, which falls off when that is multiplied by a size.
 template <int kSlots>
 struct Cursor {
+  static constexpr u32 kOddLap = 1U << 31;
   u32 slot = 0;
-  u32 lap = 0;  // its lowest bit
 
-  HK_FN void advance() {
-    if (++slot == kSlots) slot = 0, lap ^= 1;
-  }
+  HK_FN u32 lap() const { return slot >> 31; }
+  HK_FN void advance() { slot = (slot & ~kOddLap) == kSlots - 1 ? ~slot & kOddLap : slot + 1; }
 };
 
 template <int kSlots, int kArrivals>

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <numbers>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "ir/builder/operations.hpp"
 #include "ir/builder/typing.hpp"
@@ -120,10 +121,20 @@ Value* derivative(Builder& b, Value* y, Value* x) {
     open = region->parent;
     region = open != nullptr ? open->parent : nullptr;
   }
+  std::unordered_set<const Value*> needed{y};
+  const auto note_operands = [&](const Op& op) {
+    needed.insert(op.operands.begin(), op.operands.end());
+    return false;
+  };
+  const auto is_needed = [&](const Op* op) {
+    return std::ranges::any_of(op->results.all(), [&](const Value* result) { return needed.contains(result); });
+  };
+  for (auto op = ops.rbegin(); op != ops.rend(); ++op) {
+    if (is_needed(*op)) contains(**op, note_operands);
+  }
   Slopes slopes(b, x);
   for (const Op* op : ops) {
-    if (y->op != nullptr && op->parent == y->op->parent && op->position == std::next(y->op->position)) break;
-    slopes.visit(*op);
+    if (is_needed(op)) slopes.visit(*op);
   }
   if (slopes.of(y) == nullptr) {
     b.type_error(fmt::format("the derivative cannot be taken through the {} at {}", slopes.obstacle->name(),

@@ -101,7 +101,7 @@ def _backward_tiles(q: Any, v: Any) -> Tiles:
     if q.itemsize == 4:
         return Tiles(32, 32, depth, width)
     if max(depth, width) > 128:
-        return Tiles(64, 64, ct.cdiv(depth, 128) * 128, ct.cdiv(width, 128) * 128)
+        return Tiles(32, 64, ct.cdiv(depth, 128) * 128, ct.cdiv(width, 128) * 128)
     return Tiles(64, 128, depth, width)
 
 

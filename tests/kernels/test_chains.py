@@ -1,0 +1,137 @@
+"""Loops in which one product feeds another: rotation, split loops, deferred sums, relays and the order of blocks."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import hocket as ct
+
+from .support import ZERO, Int, Output, aligned, bf16, integers, matmul, product
+
+
+def choices(kernel, *args):
+    report = ct.compile(kernel, args, target="sm_90a").report
+    assert report.verdict == "proved" and report.spill_bytes == 0 and "C75" not in str(report), str(report)
+    return "\n".join(report.choices)
+
+
+@ct.kernel
+def banded(q, k, v, out, totals, start, stop, low, high):
+    """Sums relu(q k) v over the columns whose distance from the row lies in [low, high). Each step halves the past."""
+    i = ct.bid(0)
+    rows = i * 128 + ct.arange(128, dtype=ct.int32)[:, None]
+    x = ct.load(q, (i, 0), (128, 64), padding_mode=ZERO)
+    acc, total = ct.ones((128, 64), ct.float32), ct.full((128,), 3, ct.float32)
+    for j in range(start, stop):
+        s = ct.mma(x, ct.load(k, (j, 0), (64, 64), padding_mode=ZERO).transpose(), ct.zeros((128, 64), ct.float32))
+        distance = j * 64 + ct.arange(64, dtype=ct.int32)[None, :] - rows
+        p = ct.minimum(ct.maximum(ct.where((low <= distance) & (distance < high), s, 0), 0), 8)
+        total = total * 0.5 + ct.sum(p, 1)
+        acc = ct.mma(p.astype(v.dtype), ct.load(v, (j, 0), (64, 64), padding_mode=ZERO), acc * 0.5)
+    ct.store(out, (i, 0), acc)
+    ct.store(totals, i, total)
+
+
+BOUNDS = [
+    *((1, 1 + trips, -999, 999) for trips in (-1, 0, 1, 2)),
+    (0, 9, -200, 150),  # masked steps at both ends
+    (0, 9, 5, 6),  # no clear step
+    (3, 8, -(2**31), 2**31 - 1),
+    (2, 7, 100, -100),
+]
+
+
+@pytest.mark.parametrize("dtype", [bf16, ml_dtypes.float8_e4m3fn])
+def test_rotated_and_split_loops_mean_what_the_plain_one_does(launch, dtype):
+    q, k, v = (aligned(integers((n, 64), dtype, seed, -1, 2)) for seed, n in enumerate((500, 570, 570)))
+    for start, stop, low, high in BOUNDS:
+        out, totals = Output((500, 64)), Output((500,))
+        args = q, k, v, out.array, totals.array, start, stop, low, high
+        launch((4,), banded, *args)
+        distance = np.arange(570) - np.arange(500)[:, None]
+        p = np.where((low <= distance) & (distance < high), product(q, k.T), 0).clip(0, 8)
+        acc, total = np.ones((500, 64)), np.full(500, 3.0)
+        for j in range(start, stop):
+            part = slice(64 * j, 64 * j + 64)
+            acc, total = acc / 2 + product(p[:, part], v[part]), total / 2 + p[:, part].sum(1)
+        out.check(acc)
+        totals.check(total)
+    made = choices(banded, *args)
+    assert all(words in made for words in ("is rotated", "is split", "their own parts of this sum", "take turns"))
+    assert ("a role of its own" in made) == (dtype != bf16)
+
+
+@ct.kernel
+def wrapping_mask(a, b, c, offset, limit):
+    acc = ct.zeros((64, 64), ct.float32)
+    for k in range(6):
+        index = ct.broadcast_to(offset + k * 64 + ct.arange(64, dtype=ct.int32)[None, :], (64, 64))
+        acc = ct.mma(ct.where(limit < index, ct.load(a, (0, k), (64, 64)), 0), ct.load(b, (k, 0), (64, 64)), acc)
+    ct.store(c, (0, 0), acc)
+
+
+@pytest.mark.parametrize("offset", [0, 2**31 - 200])
+def test_a_mask_whose_index_wraps_is_kept(launch, offset):
+    a, b, out = integers((64, 384)), integers((384, 64)), Output((64, 64))
+    launch((1,), wrapping_mask, a, b, out.array, offset, 70)
+    out.check(product(a * ((offset + np.arange(384)).astype(np.int32) > 70), b))
+
+
+@ct.kernel
+def scaled_peaks(a, b, c, scale):
+    s = ct.mma(ct.load(a, (0, 0), (64, 64)), ct.load(b, (0, 0), (64, 64)), ct.zeros((64, 64), ct.float32)) * scale
+    ct.store(c, (0, 0), s - ct.max(s, 1, keepdims=True))
+
+
+@pytest.mark.parametrize("scale", [0.5, 0.0, -2.0])
+def test_a_scale_of_any_sign_can_be_folded(launch, scale):
+    a, b, out = integers((64, 64)), integers((64, 64), seed=1), Output((64, 64))
+    launch((1,), scaled_peaks, a, b, out.array, scale)
+    out.check(product(a, b) * scale - (product(a, b) * scale).max(1, keepdims=True))
+
+
+@ct.kernel
+def triangle(a, b, visits, GROWS: ct.Constant[bool]):
+    x, acc = ct.bid(1), ct.zeros((64, 64), ct.float32)
+    for k in range(0 if GROWS else x, x + 1 if GROWS else 7):
+        acc = ct.mma(ct.load(a, (0, k), (64, 64)), ct.load(b, (k, 0), (64, 64)), acc)
+    visits.tiled_view((1, 1, 1, 64, 64)).atomic_store_add((ct.bid(0), x, ct.bid(2), 0, 0), acc[None, None, None])
+
+
+@pytest.mark.parametrize("grows", [True, False])
+def test_uneven_blocks_are_each_dealt_once(launch, grows):
+    a, b = integers((64, 448)), integers((448, 64))
+    for grid in (1, 1, 1), (2, 7, 1), (5, 2, 3), (11, 3, 1):
+        visits = np.zeros((*grid, 64, 64), np.float32)
+        launch(grid, triangle, a, b, visits, grows)
+        for x in range(grid[1]):
+            span = slice(64 * x + 64) if grows else slice(64 * x, None)
+            assert (visits[:, x] == product(a[:, span], b[span])).all()
+    made = choices(triangle, a, b, visits, grows)
+    assert "uneven along grid axis 1" in made and "the atomic add to `visits` uses TMA" in made
+
+
+@pytest.mark.parametrize("rows", [8, 24])
+def test_a_skinny_product_is_computed_transposed(launch, rows):
+    a, b, out = aligned(integers((rows, 200))), aligned(integers((200, 250))), Output((rows, 250))
+    args = a, b, out.array, rows, 128, 64
+    launch((1, 2), matmul, *args)
+    out.check(product(a, b))
+    assert f"the 128x{rows}x64 product uses wgmma" in choices(matmul, *args)
+
+
+@ct.kernel
+def decoded_weights(a, b, c, TN: Int):
+    acc = ct.zeros((128, TN), ct.float32)
+    for k in range(ct.cdiv(a.shape[1], 64)):
+        y = ct.load(b, (k, ct.bid(0)), (64, TN), padding_mode=ZERO).astype(a.dtype) * 2
+        acc = ct.mma(ct.load(a, (0, k), (128, 64), padding_mode=ZERO), y, acc)
+    ct.store(c, (0, ct.bid(0)), acc)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_computed_right_operand_is_relayed(launch, order):
+    a, b, out = aligned(integers((128, 700))), aligned(integers((700, 512), np.int8), order, 99), Output((128, 512))
+    launch((4,), decoded_weights, a, b, out.array, 128)
+    out.check(2 * product(a, b))
+    assert "a role of its own" in choices(decoded_weights, a, b, out.array, 128)

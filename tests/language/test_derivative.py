@@ -1,0 +1,40 @@
+"""`ct.derivative` against central differences in float64."""
+
+import numpy as np
+import pytest
+
+import hocket as ct
+
+FUNCTIONS = (
+    *(ct.sqrt, ct.rsqrt, ct.exp, ct.exp2, ct.log, ct.log2, ct.sin, ct.cos, ct.tan),
+    *(ct.sinh, ct.cosh, ct.tanh, ct.erf, ct.sigmoid, ct.floor),
+    lambda x: abs(-x) * x - 3 / x + x % 0.4 + 2 % x,
+    lambda x: x**1.5 + 2**x + ct.atan2(x, x * x + 1),
+    lambda x: ct.where(x > 1, ct.maximum(x * x, 1.5), ct.minimum(0.5, x)),
+    lambda x: x.astype(ct.int32) * x,
+    lambda x: ct.ones(x.shape, x.dtype),
+)
+
+
+@ct.kernel
+def slopes(xs, out):
+    x = ct.load(xs, 0, 16)[None]
+    for i, function in ct.static_iter(enumerate(FUNCTIONS)):
+        ct.store(out, (2 * i, 0), ct.derivative(function(x), x))
+        ct.store(out, (2 * i + 1, 0), (function(x + 1e-6) - function(x - 1e-6)) / ct.float64(2e-6))
+
+
+def test_every_rule():
+    out = np.empty((2 * len(FUNCTIONS), 16))
+    ct.launch(None, (1,), slopes, (np.linspace(0.31, 1.43, 16), out))
+    np.testing.assert_allclose(out[::2], out[1::2], 1e-6, 1e-8)
+
+
+def test_only_elementwise_code_has_one():
+    @ct.kernel
+    def centred(xs):
+        x = ct.load(xs, 0, 16)
+        ct.store(xs, 0, ct.derivative(x - ct.sum(x), x))
+
+    with pytest.raises(ct.TileTypeError, match=r"through the reduce at test_derivative\.py:\d+"):
+        ct.launch(None, (1,), centred, (np.ones(16),))
