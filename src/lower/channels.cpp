@@ -146,9 +146,8 @@ void ChannelEnds::fence_if(const Ring& ring, bool read_by_wgmma) {
   role_.kernel.possible_fences.push_back({&role_.thread.fence("shared"), ring.buffer, read_by_wgmma});
 }
 
-void ChannelEnds::arrive_as_warp(Value* barrier) {
+void ChannelEnds::arrive_for_warp(Value* barrier) {
   Thread& thread = role_.thread;
-  thread.op(Opcode::SyncWarp);
   thread.when(thread.apply(Opcode::Eq, thread.lane(), 0), [&] { thread.op(Opcode::Arrive, {barrier}); });
 }
 
@@ -197,7 +196,8 @@ void ChannelEnds::put(const Op& op) {
       role_.write(to, load != nullptr ? load_tile(role_, *load, layout) : role_.get(item, layout), layout);
     });
     if (!ring.readers_fence) fence_if(ring, true);
-    arrive_as_warp(full);
+    thread.op(Opcode::SyncWarp);
+    arrive_for_warp(full);
   }
   thread.op(Opcode::Advance, {cursor});
 }
@@ -226,7 +226,9 @@ void ChannelEnds::consumed(const Op& op) {
   Thread& thread = role_.thread;
   const Ring& ring = rings_.at(op.operands[0]);
   const Ends& ends = ends_.at(op.operands[0]);
-  arrive_as_warp(thread.slot({ring.empty, ends.consumed}));
+  // The wait for a product already speaks for the whole warp.
+  role_.kernel.possible_fences.push_back({&thread.op(Opcode::SyncWarp), ring.buffer, false});
+  arrive_for_warp(thread.slot({ring.empty, ends.consumed}));
   thread.op(Opcode::Advance, {ends.consumed});
 }
 

@@ -61,7 +61,7 @@ class ChannelEnds {
   };
 
   void fence_if(const Ring& ring, bool read_by_wgmma);  // or if not, read by threads
-  void arrive_as_warp(Value* barrier);
+  void arrive_for_warp(Value* barrier);
 
   RoleContext& role_;
   const Rings& rings_;

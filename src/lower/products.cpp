@@ -198,6 +198,10 @@ class Product {
     thread_.op(Opcode::MmaFence);
     acc = thread_.value(Opcode::GroupMma, operands, acc->type, attributes);
     thread_.op(Opcode::MmaCommit);
+    // The scheduler carries a future into the next step if its operands lie in slots, but this one had to be read out.
+    const Op* wait = role_.kernel.uses.only_user(op_.result());
+    const bool is_read_out = !shared[0] && role_.borrowed(op_.operands[0]) != nullptr;
+    if (is_read_out && (wait == nullptr || !wait->is(Opcode::Wait))) return await_products(thread_, 0, acc);
     // Ordinary scratch memory is free for reuse as soon as this returns.
     return (staged && !stays_in_flight_) || op_.is(Opcode::Mma) ? await_products(thread_, 0, acc) : acc;
   }

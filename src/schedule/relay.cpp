@@ -104,10 +104,11 @@ void regroup_sums(Kernel& kernel, const Schedule& schedule, const Target& target
         std::ranges::none_of(backward_slice(cast->operands).ops, is_source))
       continue;
 
-    Inserter at = Inserter::before(*product);
+    Inserter at = Inserter::before(*cast->position);
     product->operands[0] =
         at.value(Opcode::Cast, {regroup(at, cast->operands[0], 1)}, cast->result()->type, cast->attributes);
     product->operands[0]->name = cast->result()->name;
+    at = Inserter::before(*product);
     product->operands[1] = regroup(at, product->operands[1], kSummedAxis);
   }
   remove_dead_code(kernel);

@@ -88,12 +88,12 @@ def backward_kernel(function: ScoreFunction | None) -> ct.kernel:
                 weights = exp2(place.masked(scores, None if mask is None else mask.transpose()) * scoring.factor - base)
                 if function is not None:  # which may give anything past the last query
                     weights = ct.where(columns < count, weights, 0)
-                slopes = weights
+                d_scores = weights * (d_weights - delta)
                 if not scoring.is_plain:
-                    slopes = ct.where(weights == 0, 0, weights * ct.derivative(scores, products))
-                slopes = slopes.astype(q.dtype)  # which frees registers for the products below
+                    d_scores = ct.where(weights == 0, 0, d_scores * ct.derivative(scores, products))
+                d_scores = d_scores.astype(q.dtype)
+
                 d_value = ct.mma(weights.astype(q.dtype), gradient, d_value)
-                d_scores = (slopes * (d_weights - delta)).astype(q.dtype)
                 d_query = ct.mma(d_scores.transpose(), key, ct.zeros(query.shape, ct.float32))
                 d_key = ct.mma(d_scores, query, d_key)
                 query_batch.rows(sums, batch, head).add(i, d_query)

@@ -96,13 +96,13 @@ def attend(q: Any, k: Any, v: Any, problem: Problem, wants_lse: bool) -> tuple[A
     return out, lse
 
 
-def _backward_tiles(q: Any, v: Any) -> Tiles:
+def _backward_tiles(q: Any, v: Any, scoring: Scoring) -> Tiles:
     depth, width = _padded(q.shape[-1]), _padded(v.shape[-1])
     if q.itemsize == 4:
         return Tiles(32, 32, depth, width)
     if max(depth, width) > 128:
         return Tiles(32, 64, ct.cdiv(depth, 128) * 128, ct.cdiv(width, 128) * 128)
-    return Tiles(64, 128, depth, width)
+    return Tiles(64 if scoring.is_plain and scoring.mask is None else 32, 128, depth, width)
 
 
 def gradients(
@@ -115,7 +115,7 @@ def gradients(
     sums = problem.result(q, q.shape[-1], dtype="float32")
     positions = q.shape[-2]
     bases, deltas = empty(q, (2, *q.shape[:-2], ct.cdiv(positions, 4) * 4), "float32")[..., :positions]  # aligned rows
-    stream, tiles = stream_of(q), _backward_tiles(q, v)
+    stream, tiles = stream_of(q), _backward_tiles(q, v, problem.scoring)
 
     dense = [
         x[None] if problem.is_packed and x is not None else x for x in (out, d_out, lse, d_lse, bases, deltas, sums)
