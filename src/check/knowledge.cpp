@@ -58,6 +58,15 @@ void Knowledge::learn(int to, int from) {
   for (int word = 0; word < chart_->words; ++word) learner[word] &= teacher[word];
 }
 
+void Knowledge::learn_of_barriers(int to, int from) {
+  for (int ring = 0; ring < std::ssize(chart_->protocol.rings); ++ring) {
+    const Ring& barriers = chart_->protocol.rings[ring];
+    if (barriers.kind == Ring::Kind::Buffer) continue;
+    for (int word = chart_->deed(ring, 0, 0).word, end = chart_->deed(ring, barriers.slots, 0).word; word < end; ++word)
+      at(to, word) &= at(from, word);
+  }
+}
+
 void Knowledge::copy(int to, int from) { std::copy_n(&at(from, 0), chart_->words, &at(to, 0)); }
 
 void Knowledge::fence(int to, int from) {

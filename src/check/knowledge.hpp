@@ -85,6 +85,7 @@ class Knowledge {
   void begin(int word, Word bits);  // nobody knows of these
   void end_phase(Deed phase);       // the latest becomes the one before, and nobody knows of the new one
   void learn(int to, int from);
+  void learn_of_barriers(int to, int from);
   void copy(int to, int from);
   void fence(int to, int from);  // what `from` knows of buffers is fenced for `to`
 

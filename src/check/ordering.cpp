@@ -150,6 +150,9 @@ class Walk {
     require_initialized(event, part);
     const Deed phase = barrier_deed(event, Chart::kPhase);
     if ((known_.at(sure(part), phase.word) & phase.first()) != 0) fail(Fault::Kind::EarlyArrival, event, part.warp);
+    // A copy publishes none of its issuer's accesses, but it does come after what its issuer saw of barriers.
+    if (event.step->action == Action::Touch)
+      return known_.learn_of_barriers(chart_.arrived(event.barrier), pooled(part));
     known_.learn(chart_.arrived(event.barrier), pooled(part));
     if (event.step->queue != Queue::None && owns_queue(*event.step, part))
       known_.learn(chart_.arrived(event.barrier), chart_.queue(part.warp, event.step->queue, 0));

@@ -69,11 +69,8 @@ void MbarrierUse::invalidate() const {
   std::memcpy(place_.data(), &kPoison, kMbarrierSize);
 }
 
-void MbarrierUse::require_last_phase_seen() const {
-  // Between blocks the order may run through a multicast copy, which carries no clock.
-  if (place_.block != &warp_->block || barrier_->phase == 0 ||
-      warp_->clock.seen(barrier_->agent) >= barrier_->completed)
-    return;
+void MbarrierUse::require_last_phase_seen(const Clock& clock) const {
+  if (barrier_->phase == 0 || clock.seen(barrier_->agent) >= barrier_->completed) return;
   fail(fmt::format("may still be in phase {}: no wait orders that phase's end before this arrival",
                    barrier_->phase - 1));
 }
@@ -98,6 +95,10 @@ void MbarrierUse::expect(int64_t arrivals, int64_t bytes) const {
 
 void MbarrierUse::count_copy(int64_t bytes, const Clock& clock) const {
   record_access(place_, kMbarrierSize, access_until_phase_ends({.writes = true, .atomic = true}), clock);
+  // A copy publishes none of its issuer's accesses, but it does come after the phases that its issuer saw end.
+  for (const Block& block : warp_->cluster.blocks) {
+    for (const auto& [offset, other] : block.mbarriers) barrier_->arrived.learn(other.agent, clock.seen(other.agent));
+  }
   expect(0, -bytes);
 }
 

@@ -24,8 +24,8 @@ class MbarrierUse {
   const SharedPlace& place() const { return place_; }
   const Mbarrier& state() const { return *barrier_; }
 
-  // Fails unless the end of the last phase is ordered before the warp, whose arrival could else have counted toward it.
-  void require_last_phase_seen() const;
+  // Fails unless the end of the last phase is ordered before an arrival, which could else have counted toward it.
+  void require_last_phase_seen(const Clock& clock) const;
   // Adds to what the current phase releases.
   void release(const Clock& clock) const { barrier_->arrived.join(clock); }
   // Changes what the current phase waits for, and completes it if that is nothing.

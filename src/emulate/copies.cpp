@@ -84,6 +84,7 @@ void arrive_after_async_copies(Warp& warp, std::vector<MbarrierUse> arrivals) {
         }
         queue.signalled = std::max(queue.signalled, last);
         for (const MbarrierUse& barrier : arrivals) {
+          barrier.require_last_phase_seen(clock);
           barrier.release(clock);
           barrier.expect(-1, 0);
         }

@@ -15,10 +15,14 @@ from .support import generate_code, kernel_of_machine_ir
 
 EMULATOR_SEEDS = 4
 
-# Why a mutant that the emulator lets through does no harm there: (changes, the checker's verdict, reason).
+# Why the emulator lets a mutant through: (changes, the checker's verdict, reason).
 REASONS = [
     (r"\w+ sync_warp", "refuted", "not harmless, but the emulator does not order the lanes of a warp"),
     (r"\w+ sync_warp", "proved", "each lane has waited for itself, and the meeting only helps ptxas"),
+    (r".* (branch|loop|await_\w+|mma_wait|arrive|advance)", "refuted", "not harmless, but needs other trip counts"),
+    (r"lengthen loop", "proved", "nobody reads the last slot, and its copy is drained"),
+    (r"remove mma_fence", "refuted", "no thread has touched those registers since the last fence"),
+    (r"remove \w+_commit", "proved", "the next commit takes the work in"),
     (r"lower pending.*|repeat (\w+_commit|sync)", "proved", "it only waits longer"),
     (r"\w+ fence barriers", "proved", "that fence matters only to the other blocks of a cluster"),
     (r"\w+ fence shared", "proved", "the threads have only read the slot that TMA fills next"),
@@ -42,7 +46,7 @@ class Finding:
         return f"{self.subject}:{self.line} {self.change}: {self.verdict}, {self.emulator}, {self.interleaving}"
 
     def reason(self):
-        """For which it is harmless, if it is listed."""
+        """Why the emulator lets it through, if that is listed."""
         matching = (why for change, verdict, why in REASONS if re.fullmatch(f"({change}) {verdict}", self._key))
         return next(matching, None)
 
@@ -50,7 +54,7 @@ class Finding:
         if self.verdict == "proved" and (self.emulator == "fault" or self.interleaving == "faulty"):
             return "proved, but it faults"
         if self.emulator == "clean" and self.reason() is None:
-            return "not caught, and not listed as harmless"
+            return "not caught, and not listed"
         return None
 
     @property

@@ -25,7 +25,7 @@ Action arrive(Decoder& d, Space space) {
       const MbarrierUse barrier(warp, generic_address(warp, address, lane));
       const int64_t amount = word(warp, operand, lane);
       warp[state][lane] = barrier.state().phase;
-      barrier.require_last_phase_seen();
+      barrier.require_last_phase_seen(warp.clock);
       barrier.release(released_by(warp, ordering));
       barrier.expect(expects ? -1 : -amount, expects ? amount : 0);
     }
