@@ -109,6 +109,7 @@ class RoleLowering {
     } else if (!role_.layouts.is_recomputable(result)) {
       Value* made = often_scales_by_one(op) ? scale_unless_by_one(role_, op) : role_.compute(op, role_.layouts.at(op));
       role_.set(result, with_recipe(role_, op, made));
+      keep_before_products(role_, op);
     }
   }
 

@@ -19,6 +19,11 @@ Value* pin(Thread& thread, Value* registers) {
   return pinned;
 }
 
+void build_wall_after(RoleContext& role, const Value* tile) {
+  role.set(tile, pin(role.thread, role.get_all(tile, role.layouts.of(tile))));
+  role.thread.op(Opcode::Wall);
+}
+
 bool is_computed_from_product(const Op& op) {
   return std::ranges::any_of(backward_slice(op.operands).ops,
                              [](const Op* source) { return source->is(Opcode::MmaAsync); });
@@ -298,10 +303,18 @@ void keep_behind_arithmetic(RoleContext& role, const Op& wait) {
     if (tile == nullptr || tile->dtype() != DType::F32 || role.layouts.is_recomputable(tile)) continue;
     const Layout layout = role.layouts.of(tile);
     if (layout.registers() == 1 || !is_computed_from_product(*op)) continue;
-    role.set(tile, pin(role.thread, role.get_all(tile, layout)));
-    role.thread.op(Opcode::Wall);
-    return;
+    return build_wall_after(role, tile);
   }
+}
+
+void keep_before_products(RoleContext& role, const Op& op) {
+  const auto is_product = [](const Op& other) { return other.is(Opcode::MmaAsync); };
+  const auto is_awaited = [](const Value* x) {
+    return x->made_by(Opcode::Wait) != nullptr && x->op->operands[0]->made_by(Opcode::MmaAsync) != nullptr;
+  };
+  const Op* user = role.kernel.uses.only_user(op.result());
+  if (user == nullptr || !user->is(Opcode::Yield) || std::ranges::none_of(op.operands, is_awaited)) return;
+  if (std::any_of(op.position, op.parent->ops.end(), is_product)) build_wall_after(role, op.result());
 }
 
 }  // namespace hocket

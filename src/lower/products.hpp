@@ -14,6 +14,10 @@ Value* await_products(Thread& thread, std::int64_t pending, Value* registers = n
 // Where a wait stands after arithmetic that is meant to run under its product, stops ptxas from swapping the two.
 void keep_behind_arithmetic(RoleContext& role, const Op& wait);
 
+// Where the op adds a finished product to a running sum, stops ptxas from starting the step's next product first, which
+// would need registers for both.
+void keep_before_products(RoleContext& role, const Op& op);
+
 // For each wait of a role that may find a wgmma in flight: how many groups may stay in flight. That is the least number
 // committed after the awaited one, over all paths.
 std::unordered_map<const Op*, std::int64_t> count_pending_groups(const RoleContext& role, Region& body);
