@@ -13,6 +13,14 @@ void bind_device(nb::module_& module) {
   module.def("gpu_count", gpu_count);
   module.def("current_gpu", current_gpu);
   module.def("gpu_of", gpu_of, "address"_a);
+  module.def("gpu_name", [](int gpu) { return nb::str(Device::get(gpu).name().c_str()); }, "gpu"_a);
+  module.def(
+      "is_capturing",
+      [](int gpu, Stream stream) {
+        const ContextGuard guard(Device::get(gpu).context());
+        return capturing_graph(stream) != nullptr;
+      },
+      "gpu"_a, "stream"_a);
 
   nb::class_<DeviceBuffer>(module, "DeviceBuffer", "Memory on a GPU. Copies take the address of as much host memory.")
       .def(

@@ -10,6 +10,7 @@
 #include <stdexcept>
 
 #include "argument_reader.hpp"
+#include "compile/disk_cache.hpp"
 #include "recording.hpp"
 #include "runtime/executable.hpp"
 
@@ -140,6 +141,25 @@ class Dispatcher {
     return executor_for(ArgumentReader(kernel, parameters_, values, read_stream(stream)).arguments().device()).device;
   }
 
+  [[nodiscard]] std::vector<Array> arrays_of(nb::handle kernel, nb::handle stream, nb::handle values) const {
+    ArgumentReader reader(kernel, parameters_, values, read_stream(stream));
+    std::vector<Array> all;
+    for (const ArrayArgument& argument : reader.arguments().arrays())
+      all.insert(all.end(), argument.arrays.begin(), argument.arrays.end());
+    return all;
+  }
+
+  [[nodiscard]] std::vector<std::pair<bool, bool>> accesses_of(nb::handle kernel, nb::handle stream, nb::handle values,
+                                                               const Kernel& traced) const {
+    ArgumentReader reader(kernel, parameters_, values, read_stream(stream));
+    const Accessed read(traced, kReads);
+    const Accessed written(traced, kWrites);
+    std::vector<std::pair<bool, bool>> all;
+    for (const ArrayArgument& argument : reader.arguments().arrays())
+      all.insert(all.end(), argument.arrays.size(), {read.includes(argument), written.includes(argument)});
+    return all;
+  }
+
   [[nodiscard]] std::size_t specializations() const { return cache_.size(); }
 
  private:
@@ -178,16 +198,31 @@ Array make_array(std::uint64_t address, DType dtype, const Ints& extents, const 
   return array;
 }
 
+template <std::int64_t Array::Axis::* kField>
+Ints along_axes(const Array& array) {
+  Ints all;
+  for (const Array::Axis& axis : array.axes) all.push_back(axis.*kField);
+  return all;
+}
+
 }  // namespace
 
 void bind_launch(nb::module_& module) {
   module.attr("HOST") = kHost;
   module.attr("ANY_DEVICE") = kAnyDevice;
+  module.def("cache_folder", [] { return nb::bytes(DiskCache::from_environment().folder().c_str()); });
   module.def("read_stream", read_stream, "stream"_a.none());
 
   nb::class_<Array>(module, "Array", "Memory that a kernel takes as an array. Strides are in elements.")
       .def(nb::new_(&make_array), "address"_a, "dtype"_a, "extents"_a, "strides"_a, "device"_a, "writable"_a = true,
-           "producer"_a = nb::none());
+           "producer"_a = nb::none())
+      .def_ro("address", &Array::address)
+      .def_ro("dtype", &Array::dtype)
+      .def_prop_ro("extents", along_axes<&Array::Axis::extent>)
+      .def_prop_ro("strides", along_axes<&Array::Axis::stride>)
+      .def_prop_ro(
+          "bounds", [](const Array& self) { return std::pair(self.bounds().begin, self.bounds().end); },
+          "From the address of its lowest element to the end of its highest.");
 
   nb::class_<Fields>(module, "Fields", "The fields of a dataclass, from a tuple of signature.Parameter.")
       .def(nb::new_([](nb::handle fields) { return Fields{Parameter::from_python(fields)}; }), "fields"_a);
@@ -209,6 +244,10 @@ void bind_launch(nb::module_& module) {
            "What is known of the arguments, and their device.")
       .def("device_of", &Dispatcher::device_of, "kernel"_a, "stream"_a.none(), "arguments"_a.none(),
            "Where such a launch would run.")
+      .def("arrays_of", &Dispatcher::arrays_of, "kernel"_a, "stream"_a.none(), "arguments"_a.none(),
+           "Every array among the arguments, in order.")
+      .def("accesses_of", &Dispatcher::accesses_of, "kernel"_a, "stream"_a.none(), "arguments"_a.none(), "traced"_a,
+           "For each of those, whether the kernel may read it, and whether it may write it.")
       .def_prop_ro("specializations", &Dispatcher::specializations);
 }
 

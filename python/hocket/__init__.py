@@ -153,6 +153,7 @@ from hocket._runtime.compiler import compile, compiler_timeout
 from hocket._runtime.emulator import emulate
 from hocket._runtime.hints import ByTarget, Schedule
 from hocket._runtime.kernel import kernel, launch
+from hocket.tune import autotune
 
 __all__ = [
     "Array",
@@ -211,6 +212,7 @@ __all__ = [
     "atomic_or",
     "atomic_xchg",
     "atomic_xor",
+    "autotune",
     "bfloat16",
     "bid",
     "bitcast",

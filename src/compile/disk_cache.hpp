@@ -21,6 +21,7 @@ class DiskCache {
   // In HOCKET_CACHE_DIR, or else in the user's cache folder.
   static DiskCache from_environment();
 
+  [[nodiscard]] const std::string& folder() const { return folder_; }
   [[nodiscard]] std::optional<Binary> find(std::string_view key) const;
   void store(std::string_view key, const Binary& binary) const;
 

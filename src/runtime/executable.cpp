@@ -23,7 +23,7 @@ std::shared_ptr<Executable> Executable::make(Kernel kernel, const Executor& exec
 void Executable::launch(Arguments& arguments, const Launch& launch) const {
   for (const ArrayArgument& argument : arguments.arrays()) {
     for (const Array& array : argument.arrays) {
-      if (array.writable || !writes_.reach(argument)) continue;
+      if (array.writable || !written_.includes(argument)) continue;
       throw std::invalid_argument(fmt::format("argument `{}` is read-only, but the kernel writes it", argument.name));
     }
   }

@@ -12,9 +12,9 @@
 
 #include "emulate/emulator.hpp"
 #include "interpret/interpreter.hpp"
+#include "runtime/accessed.hpp"
 #include "runtime/arguments.hpp"
 #include "runtime/executor.hpp"
-#include "runtime/writes.hpp"
 
 namespace hocket {
 
@@ -50,12 +50,12 @@ class Executable {
 
  protected:
   explicit Executable(const Kernel& kernel, std::vector<std::string> warnings = {})
-      : warnings(std::move(warnings)), writes_(kernel) {}
+      : warnings(std::move(warnings)), written_(kernel, kWrites) {}
 
  private:
   virtual void run(Arguments& arguments, const Launch& launch) const = 0;
 
-  Writes writes_;
+  Accessed written_;
 };
 
 // The specializations of one kernel, by key. Threads that miss together may each compile; the first to finish wins.

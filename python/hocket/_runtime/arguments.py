@@ -42,6 +42,11 @@ def convert(value: Any, stream: int) -> object:
     raise TypeError(f"a kernel takes arrays, numbers, tuples and frozen dataclasses, not {type(value).__name__}")
 
 
+def is_array(value: object) -> bool:
+    protocols = "__dlpack__", "__cuda_array_interface__"
+    return isinstance(value, _core.Array | DeviceArray) or any(hasattr(value, name) for name in protocols)
+
+
 def _is_frozen_dataclass(value: Any) -> bool:
     return hasattr(type(value), "__dataclass_params__") and value.__dataclass_params__.frozen
 

@@ -1,4 +1,4 @@
-#include "runtime/writes.hpp"
+#include "runtime/accessed.hpp"
 
 #include <algorithm>
 #include <unordered_set>
@@ -8,11 +8,11 @@
 
 namespace hocket {
 
-// Follows the base of every written view back to the pointers that it may have come from.
-Writes::Writes(const Kernel& kernel) : parameters_(kernel.body->arguments.size()) {
+// Follows the base of every such view back to the pointers that it may have come from.
+Accessed::Accessed(const Kernel& kernel, Traits how) : parameters_(kernel.body->arguments.size()) {
   Values pending;
   for (const Op* op : all_ops(*kernel.body)) {
-    if (op->has(kWrites) && Access::matches(*op)) pending.push_back(Access(*op).view.base());
+    if (op->has(how) && Access::matches(*op)) pending.push_back(Access(*op).view.base());
   }
   std::unordered_set<const Value*> seen;
   while (!pending.empty()) {
@@ -31,7 +31,7 @@ Writes::Writes(const Kernel& kernel) : parameters_(kernel.body->arguments.size()
   }
 }
 
-bool Writes::reach(const ArrayArgument& argument) const {
+bool Accessed::includes(const ArrayArgument& argument) const {
   if (!argument.is_list) return parameters_[argument.parameter];
   return std::find(list_classes_.begin(), list_classes_.end(), argument.alias) != list_classes_.end();
 }

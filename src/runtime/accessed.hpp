@@ -1,4 +1,4 @@
-// Which of its arguments a kernel may write.
+// Which of its arguments a kernel may write, or may read.
 #pragma once
 
 #include <cstdint>
@@ -9,11 +9,11 @@
 
 namespace hocket {
 
-class Writes {
+class Accessed {
  public:
-  explicit Writes(const Kernel& kernel);
+  Accessed(const Kernel& kernel, Traits how);  // kWrites or kReads
 
-  [[nodiscard]] bool reach(const ArrayArgument& argument) const;
+  [[nodiscard]] bool includes(const ArrayArgument& argument) const;
 
  private:
   std::vector<bool> parameters_;

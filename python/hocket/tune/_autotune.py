@@ -1,0 +1,142 @@
+"""`ct.autotune`: a kernel that searches when it first meets a shape, and remembers."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import itertools
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from hocket import _core
+from hocket._runtime.kernel import Grid, dispatcher_of, kernel, launch
+from hocket.tune._results import TuningResult, TuningWarning
+from hocket.tune._search import Search
+from hocket.tune._store import Store
+
+Config = Mapping[str, Any]
+
+
+def space(**choices: Iterable[Any]) -> list[dict[str, Any]]:
+    """Every combination, as in `space(TILE=[64, 128], occupancy=[1, 2])`. The first takes each first choice."""
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def autotune(
+    configs: Iterable[Config],
+    *,
+    key: Callable[..., Hashable] | None = None,
+    tolerance: float | None = None,
+    quiet: bool = False,
+) -> Callable[[kernel], TunedKernel]:
+    """Goes above `@ct.kernel`, and gives a `TunedKernel`.
+
+    Args:
+        configs: Each maps the same parameters of the kernel to values, and may add hints such as `schedule`. The first
+            is the default, and says what is right: no other wins unless it writes the same values.
+        key: Takes the arguments of a launch, and gives a value with a stable `repr`. Launches with equal keys, and one
+            specialization, share a winner. By default, the key is the shapes of all the arrays.
+        tolerance: As for `exhaustive_search`.
+        quiet: Whether to keep progress off stderr.
+    """
+    return functools.partial(TunedKernel, configs=list(configs), key=key, tolerance=tolerance, quiet=quiet)
+
+
+class TunedKernel:
+    """What `autotune` makes.
+
+    Attributes:
+        kernel: The kernel that was decorated.
+        last_result: Of the latest search in this process, or None.
+    """
+
+    def __init__(
+        self,
+        untuned: kernel,
+        configs: Sequence[Config],
+        key: Callable[..., Hashable] | None,
+        tolerance: float | None,
+        quiet: bool,
+    ) -> None:
+        if not isinstance(untuned, kernel):
+            raise TypeError(f"autotune goes above @ct.kernel, but was given {untuned!r}")
+        if not configs:
+            raise ValueError("the search space is empty")
+        self._parameters = tuple(inspect.signature(untuned._pyfunc).parameters)
+        tuned = [[name for name in self._parameters if name in config] for config in configs]
+        for config, names in zip(configs, tuned, strict=True):
+            if names != tuned[0]:
+                raise ValueError(f"every configuration must set the same parameters: {configs[0]} and {config} do not")
+        self.kernel = untuned
+        self.last_result: TuningResult[Config] | None = None
+        self._configs = [dict(config) for config in configs]
+        self._given = [name for name in self._parameters if name not in tuned[0]]
+        self._kernels = [untuned.replace_hints(**{k: v for k, v in c.items() if k not in tuned[0]}) for c in configs]
+        self._key, self._tolerance, self._quiet = key, tolerance, quiet
+        self._choices: dict[Hashable, int] = {}
+        self._lock = threading.Lock()
+
+    def launch(self, stream: object, grid: Grid | Callable[[Config], Grid], args: Sequence[object]) -> Config:
+        """Runs the kernel once on these arguments, after a search if need be, and gives the configuration that it used.
+
+        Args:
+            stream: As for `ct.launch`. While it is being captured nothing can be timed, so the default may be used.
+            grid: A grid, or a function that gives a configuration's.
+            args: The kernel's arguments, less those that the configurations set.
+        """
+        if len(args) != len(self._given):
+            raise TypeError(f"{self} takes the arguments ({', '.join(self._given)}), but was given {len(args)}")
+        grid_fn = grid if callable(grid) else lambda _: grid
+        first, arguments = self._kernels[0], self._arguments(0, args)
+        dispatcher = dispatcher_of(first)
+        if self._key is None:
+            shapes: Hashable = tuple(tuple(array.extents) for array in dispatcher.arrays_of(first, stream, arguments))
+        else:
+            shapes = self._key(*args)
+        device = dispatcher.device_of(first, stream, arguments)
+        known = device, dispatcher.key_of(first, stream, arguments), shapes
+        if (choice := self._choices.get(known)) is None:
+            with self._lock:
+                if (choice := self._choices.get(known)) is None:
+                    choice = self._choose(stream, device, grid_fn, args, shapes)
+                if choice is not None:
+                    self._choices[known] = choice
+        choice = choice or 0
+        launch(stream, grid_fn(self._configs[choice]), self._kernels[choice], self._arguments(choice, args))
+        return self._configs[choice]
+
+    def _arguments(self, choice: int, args: Sequence[object]) -> tuple[object, ...]:
+        values = self._configs[choice] | dict(zip(self._given, args, strict=True))
+        return tuple(values[name] for name in self._parameters)
+
+    def _choose(
+        self, stream: object, device: int, grid_fn: Callable[[Config], Grid], args: Sequence[object], shapes: Hashable
+    ) -> int | None:
+        numbers = {id(config): i for i, config in enumerate(self._configs)}
+        search: Search[Config] = Search(
+            self._configs,
+            stream,
+            lambda config: self._kernels[numbers[id(config)]],
+            lambda config: self._arguments(numbers[id(config)], args),
+        )
+        # A value that the kernel gets at run time is in no program, but may still be one that is being tuned.
+        values = [[x for x in config.values() if isinstance(x, int | float)] for config in self._configs]
+        facts = search.programs(), values, shapes, self._tolerance, _core.CompileOptions(device, None).target
+        store, key = Store(device), hashlib.sha256(repr(facts).encode()).hexdigest()
+        if type(stored := store.find(key)) is int and 0 <= stored < len(self._configs):
+            return stored
+        if device != _core.HOST and _core.is_capturing(device, _core.read_stream(stream)):
+            message = f"{self} is captured in its default configuration; launch it once before the capture begins"
+            warnings.warn(message, TuningWarning, stacklevel=3)
+            return None
+        self.last_result = search.run(grid_fn, self._quiet, None, self._tolerance)
+        best = self.last_result.best
+        notes = {"kernel": self.kernel.__name__, "for": repr(shapes), "config": repr(best.config), "us": best.mean_us}
+        store.keep(key, numbers[id(best.config)], **notes)
+        return numbers[id(best.config)]
+
+    def __repr__(self) -> str:
+        return f"<tuned kernel {self.kernel.__name__}>"
