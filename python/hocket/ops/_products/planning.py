@@ -91,13 +91,13 @@ def candidates(work: Work, sms: int) -> Iterator[Plan]:
     is_fixed = work.is_grouped or work.rights > 1 or work.packed_bits
     for swapped in (False,) if is_fixed else (False, True):
         for tiles in _tiles(work):
-            blocks = _blocks(work, Plan(tiles, 1, swapped))
+            blocks = count_blocks(work, Plan(tiles, 1, swapped))
             for splits in _SPLITS:
                 if splits == 1 or (not work.is_grouped and blocks < sms and 2 * splits * tiles.depth <= work.depth):
                     yield Plan(tiles, splits, swapped)
 
 
-def _blocks(work: Work, plan: Plan) -> int:
+def count_blocks(work: Work, plan: Plan) -> int:
     rows, columns = (work.columns, work.rows) if plan.swapped else (work.rows, work.columns)
     return work.batches * plan.splits * ct.cdiv(rows, plan.tiles.rows) * ct.cdiv(columns, plan.tiles.columns)
 
@@ -114,7 +114,7 @@ def cycles(work: Work, plan: Plan, sms: int) -> float:
 
     stored = work.out_itemsize if plan.splits == 1 else 4 * work.rights
     block = ct.cdiv(ct.cdiv(work.depth, T.depth), plan.splits) * step + _BLOCK + T.rows * T.columns * stored / _STORED
-    waves = ct.cdiv(_blocks(work, plan), sms)
+    waves = ct.cdiv(count_blocks(work, plan), sms)
     operands = work.batches * work.depth * (work.rows * left_size + work.columns * work.rights * work.itemsize)
     results = work.batches * work.rows * work.columns * stored * plan.splits
     merging = _MERGE + results / _STREAMED if plan.splits > 1 else 0
