@@ -201,7 +201,7 @@ def subjects():
 
 @functools.cache
 def library_subjects():
-    """The kernels of `ops.attention` that have roles. They are slow to compile, and too large to interleave."""
+    """The kernels of `hocket.ops` that have roles. They are slow to compile, and too large to interleave."""
     launched, launch = {}, ct.launch
 
     def record(stream, grid, kernel, arguments):
@@ -218,4 +218,22 @@ def library_subjects():
 
     with mock.patch.object(ct, "launch", record), mock.patch.object(launches, "attend", with_gradients):
         ops.attention(q, k, v, is_causal=True)
-    return {name: launched[name] for name in ("ops_attention", "ops_attention_backward")}
+        chosen = {name: launched[name] for name in ("ops_attention", "ops_attention_backward")}
+        for name, call in products().items():
+            launched.clear()
+            call()
+            chosen[name] = launched["ops_product"]
+    return chosen
+
+
+def products():
+    x, ends = integers((3, 256, 256)), np.array([5, 5, 230], np.int32)
+    fp8, scales = ops.quantize(x[0], "fp8_1x128")
+    fp4, exponents = ops.quantize(x[1], "mxfp4")
+    return {
+        "ops_swiglu": lambda: ops.swiglu(*x),
+        "ops_block_scales": lambda: ops.scaled_mm(fp8, fp8.T, scales, scales.T, out_dtype=bf16),
+        "ops_mxfp4": lambda: ops.scaled_mm(x[0, :16], fp4.T, None, exponents.T),
+        "ops_row_groups": lambda: ops.grouped_mm(x[0], x, ends),
+        "ops_depth_groups": lambda: ops.grouped_mm(x[0].T, x[1], ends),
+    }

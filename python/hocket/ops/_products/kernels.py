@@ -17,10 +17,15 @@ _SHARES = 4  # of a split depth, that are read at a time
 
 @dataclasses.dataclass(frozen=True)
 class Spread:
-    """An array that an epilogue reads. It has extent 1 along an axis of the result unless it `varies` along that."""
+    """An array that an epilogue reads. Only its first element is read along an axis where it does not vary.
+
+    Attributes:
+        is_early: It is loaded before the sum, whose end then need not wait for it. That holds registers meanwhile.
+    """
 
     array: ct.Array
     varies: ct.Constant[tuple[bool, bool]]
+    is_early: ct.Constant[bool]
 
     def load(self, place: Place, shape: tuple[int, int]) -> ct.Tile:
         down, across = self.varies
@@ -28,8 +33,17 @@ class Spread:
         return place.load(self.array, offset, (shape[0] if down else 1, shape[1] if across else 1))
 
 
-def _extras(extras: tuple[Any, ...], place: Place, shape: tuple[int, int]) -> tuple[Any, ...]:
-    return tuple(x.load(place, shape) if ct.static_eval(isinstance(x, Spread)) else x for x in ct.static_iter(extras))
+def _loaded(extras: tuple[Any, ...], place: Place, shape: tuple[int, int], only_early: bool = False) -> tuple[Any, ...]:
+    return tuple(
+        x.load(place, shape) if ct.static_eval(isinstance(x, Spread) and (x.is_early or not only_early)) else x
+        for x in ct.static_iter(extras)
+    )
+
+
+def _follow_previous_kernel() -> None:
+    """Launched as a dependent, a kernel is set up while the last one ends. It touches no memory before this."""
+    ct.grid_dependency_control_wait()
+    ct.grid_dependency_control_launch_dependents()
 
 
 def _finish(
@@ -73,6 +87,7 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule) -> ct.kerne
         FAST: ct.Constant[bool],
     ) -> None:
         """Stores `function(left @ right.T for each of the rights, *extras)`."""
+        _follow_previous_kernel()
         place, width = division.place(T, left.depth), T.columns // T.parts
         shape = T.rows, width
         parts = tuple(
@@ -94,6 +109,7 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule) -> ct.kerne
                 for y, own, total in ct.static_iter(zip(ys, factors[1:], sums, strict=True))
             )
 
+        early = tuple(_loaded(extras, part, shape, only_early=True) for part in ct.static_iter(parts))
         dtype = ct.float64 if left.values.dtype == ct.float64 else ct.float32
         sums = (ct.zeros(shape, dtype),) * len(pieces)
         ahead = factors_at(place.steps[0])  # factors are fetched a step before they are needed
@@ -105,7 +121,7 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule) -> ct.kerne
                 cut = dataclasses.replace(place, origin=0, depth_span=place.edges.span(piece))
                 sums = advance(sums, cut, 0, place.edges.depth, ahead)
         for k, part in ct.static_iter(enumerate(parts)):
-            _finish(function, sums[k * len(rights) : (k + 1) * len(rights)], _extras(extras, part, shape), outs, part)
+            _finish(function, sums[k * len(rights) : (k + 1) * len(rights)], _loaded(early[k], part, shape), outs, part)
 
     return product.replace_hints(schedule=schedule)
 
@@ -130,9 +146,9 @@ def merge_kernel(function: Epilogue | None) -> ct.kernel:
     ) -> None:
         """Ends a product whose depth was split. No block waits for another, and the order of the sum is fixed."""
         place = Place(unravel(ct.bid(2), batches.extents), ct.bid(0) * SHAPE[0], ct.bid(1) * SHAPE[1])
-        ct.grid_dependency_control_wait()
+        _follow_previous_kernel()
         sums = tuple(_sum_shares(array, place, SHAPE) for array in ct.static_iter(shares))
-        _finish(function, sums, _extras(extras, place, SHAPE), outs, place)
+        _finish(function, sums, _loaded(extras, place, SHAPE), outs, place)
 
     return merge
 

@@ -14,6 +14,7 @@ from hocket.ops._products.operands import Operand
 from hocket.ops._products.places import Batches, DepthGroups, RowGroups, list_tiles
 from hocket.ops._products.planning import Plan, Work
 
+EARLY = True
 _MERGED_TILE = 4, 128
 _DECODED_TILE = 16, 256
 _MOST_COLUMNS_TO_DECODE = 256  # past this, a left operand would be decoded many times over
@@ -42,28 +43,47 @@ class Product:
         outs = tuple(out.swapaxes(-1, -2) for out in self.outs)
         return dataclasses.replace(self, left=self.rights[0], rights=(self.left,), outs=outs, extras=extras)
 
+    @property
+    def has_factors(self) -> bool:
+        return self.left.has_factors or self.rights[0].has_factors
+
+    @property
+    def is_promoted(self) -> bool:
+        return self.has_factors or (self.rights[0].values.itemsize == 1 and not self.fast)
+
     def work(self) -> Work:
         left, right = self.left, self.rights[0]
-        itemsize = right.values.itemsize
         return Work(
             batches=math.prod(self.batch),
             rows=left.rows,
             columns=right.rows,
             depth=left.depth,
-            itemsize=itemsize,
+            itemsize=right.values.itemsize,
             out_itemsize=sum(out.itemsize for out in self.outs),
             rights=len(self.rights),
-            is_promoted=left.has_factors or right.has_factors or (itemsize == 1 and not self.fast),
-            has_factors=left.has_factors or right.has_factors,
+            is_promoted=self.is_promoted,
+            has_factors=self.has_factors,
             packed_bits=0 if left.encoding is None else left.encoding.element.bits,
         )
 
     def spread_extras(self) -> tuple[Any, ...]:
-        return tuple(_spread(_matrix(x), self.batch) if is_array(x) else x for x in self.extras)
+        """A thread holds two values of a column, but a quarter of a row: there is room for one row at most."""
+        spread, has_room = [], EARLY and not self.is_promoted
+        for x in self.extras:
+            if is_array(x):
+                x = _matrix(x)
+                down, across = (x.shape[axis] > 1 and strides_of(x)[axis] != 0 for axis in (-2, -1))
+                is_early, has_room = not across or (has_room and not down), has_room and not across
+                x = Spread(
+                    x if x.ndim == 2 else broadcast_to(x, (*self.batch, *x.shape[-2:])), (down, across), is_early
+                )
+            spread.append(x)
+        return tuple(spread)
 
     def launch(self, grid: tuple[int, ...], division: object, plan: Plan) -> None:
         arguments = self.left, self.rights, division, self.spread_extras(), self.outs, plan.tiles, self.fast
-        ct.launch(stream_of(self.outs[0]), grid, kernels.product_kernel(self.function, plan.schedule), arguments)
+        kernel = kernels.product_kernel(self.function, plan.schedule)
+        ct.launch(stream_of(self.outs[0]), grid, kernel, arguments, programmatic_dependent_launch=True)
 
     def grid(self, rows: int, columns: int) -> tuple[int, int, int]:
         return ct.cdiv(self.left.rows, rows), ct.cdiv(self.rights[0].rows, columns), math.prod(self.batch)
@@ -71,11 +91,6 @@ class Product:
 
 def _matrix(x: Any) -> Any:
     return x if x.ndim >= 2 else x[(None,) * (2 - x.ndim)]
-
-
-def _spread(x: Any, batch: tuple[int, ...]) -> Spread:
-    down, across = (extent > 1 and stride != 0 for extent, stride in zip(x.shape[-2:], strides_of(x)[-2:], strict=True))
-    return Spread(x if x.ndim == 2 else broadcast_to(x, (*batch, *x.shape[-2:])), (down, across))
 
 
 def decoded(operand: Operand) -> Operand:
