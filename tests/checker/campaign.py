@@ -21,6 +21,7 @@ REASONS = [
     (r"\w+ sync_warp", "proved", "each lane has waited for itself, and the meeting only helps ptxas"),
     (r".* (branch|loop|await_\w+|mma_wait|arrive|advance)", "refuted", "not harmless, but needs other trip counts"),
     (r"lengthen loop", "proved", "nobody reads the last slot, and its copy is drained"),
+    (r"raise count of set_registers", "proved", "the pool has those registers to spare"),
     (r"remove mma_fence", "refuted", "no thread has touched those registers since the last fence"),
     (r"remove \w+_commit", "proved", "the next commit takes the work in"),
     (r"lower pending.*|repeat (\w+_commit|sync)", "proved", "it only waits longer"),
