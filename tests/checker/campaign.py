@@ -74,8 +74,10 @@ def original(name):
 
 @functools.cache
 def expected(name):
+    """The bytes of each array after a run, or None for one whose sums depend on the seed."""
     subject = original(name)[0]
-    return emulated(subject, subject.kernel, 0)
+    runs = [emulated(subject, subject.kernel, seed) for seed in range(2)]
+    return [first if first == second else None for first, second in zip(*runs, strict=True)]
 
 
 def emulated(subject, kernel, seed):
@@ -95,7 +97,7 @@ def emulate(name, text):
         return "fault", error.message
     except (ct.TileValueError, ct.TileRuntimeError) as error:
         return "other error", error.message
-    same = all(result == expected(name) for result in results)
+    same = all(want in (None, got) for result in results for got, want in zip(result, expected(name), strict=True))
     return ("clean" if same else "wrong values"), ""
 
 
