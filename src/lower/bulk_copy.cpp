@@ -195,7 +195,8 @@ BulkStores::BulkStores(RoleContext& role, Region& body) : role_(role) {
     }
     kernel.remarks.chose(store->location, what + " uses TMA");
     const Shape box = box_for_warp(layout, contiguity_of(Access(*store), kernel.facts).axis, byte_width(tile.dtype));
-    parts_.emplace(store, layout.split(box).value_or(Layout::Parts{}));
+    const Layout::Parts& parts = parts_[store] = layout.split(box).value_or(Layout::Parts{});
+    has_pairs_ |= parts.origins.registers() == 2;
   }
   if (parts_.empty()) return;
   staging_ = kernel.declare_buffer("staging", 2, kStagingBytes * role.thread.warps(), 1024);
@@ -220,10 +221,19 @@ void BulkStores::store(const Op& store) {
   while (outer != nullptr && !Loop::matches(*outer)) outer = outer->parent->parent;
   if (outer != nullptr && store.is(Opcode::Store)) thread.op(Opcode::BulkWait, {}, {}, {{"pending", 0}});
 
-  // A fence takes as long as writing a box. If the tile fits both buffers, one fence serves for both.
+  bool may_start_outside = false;  // which is illegal; but such a box is wholly outside
+  for (int k = 0; k < access.rank(); ++k) may_start_outside |= !role_.kernel.facts.nonnegative(access.index(k));
+  const auto starts_inside = [&](const Values& coordinates) {
+    Value* inside = thread.is_first(layout, Owner::Warp);
+    for (Value* x : may_start_outside ? coordinates : Values{})
+      inside = thread.both(inside, thread.apply(Opcode::Le, {thread.i32(0), x}));
+    return inside;
+  };
+
+  // A fence and a commit take as long as writing a box. If the tile fits both buffers, one of each serves for both.
   const std::int64_t together = origins.registers() == 2 ? 2 : 1;
   for (std::int64_t first = 0; first < origins.registers(); first += together) {
-    thread.op(Opcode::BulkWait, {}, {}, {{"pending", 2 - together}, {"read", 1}});
+    thread.op(Opcode::BulkWait, {}, {}, {{"pending", together == 1 && !has_pairs_ ? 1 : 0}, {"read", 1}});
     thread.op(Opcode::SyncWarp);
     std::vector<std::pair<Value*, Values>> copies;  // whether to make each, and its operands
     for (std::int64_t part = first; part < first + together; ++part) {
@@ -233,23 +243,18 @@ void BulkStores::store(const Op& store) {
       thread.op(Opcode::Advance, {cursor_});
       write_shared(thread, stage, thread.pick(registers, layout, within, origin), within,
                    thread.is_first(within, Owner::Lane), true);
-
-      auto& [stores, operands] =
-          copies.emplace_back(thread.is_first(layout, Owner::Warp), Values{boxes.map(), stage.slot, stage.offset});
-      for (Value* coordinate : boxes.coordinates([&](int axis) {
-             return thread.apply(Opcode::Add, thread.own_coordinate(origins, axis), origin[axis]);
-           })) {
-        operands.push_back(coordinate);
-        stores = thread.both(stores, thread.apply(Opcode::Le, {thread.i32(0), coordinate}));
-      }
+      Values operands = boxes.coordinates(
+          [&](int axis) { return thread.apply(Opcode::Add, thread.own_coordinate(origins, axis), origin[axis]); });
+      Value* inside = starts_inside(operands);
+      operands.insert(operands.begin(), {boxes.map(), stage.slot, stage.offset});
+      copies.emplace_back(inside, std::move(operands));
     }
     thread.fence("shared");
     thread.op(Opcode::SyncWarp);
     thread.when(thread.elect(), [&] {
-      for (const auto& copy : copies) {
+      for (const auto& copy : copies)
         thread.when(copy.first, [&] { thread.op(Opcode::BulkStore, copy.second, {}, attributes); });
-        thread.op(Opcode::BulkCommit);
-      }
+      thread.op(Opcode::BulkCommit);
     });
   }
   thread.op(Opcode::SyncWarp);  // ptxas keeps descriptors in uniform registers only if it sees the warp converge

@@ -32,6 +32,7 @@ class BulkStores {
  private:
   RoleContext& role_;
   std::unordered_map<const Op*, Layout::Parts> parts_;
+  bool has_pairs_ = false;  // some group of stores reads both buffers
   Value* staging_ = nullptr;
   Value* cursor_ = nullptr;
 };

@@ -57,9 +57,9 @@ def test_forward(launched, case):
     assert_well_scheduled(launched)
 
 
-@pytest.mark.parametrize("depth", [64, 128])
-def test_fp8(launched, depth):
-    out, _ = check(*inputs(200, 400, depth, dtype=e4m3), tolerance=0.06, is_causal=True, align="end")
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(200, 400, 96), (200, 200, 256), (1024, 301, 128)])
+def test_fp8(launched, queries, keys, depth):
+    out, _ = check(*inputs(queries, keys, depth, dtype=e4m3), tolerance=0.06, is_causal=True)
     assert out.dtype == bf16
     assert_well_scheduled(launched)
 

@@ -1,7 +1,8 @@
 """The backward pass: a block holds a tile of keys, and takes it through all the queries that see it.
 
 Scores lie as (key, query), so that the gradients of keys and values are products with computed left operands. The
-gradient of the queries is summed over blocks, in float32 and in no fixed order.
+gradient of the queries is summed over blocks, in float32 and in no fixed order. The columns of those sums are
+shuffled, so that each lane has whole 16-byte units to write.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import math
 import hocket as ct
 from hocket.ops._attention.forward import Tiles
 from hocket.ops._attention.scores import LOG2_E, ScoreFunction, Scores, Scoring, exp2, mask_tile
-from hocket.ops._attention.sequences import Batch
+from hocket.ops._attention.sequences import Batch, exchange
 
 
 @ct.kernel
@@ -96,7 +97,7 @@ def backward_kernel(function: ScoreFunction | None) -> ct.kernel:
                 d_value = ct.mma(weights.astype(q.dtype), gradient, d_value)
                 d_query = ct.mma(d_scores.transpose(), key, ct.zeros(query.shape, ct.float32))
                 d_key = ct.mma(d_scores, query, d_key)
-                query_batch.rows(sums, batch, head).add(i, d_query)
+                query_batch.rows(sums, batch, head).add(i, exchange(d_query, 1, 4, 4))
 
         key_batch.rows(d_k, batch, key_head).store(tile, d_key * scoring.scale if scoring.is_plain else d_key)
         key_batch.rows(d_v, batch, key_head).store(tile, d_value)
@@ -105,5 +106,6 @@ def backward_kernel(function: ScoreFunction | None) -> ct.kernel:
 
 
 @ct.kernel
-def round_sums(sums: ct.Array, d_q: ct.Array, scale: float, SIZE: ct.Constant[int]) -> None:
-    ct.store(d_q, ct.bid(0), (ct.load(sums, ct.bid(0), SIZE) * scale).astype(d_q.dtype))
+def round_sums(sums: ct.Array, d_q: ct.Array, scale: float, SHAPE: ct.Constant[tuple[int, int]]) -> None:
+    total = exchange(ct.load(sums, (ct.bid(0), 0), SHAPE), 1, 4, 4)
+    ct.store(d_q, (ct.bid(0), 0), (total * scale).astype(d_q.dtype))

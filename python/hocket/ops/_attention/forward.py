@@ -8,7 +8,7 @@ from typing import Any
 
 import hocket as ct
 from hocket.ops._attention.scores import LOG2_E, ScoreFunction, Scores, Scoring, exp2, mask_tile
-from hocket.ops._attention.sequences import ZERO, Batch
+from hocket.ops._attention.sequences import ZERO, Batch, exchange
 
 LOWEST = -3.4e38
 
@@ -19,6 +19,7 @@ class Tiles:
     keys: int
     depth: int  # of queries and keys
     width: int  # of values
+    turned: bool = False  # the values come from `turn_values`
 
 
 def weigh(scores: ct.Tile, factor: Any, base: ct.Tile, dtype: ct.DType) -> tuple[ct.Tile, ct.Tile, ct.Tile]:
@@ -91,8 +92,9 @@ def forward_kernel(function: ScoreFunction | None) -> ct.kernel:
             )
             weights, base, shrink = weigh(scores, scoring.factor, base, v.dtype)
             total = total * shrink + ct.sum(weights, 1, keepdims=True)
+            weights = (exchange(weights, 1, 2, 4) if T.turned else weights).astype(v.dtype)
             value = values.load(j, (T.keys, T.width))
-            acc = ct.mma(weights.astype(v.dtype), value, acc * shrink, use_fast_acc=v.dtype.bitwidth == 8)
+            acc = ct.mma(weights, value, acc * shrink, use_fast_acc=v.dtype.bitwidth == 8)
 
         inverse = ct.truediv(1, total, rounding_mode=ct.RoundingMode.APPROX)
         query_batch.rows(out, ct.bid(2), head).store(tile, acc * ct.where(total == 0, 0, inverse))
@@ -100,6 +102,13 @@ def forward_kernel(function: ScoreFunction | None) -> ct.kernel:
             query_batch.rows(lse, ct.bid(2), head).store(tile, ((base + ct.log2(total)) / LOG2_E).reshape(T.queries))
 
     return attention
+
+
+@ct.kernel
+def turn_values(v: ct.Array, turned: ct.Array, SHAPE: ct.Constant[tuple[int, int]]) -> None:
+    """Copies 8-bit values into the form that wgmma reads: keys contiguous, in the order in which lanes hold weights."""
+    where = ct.bid(2), ct.bid(1)
+    Batch().rows(turned, *where).store(ct.bid(0), exchange(Batch().rows(v, *where).load(ct.bid(0), SHAPE), 0, 2, 4))
 
 
 @ct.kernel

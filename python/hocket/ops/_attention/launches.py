@@ -58,6 +58,19 @@ def _forward_tiles(q: Any, v: Any, problem: Problem, rows: int) -> Tiles:
     return Tiles(queries, 64 if is_crowded else 128, depth, width)
 
 
+def _is_worth_turning(v: Any, problem: Problem, tiles: Tiles) -> bool:
+    """The kernel can transpose 8-bit values itself, but the warps that do so take the place of a third consumer."""
+    is_dense = not problem.is_packed and problem.key_batch.lengths is None
+    return v.itemsize == 1 and is_dense and problem.queries >= 1024 and problem.scoring.is_plain and tiles.keys == 128
+
+
+def _turned(v: Any, width: int) -> Any:
+    *outer, keys, size = v.shape
+    turned = empty(v, (*outer, size, ct.cdiv(keys, 16) * 16)).swapaxes(2, 3)
+    ct.launch(stream_of(v), (ct.cdiv(keys, 128), *outer[::-1]), forward.turn_values, (v, turned, (128, width)))
+    return turned
+
+
 def attend(q: Any, k: Any, v: Any, problem: Problem, wants_lse: bool) -> tuple[Any, Any]:
     """The output, and the log-sum-exp of each row or None."""
     width = v.shape[-1]
@@ -76,6 +89,8 @@ def attend(q: Any, k: Any, v: Any, problem: Problem, wants_lse: bool) -> tuple[A
         return x if x is None or stacked is None else x.reshape(*shape, *x.shape[3:])
 
     tiles = _forward_tiles(q, v, problem, rows)
+    if _is_worth_turning(v, problem, tiles):
+        v, tiles = _turned(v, tiles.width), dataclasses.replace(tiles, queries=192, keys=96, turned=True)
     grid = ct.cdiv(rows, tiles.queries), heads, problem.sequences
     idle = sm_count(q) // (grid[0] * grid[1] * grid[2])
     splits = 1 if problem.is_packed else max(1, min(idle, problem.keys // (_FEWEST_STEPS * tiles.keys), _MOST_SPLITS))
@@ -112,10 +127,10 @@ def gradients(
     d_q, d_k, d_v = (problem.result(x, x.shape[-1]) for x in (q, k, v))
     if problem.is_packed or problem.key_batch.lengths is not None:  # some keys may belong to no sequence
         d_k[...] = d_v[...] = 0
-    sums = problem.result(q, q.shape[-1], dtype="float32")
     positions = q.shape[-2]
     bases, deltas = empty(q, (2, *q.shape[:-2], ct.cdiv(positions, 4) * 4), "float32")[..., :positions]  # aligned rows
     stream, tiles = stream_of(q), _backward_tiles(q, v, problem.scoring)
+    sums = problem.result(q, tiles.depth, dtype="float32")
 
     dense = [
         x[None] if problem.is_packed and x is not None else x for x in (out, d_out, lse, d_lse, bases, deltas, sums)
@@ -130,7 +145,7 @@ def gradients(
         backward.backward_kernel(problem.function),
         (q, k, v, d_out, bases, deltas, sums, d_k, d_v, *options),
     )
-    flat = [(x.swapaxes(0, 1) if problem.is_packed else x).reshape(-1) for x in (sums, d_q)]
+    flat = [(x.swapaxes(0, 1) if problem.is_packed else x).reshape(-1, x.shape[-1]) for x in (sums, d_q)]
     scale = problem.scoring.scale if problem.scoring.is_plain else 1.0
-    ct.launch(stream, (ct.cdiv(len(flat[0]), 2048),), backward.round_sums, (*flat, scale, 2048))
+    ct.launch(stream, (ct.cdiv(len(flat[0]), 32),), backward.round_sums, (*flat, scale, (32, tiles.depth)))
     return d_q, d_k, d_v

@@ -55,6 +55,17 @@ class PagedRows:
         return ct.gather(self.array, (page, self.head, row, ct.arange(shape[1], dtype=ct.int32)[None, :]))
 
 
+def exchange(tile: ct.Tile, axis: int, outer: int, inner: int) -> ct.Tile:
+    """Takes the pairs along an axis of a matrix in groups of `outer` x `inner`, and transposes each group.
+
+    Tensor cores deal pairs of columns to four lanes in turn. With an `inner` of 4, this brings each lane's together.
+    """
+    digits = (-1, outer, inner, 2)
+    if axis == 0:
+        return tile.reshape((*digits, tile.shape[1])).transpose(1, 2).reshape(tile.shape)
+    return tile.reshape((tile.shape[0], *digits)).transpose(2, 3).reshape(tile.shape)
+
+
 def clamp(x: Any, low: Any, high: Any) -> Any:
     return min(max(x, low), high)
 
