@@ -38,12 +38,24 @@ void check_budget(const Op& role, std::int64_t budget) {
               "change the roles' `registers`, or leave them to the compiler");
 }
 
-// A loop whose products leave a thread few registers for anything else.
-bool fills_registers(const Op* loop) {
-  if (!Loop::matches(*loop)) return false;
-  std::int64_t accumulators = 0;
-  for (const Op& op : loop->body().ops) accumulators += op.is(Opcode::GroupMma) ? op.result()->type.size() : 0;
-  return accumulators >= 192;
+// The most registers that the products of one step of a loop fill.
+std::int64_t most_accumulators(Kernel& machine) {
+  std::unordered_map<const Region*, std::int64_t> of_step;
+  std::int64_t most = 0;
+  for (const Op* product : all_ops(*machine.body, Opcode::GroupMma)) {
+    if (!Loop::matches(*product->parent->parent)) continue;
+    most = std::max(most, of_step[product->parent] += product->result()->type.size());
+  }
+  return most;
+}
+
+// What a role that does not multiply gets by with. It gets more where the products can spare them.
+std::int64_t frugal_budget(const Op& role, int entry, std::int64_t accumulators) {
+  if (role.attributes.has("single_thread")) return accumulators >= 192 ? kFewestRegisters : (entry > 128 ? 40 : 32);
+  const bool holds_tiles =
+      contains(role, [](const Op& op) { return op.is(Opcode::LoadShared) || op.is(Opcode::LoadMatrices); });
+  if (holds_tiles && accumulators < 160) return 96;
+  return entry > 128 ? 88 : 56;
 }
 
 }  // namespace
@@ -93,7 +105,7 @@ void trade_registers(Kernel& machine, const Target& target) {
     return;
   }
 
-  const bool is_crowded = std::ranges::any_of(all_ops(*machine.body), fills_registers);
+  const std::int64_t accumulators = most_accumulators(machine);
   std::int64_t pool = std::int64_t{entry} * warps;
   std::int64_t computing_warps = 0;
   const bool any_multiplies = std::ranges::any_of(roles, [](const Op* role) { return multiplies(*role); });
@@ -103,10 +115,7 @@ void trade_registers(Kernel& machine, const Target& target) {
       computing_warps += own.integer("warps");
       continue;
     }
-    const std::int64_t of_one_thread = is_crowded ? kFewestRegisters : (entry > 128 ? 40 : 32);
-    const bool holds_tiles =
-        contains(*role, [](const Op& op) { return op.is(Opcode::LoadShared) || op.is(Opcode::LoadMatrices); });
-    const std::int64_t frugal = own.has("single_thread") ? of_one_thread : (holds_tiles ? 96 : (entry > 128 ? 88 : 56));
+    const std::int64_t frugal = frugal_budget(*role, entry, accumulators);
     own.set("registers", own.integer("registers", std::min<std::int64_t>(frugal, entry)));
     pool -= own.integer("registers") * own.integer("warps");
   }

@@ -57,6 +57,12 @@ bool outlives_region(const Value* tile, const Uses& uses) {
   });
 }
 
+// Roles with different warps would add up a tile of floats in different orders.
+bool may_round_differently(const Op& op) {
+  if ((!op.is(Opcode::Reduce) && !op.is(Opcode::Scan)) || !is_float(op.result()->dtype())) return false;
+  return contains(op, [](const Op& inner) { return inner.is(Opcode::Add) || inner.is(Opcode::Mul); });
+}
+
 class Obstacles {
  public:
   Obstacles(Kernel& kernel, const std::unordered_set<const Op*>& candidates)
@@ -69,7 +75,8 @@ class Obstacles {
     Values roots = controls_of(load);
     roots.insert(roots.end(), load.operands.begin(), load.operands.end());
     for (const Op* op : backward_slice(roots).ops) {
-      const bool is_private = op->is(Opcode::Mma) || op->is(Opcode::Atomic) || candidates_.contains(op);
+      const bool is_private =
+          op->is(Opcode::Mma) || op->is(Opcode::Atomic) || candidates_.contains(op) || may_round_differently(*op);
       if (is_private || (op->is(Opcode::Load) && !to_reading(*op).empty())) {
         return fmt::format("where or whether it loads depends on the {} at {}", op->name(), op->location.brief());
       }

@@ -116,7 +116,8 @@ class Router {
       const auto same = std::ranges::find_if(found, [&](const Bundle& other) {
         const bool outlasts =
             other.retired == own.retired || (is_small && earlier(own.retired, other.retired) == own.retired);
-        return outlasts && other.stretch == stretch && other.route == own.route;
+        // The relay puts each tile before it returns the slots that the tile is made from.
+        return outlasts && other.stretch == stretch && other.route == own.route && own.route.writer != Part::Relay;
       });
       if (same == found.end()) {
         found.push_back(own);

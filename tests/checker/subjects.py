@@ -204,7 +204,7 @@ def library_subjects():
     """The kernels of `hocket.ops` that have roles. They are slow to compile, and too large to interleave."""
     launched, launch = {}, ct.launch
 
-    def record(stream, grid, kernel, arguments):
+    def record(stream, grid, kernel, arguments, **_):
         launched.setdefault(f"ops_{kernel.__name__}", Subject(kernel, grid, map_arrays(arguments, np.copy), 0, trips=0))
         launch(stream, grid, kernel, arguments)
 

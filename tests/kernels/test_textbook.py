@@ -185,3 +185,13 @@ def test_a_row_softmax_takes_the_plain_lowering(launch, tile):
     launch(grid_over(x.shape, tile[0]), softmax, x, out.array, *tile)
     out.check(np.exp(x) / np.exp(x).sum(1, keepdims=True), 1e-6)
     assert ct.compile(softmax, (x, out.array, *tile)).report.roles == []
+
+
+@pytest.mark.parametrize(
+    ("target", "kib"), [("sm_80", 163), ("sm_86", 99), ("sm_89", 99), ("sm_100", 227), ("sm_120", 99)]
+)
+def test_the_portable_path_compiles_within_each_target(target, kib):
+    a = integers((256, 256))
+    compiled = ct.compile(matmul, (a, a, a.copy(), 128, 128, 64), target=target)
+    assert all(instruction in compiled.ptx for instruction in ("cp.async", "ldmatrix", "mma.sync"))
+    assert compiled.report.verdict == "proved" and 64 << 10 <= compiled.report.shared_bytes <= kib << 10
