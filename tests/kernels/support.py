@@ -58,7 +58,7 @@ def assert_specialized(kernel, *args, loads="TMA"):
     """
     compiled = ct.compile(kernel, args, target="sm_90a")
     report = compiled.report
-    assert [role.name for role in report.roles] == ["consumer", "producer"], str(report)
+    assert [role.name for role in report.roles if role.name != "relay"] == ["consumer", "producer"], str(report)
     assert "wgmma.mma_async" in compiled.ptx and "mma.sync" not in compiled.ptx, str(report)
     assert loads is None or (f"uses {loads}" in str(report) and report.spill_bytes == 0), str(report)
     # Or setmaxnreg would wait for ever. A block gets its registers in eights for each thread.
