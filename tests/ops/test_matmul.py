@@ -8,6 +8,7 @@ import pytest
 import hocket as ct
 from hocket import ops
 from hocket.ops._products import planning
+from hocket.ops._products.planning import Side, Work
 
 from .product_reference import assert_close, bf16, normal, wide
 
@@ -78,8 +79,8 @@ def test_a_split_depth_gives_the_same_bits_every_time(launched, monkeypatch, sha
 @pytest.mark.backends("interpreter")
 def test_every_plan_gives_the_product(monkeypatch):
     a, b, column = normal(2, 70, 600), normal(600, 2, 41).swapaxes(0, 1), normal(70, 1)
-    plans = list(planning.candidates(planning.Work(2, 70, 41, 600, 2, 2), 132))[::5]
-    assert {(plan.swapped, plan.splits > 1) for plan in plans} == {(x, y) for x in (False, True) for y in (False, True)}
+    plans = list(planning.candidates(Work(Side(70, 2), Side(41, 2, True, 8), 600, batches=2), 132))[::11]
+    assert len({(plan.swapped, plan.splits > 1, plan.copied) for plan in plans}) == 8
     for plan in plans:
         monkeypatch.setattr(planning, "choose", lambda *_, plan=plan: plan)
         assert_close(ops.matmul(a, b, epilogue=added, extras=[column]), wide(a) @ wide(b) + wide(column))
@@ -87,13 +88,13 @@ def test_every_plan_gives_the_product(monkeypatch):
 
 def test_plans_fill_the_sms_that_there_are():
     def blocks(m, n, k, sms):
-        work = planning.Work(1, m, n, k, 2, 2)
+        work = Work(Side(m, 2), Side(n, 2), k)
         return planning.count_blocks(work, planning.choose(work, sms))
 
     for sms in 46, 108, 132:
         for shape in (1, 4096, 8192), (16, 1024, 16384), (256, 256, 65536), (1024, 1024, 4096):
             assert blocks(*shape, sms) >= sms // 3
-        large = planning.choose(planning.Work(1, 8192, 8192, 8192, 2, 2), sms)
+        large = planning.choose(Work(Side(8192, 2), Side(8192, 2), 8192), sms)
         assert large.splits == 1 and large.tiles.rows * large.tiles.columns >= 128 * 224
 
 

@@ -90,7 +90,7 @@ def test_fast_sums_and_large_operands_that_are_decoded_once(launched):
     check_product("tensor", "tensor", use_fast_accum=True)
     launched.clear()
     check_product("mxfp4", "mxfp8", 300, 260)
-    assert [kernel.__name__ for kernel, _ in launched] == ["decode", "decode", "product"]
+    assert [kernel.__name__ for kernel, _ in launched] == ["copy", "copy", "product"]
 
 
 @quick

@@ -59,6 +59,10 @@ def permuted(x: Any, axes: Sequence[Any]) -> Any:
     return x.permute(tuple(axes)) if is_tensor(x) else x.transpose(axes)
 
 
+def address_of(x: Any) -> int:
+    return int(x.data_ptr() if is_tensor(x) else x.ctypes.data)
+
+
 def strides_of(x: Any) -> tuple[int, ...]:
     """In elements."""
     return tuple(x.stride() if is_tensor(x) else (stride // x.itemsize for stride in x.strides))

@@ -89,16 +89,18 @@ def dense(
 ) -> tuple[Any, ...]:
     """Every operand is (batch..., row, depth), or a vector."""
     try:
-        batch = np.broadcast_shapes(left.shape[:-2], rights[0].shape[:-2])
+        batch = np.broadcast_shapes(left.shape[:-2], rights[0].shape[:-2]) if rights[0].ndim > 2 else left.shape[:-2]
     except ValueError:
         raise ValueError(f"{op}: the batches {left.shape[:-2]} and {rights[0].shape[:-2]} do not broadcast") from None
+    batch = tuple(batch)
     shape = *batch, *left.shape[-2:-1], *rights[0].shape[-2:-1]
     results = tuple(empty(left, shape, dtype and dtype_name(dtype)) for dtype in dtypes)
 
     # Vectors become matrices of one row, and the arrays of the result's shape gain the same axes.
-    axes = ..., *(None if x.ndim == 1 else slice(None) for x in (left, rights[0]))
-    outs = tuple(result[axes] for result in results)
-    extras = tuple(_fitted(op, x, shape)[axes] if is_array(x) else x for x in extras)
+    outs, extras = results, tuple(_fitted(op, x, shape) if is_array(x) else x for x in extras)
+    if left.ndim == 1 or rights[0].ndim == 1:
+        axes = ..., *(None if x.ndim == 1 else slice(None) for x in (left, rights[0]))
+        outs, extras = (tuple(x[axes] if is_array(x) else x for x in arrays) for arrays in (outs, extras))
     left, *others = (_batched(x, batch) for x in (left, *rights))
 
     # A batch of left operands that meet the same right one is one tall matrix, if its rows are evenly spaced.

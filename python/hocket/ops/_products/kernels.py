@@ -75,7 +75,7 @@ def _add_product(x: ct.Tile, y: ct.Tile, factors: ct.Tile | None, total: ct.Tile
 
 
 @functools.lru_cache(maxsize=256)
-def product_kernel(function: Epilogue | None, schedule: ct.Schedule) -> ct.kernel:
+def product_kernel(function: Epilogue | None, schedule: ct.Schedule | None) -> ct.kernel:
     @ct.kernel
     def product(
         left: Operand,
@@ -154,6 +154,7 @@ def merge_kernel(function: Epilogue | None) -> ct.kernel:
 
 
 @ct.kernel
-def decode(operand: Operand, out: ct.Array, SHAPE: ct.Constant[tuple[int, int]]) -> None:
+def copy(operand: Operand, out: ct.Array, SHAPE: ct.Constant[tuple[int, int]]) -> None:
+    _follow_previous_kernel()
     place = Place(unravel(ct.bid(2), out.shape[:-2]), ct.bid(1) * SHAPE[0], ct.bid(0) * SHAPE[1])
     place.store(out, operand.tile(place, place.row, ct.bid(0), SHAPE))

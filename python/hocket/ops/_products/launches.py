@@ -7,16 +7,16 @@ import math
 from typing import Any
 
 import hocket as ct
-from hocket.ops._arrays import broadcast_to, empty, is_array, sm_count, stream_of, strides_of
+from hocket.ops._arrays import address_of, broadcast_to, empty, is_array, reinterpreted, sm_count, stream_of, strides_of
 from hocket.ops._products import kernels, planning
 from hocket.ops._products.kernels import Epilogue, Spread
 from hocket.ops._products.operands import Operand
 from hocket.ops._products.places import Batches, DepthGroups, RowGroups, list_tiles
-from hocket.ops._products.planning import Plan, Work
+from hocket.ops._products.planning import Plan, Side, Work
 
 EARLY = True
 _MERGED_TILE = 4, 128
-_DECODED_TILE = 16, 256
+_WITHOUT_TMA = 8  # times slower to load
 _MOST_COLUMNS_TO_DECODE = 256  # past this, a left operand would be decoded many times over
 
 
@@ -52,18 +52,17 @@ class Product:
         return self.has_factors or (self.rights[0].values.itemsize == 1 and not self.fast)
 
     def work(self) -> Work:
-        left, right = self.left, self.rights[0]
+        right = self.rights[0]
         return Work(
-            batches=math.prod(self.batch),
-            rows=left.rows,
-            columns=right.rows,
-            depth=left.depth,
+            left=_side(self.left),
+            right=_side(right),
+            depth=self.left.depth,
             itemsize=right.values.itemsize,
             out_itemsize=sum(out.itemsize for out in self.outs),
+            batches=math.prod(self.batch),
             rights=len(self.rights),
             is_promoted=self.is_promoted,
             has_factors=self.has_factors,
-            packed_bits=0 if left.encoding is None else left.encoding.element.bits,
         )
 
     def spread_extras(self) -> tuple[Any, ...]:
@@ -93,15 +92,44 @@ def _matrix(x: Any) -> Any:
     return x if x.ndim >= 2 else x[(None,) * (2 - x.ndim)]
 
 
-def decoded(operand: Operand) -> Operand:
-    """The operand, in a workspace of bfloat16 if it has an encoding."""
-    if operand.encoding is None:
-        return operand
+def _side(operand: Operand) -> Side:
+    if operand.encoding is not None:
+        return Side(operand.rows, operand.encoding.element.bits / 8)
+    x, size = operand.values, operand.values.itemsize
+    down, along = (stride if extent > 1 else 0 for extent, stride in zip(x.shape[-2:], strides_of(x)[-2:], strict=True))
+    is_transposed = down == 1 and along != 1
+    pitch, unit = (along, down) if is_transposed else (down, along)
+    alignment = math.gcd(pitch * size, address_of(x), planning.LINE)
+    if unit not in (0, 1) or pitch < 0 or alignment < 16 or (is_transposed and size == 1):
+        return Side(operand.rows, size, is_transposed, _WITHOUT_TMA)
+    return Side(operand.rows, size, is_transposed, 2 - alignment / planning.LINE)  # the lines that a line's worth spans
+
+
+def _copied(operand: Operand, dtype: str | None = None) -> Any:
+    """The operand's numbers in a workspace whose rows start on lines."""
     *batch, rows, _ = operand.values.shape
-    out = empty(operand.values, (*batch, rows, operand.depth), "bfloat16")
-    grid = ct.cdiv(operand.depth, _DECODED_TILE[1]), ct.cdiv(rows, _DECODED_TILE[0]), math.prod(batch)
-    ct.launch(stream_of(out), grid, kernels.decode, (operand, out, _DECODED_TILE))
-    return Operand(out)
+    depth = operand.depth
+    out = empty(operand.values, (*batch, rows, ct.cdiv(depth, planning.LINE) * planning.LINE), dtype)[..., :depth]
+    tile = (64, 64) if _side(operand).is_transposed else (16, 256)
+    grid = ct.cdiv(depth, tile[1]), ct.cdiv(rows, tile[0]), math.prod(batch)
+    ct.launch(stream_of(out), grid, kernels.copy, (operand, out, tile), programmatic_dependent_launch=True)
+    return out
+
+
+def decoded(operand: Operand) -> Operand:
+    return operand if operand.encoding is None else Operand(_copied(operand, "bfloat16"))
+
+
+def _aligned(operand: Operand) -> Operand:
+    return dataclasses.replace(operand, values=_copied(operand))
+
+
+def _in_words(operand: Operand) -> Operand:
+    x, encoding = operand.values, operand.encoding
+    is_whole = strides_of(x)[1] == 1 and math.gcd(address_of(x), strides_of(x)[0], x.shape[1]) % 4 == 0
+    if encoding is None or encoding.element.bits != 4 or not is_whole:
+        return operand
+    return Operand(reinterpreted(x, "int32"), operand.scales, dataclasses.replace(encoding, word=32))
 
 
 def _with_one_encoding(product: Product) -> Product:
@@ -111,7 +139,7 @@ def _with_one_encoding(product: Product) -> Product:
         product = product.transposed()
     left, (right,) = product.left, product.rights
     streams = left.encoding is not None and left.encoding.element.bits != 6 and right.rows <= _MOST_COLUMNS_TO_DECODE
-    return dataclasses.replace(product, left=left if streams else decoded(left), rights=(decoded(right),))
+    return dataclasses.replace(product, left=_in_words(left) if streams else decoded(left), rights=(decoded(right),))
 
 
 def multiply(product: Product) -> None:
@@ -120,6 +148,10 @@ def multiply(product: Product) -> None:
     if product.left.encoding is not None or product.rights[0].encoding is not None:
         product = _with_one_encoding(product)
     plan = planning.choose(product.work(), sm_count(product.outs[0]))
+    if plan.copied[0]:
+        product = dataclasses.replace(product, left=_aligned(product.left))
+    if plan.copied[1]:
+        product = dataclasses.replace(product, rights=tuple(map(_aligned, product.rights)))
     if plan.splits > 1:
         _multiply_split(product, plan)
     else:
@@ -160,7 +192,9 @@ def multiply_row_groups(product: Product, ends: Any) -> None:
         return
     groups, rows = len(ends), product.left.rows
     # Groups are uneven, and a tile that is too short reads its right operand again: plan for twice the mean.
-    work = dataclasses.replace(product.work(), rows=min(rows, ct.cdiv(2 * rows, max(groups, 1))), is_grouped=True)
+    work, mean = product.work(), ct.cdiv(rows, max(groups, 1))
+    left = dataclasses.replace(work.left, rows=min(ct.cdiv(2 * mean, 128) * 128, rows))
+    work = dataclasses.replace(work, left=left, is_grouped=True)
     plan = planning.choose(work, sm_count(ends))
     down, across, _ = product.grid(plan.tiles.rows, plan.tiles.columns)
     table = empty(ends, (4, min(down + groups, rows) * across))

@@ -31,9 +31,9 @@ class Operand:
 
     @property
     def depth(self) -> Any:
-        return (
-            self.values.shape[-1] if self.encoding is None else self.values.shape[-1] * 8 // self.encoding.element.bits
-        )
+        if self.encoding is None:
+            return self.values.shape[-1]
+        return self.values.shape[-1] * self.encoding.word // self.encoding.element.bits
 
     @property
     def has_factors(self) -> bool:
@@ -44,7 +44,7 @@ class Operand:
         if self.encoding is None:
             values = self.values if place.depth_span is None else self.values.slice(-1, *place.depth_span)
             return place.load(values, (row, place.origin + step * depth), shape)
-        size, blocks = depth * self.encoding.element.bits // 8, depth // self.encoding.block
+        size, blocks = depth * self.encoding.element.bits // self.encoding.word, depth // self.encoding.block
         scales = None if self.scales is None else place.load(self.scales, (row, step * blocks), (rows, blocks))
         return self.encoding.decode(place.load(self.values, (row, step * size), (rows, size)), scales)
 

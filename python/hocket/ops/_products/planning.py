@@ -1,37 +1,65 @@
-"""Chooses tiles, and whether to swap the operands or to split the depth, by a model of the time that each would take.
+"""Chooses tiles, and whether to swap, split or copy the operands, by a model of the time that each choice would take.
 
 Blocks run in waves of one for each SM. A step of a block takes as long as the slower of the tensor cores and its
-loads, and all the waves together take at least as long as it takes to read the operands from device memory. Large
-tiles load least for their arithmetic, but waste most at the edges and in a last wave that is part empty. Splitting the
-depth fills the SMs when there are few tiles, at the price of writing partial sums and of a second kernel.
+loads, and all the waves take at least as long as reading the operands from device memory does. Large tiles load least
+for their arithmetic, but waste most at the edges and in a last wave that is part empty. Splitting the depth fills the
+SMs when there are few tiles, at the price of partial sums and a second kernel. An operand that is slow to load, and is
+loaded many times, is better copied first.
 
-Times are in cycles of an H100's SM.
+Times are in nanoseconds. The constants were fitted to an H100's.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import math
+import itertools
 from collections.abc import Iterator
 
 import hocket as ct
 from hocket.ops._products.operands import SCALED_DEPTH
 from hocket.ops._products.places import Tiles
 
-_MULTIPLIED = 4096  # rows x columns x bytes of depth, by one SM in a cycle
-_SCALAR_SLOWDOWN = 16  # where tensor cores do not take the dtype
-_LOADED = 52  # bytes, by one SM in a cycle
-_STORED = 24  # bytes, by one SM in a cycle
-_STREAMED = 1700  # bytes, from or to device memory in a cycle
-_DECODED = 16  # elements, by one SM in a cycle
-_STEP = 60
-_BLOCK = 500
-_MERGE = 4000
+LINE = 128  # bytes
 
-_ROWS = (128, 64)
-_COLUMNS = (256, 192, 128, 64, 32, 16, 8)
+# Rates, for each nanosecond.
+_MULTIPLIED = 6400  # rows x columns x bytes of depth, by one SM
+_DECODED = 20  # elements, by one SM
+_LOADED = 108  # bytes, by one SM
+_STORED = 55  # bytes, by one SM
+_STREAMED = 2850  # bytes, from device memory
+_MERGED = 1600  # bytes of partial sums
+
+_STEP = 12
+_BLOCK = 420
+_MERGE = 2300
+_COPY = 2000
+
+# How many times slower.
+_WITHOUT_TENSOR_CORES = 16
+_PAST_THE_EDGE = 1.8  # TMA fills with zeros more slowly than it loads
+_NARROW_STORES = 1.15
+_SWAPPED_STORES = 1.03
+
+_ROWS = (128, 64, 192, 256)
+_COLUMNS = (*range(256, 0, -16), 8)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """An operand.
+
+    Attributes:
+        size: The bytes of an element as it is stored.
+        is_transposed: Its rows are contiguous, and not its depth.
+        slowness: How many times longer it takes to load than if its lines were aligned.
+    """
+
+    rows: int
+    size: float
+    is_transposed: bool = False
+    slowness: float = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,91 +67,139 @@ class Work:
     """What the model needs to know of a product.
 
     Attributes:
-        itemsize: Of the elements that are multiplied.
+        itemsize: Of the elements that are multiplied. The left operand is decoded if its own are smaller.
         rights: How many right operands share the left one.
         is_promoted: Each step's product is added to the sum by ordinary arithmetic.
         has_factors: And is first multiplied by the scales of its blocks.
-        packed_bits: If not 0, the left operand is decoded from elements of so many bits.
-        is_grouped: The rows or the depth are a mean over groups, whose operands cannot be swapped or split.
+        is_grouped: The rows or the depth are a mean over groups, whose operands are taken as they are.
     """
 
-    batches: int
-    rows: int
-    columns: int
+    left: Side
+    right: Side
     depth: int
-    itemsize: int
-    out_itemsize: int
+    itemsize: int = 2
+    out_itemsize: int = 2
+    batches: int = 1
     rights: int = 1
     is_promoted: bool = False
     has_factors: bool = False
-    packed_bits: int = 0
     is_grouped: bool = False
+
+    @property
+    def decodes(self) -> bool:
+        return self.left.size < self.itemsize
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Attributes:
-    swapped: The kernel computes the transpose. wgmma takes rows by the 64, but columns by the 8.
+    """How a product is run.
+
+    Attributes:
+        swapped: The kernel computes the transpose. wgmma takes rows by the 64, but columns by the 8.
+        copied: Whether the left operand, and the right, are first copied to aligned lines along the depth.
     """
 
     tiles: Tiles
     splits: int = 1
     swapped: bool = False
-    schedule: ct.Schedule = ct.Schedule(blocks_per_sm=1)  # noqa: RUF009
+    copied: tuple[bool, bool] = (False, False)
+    schedule: ct.Schedule | None = None
 
 
-def _tiles(work: Work) -> Iterator[Tiles]:
+def _sides(work: Work, swapped: bool, copied: tuple[bool, bool]) -> tuple[Side, Side]:
+    """As the kernel finds them."""
+    left, right = (Side(x.rows, x.size) if copy else x for x, copy in zip((work.left, work.right), copied, strict=True))
+    return (right, left) if swapped else (left, right)
+
+
+def _fits(work: Work, rows: int, columns: int, parts: int) -> bool:
+    """Whether the sums leave room in the registers, which three warp groups share less freely than two."""
+    width = columns * work.rights
+    held = width + (width // parts if work.is_promoted else 0)
+    if work.is_grouped or work.has_factors or work.decodes:  # these need room for more
+        return rows <= 128 and width <= 256 and held <= 384
+    return width <= 256 and held <= {64: 384, 128: 384, 192: 256 if work.is_promoted else 192, 256: 128}[rows]
+
+
+def _tiles(work: Work, left: Side, right: Side) -> Iterator[Tiles]:
     if work.itemsize > 2:
         yield from (Tiles(side, side, 16) for side in (64, 32))
         return
-    for rows in _ROWS:
-        for columns in _COLUMNS:
-            if columns * work.rights > 256 or (work.is_promoted and columns == 192):
-                continue
-            is_small = rows + columns * work.rights <= 192
-            depth = (
-                SCALED_DEPTH if work.has_factors else 256 if work.packed_bits else (128 << is_small) // work.itemsize
-            )
-            yield Tiles(rows, columns, depth, ct.cdiv(columns, 128) if work.is_promoted else 1)
+    for rows, columns in itertools.product(_ROWS, _COLUMNS):
+        parts = 2 if work.is_promoted and columns == 256 else 1
+        is_wasted = rows - 64 >= max(left.rows, 1) or columns >= 2 * max(right.rows, 32)
+        is_ragged = columns % 64 != 0 and 32 % columns != 0
+        if (
+            is_wasted
+            or not _fits(work, rows, columns, parts)
+            or (is_ragged and (right.is_transposed or work.is_grouped))
+        ):
+            continue
+        if not work.has_factors:
+            lines = 4 if work.decodes else 2 if rows + columns * work.rights <= 160 else 1
+            yield Tiles(rows, columns, lines * LINE // work.itemsize, parts)
+        elif SCALED_DEPTH % (columns // parts) == 0:
+            yield Tiles(rows, columns, SCALED_DEPTH, parts)
 
 
 def candidates(work: Work, sms: int) -> Iterator[Plan]:
-    is_fixed = work.is_grouped or work.rights > 1 or work.packed_bits
-    for swapped in (False,) if is_fixed else (False, True):
-        for tiles in _tiles(work):
+    swaps = (False,) if work.is_grouped or work.rights > 1 or work.decodes else (False, True)
+    copies = ((False, True) if x.slowness > 1 and not work.is_grouped else (False,) for x in (work.left, work.right))
+    for swapped, copy_left, copy_right in itertools.product(swaps, *copies):
+        copied = copy_left, copy_right
+        for tiles in _tiles(work, *_sides(work, swapped, copied)):
             blocks = count_blocks(work, Plan(tiles, 1, swapped))
             for splits in _SPLITS:
-                if splits == 1 or (not work.is_grouped and blocks < sms and 2 * splits * tiles.depth <= work.depth):
-                    yield Plan(tiles, splits, swapped)
+                if splits > 1 and (
+                    work.is_grouped or blocks * splits > 3 * sms or 2 * splits * tiles.depth > work.depth
+                ):
+                    break
+                yield Plan(tiles, splits, swapped, copied)
 
 
 def count_blocks(work: Work, plan: Plan) -> int:
-    rows, columns = (work.columns, work.rows) if plan.swapped else (work.rows, work.columns)
-    return work.batches * plan.splits * ct.cdiv(rows, plan.tiles.rows) * ct.cdiv(columns, plan.tiles.columns)
+    left, right = (work.right, work.left) if plan.swapped else (work.left, work.right)
+    return work.batches * plan.splits * ct.cdiv(left.rows, plan.tiles.rows) * ct.cdiv(right.rows, plan.tiles.columns)
 
 
-def cycles(work: Work, plan: Plan, sms: int) -> float:
-    T, columns = plan.tiles, plan.tiles.columns * work.rights
-    left_size = work.packed_bits / 8 or work.itemsize
-    multiplying = (
-        T.rows * columns * T.depth * work.itemsize / _MULTIPLIED * (_SCALAR_SLOWDOWN if work.itemsize > 2 else 1)
-    )
-    loading = (T.rows * left_size + columns * work.itemsize) * T.depth / _LOADED
-    decoding = T.rows * T.depth / _DECODED if work.packed_bits else 0
-    step = max(multiplying + decoding, loading, _STEP)
+def _slower(*times: float) -> float:
+    """Things that take about as long do not overlap perfectly."""
+    return float(sum(time**6 for time in times) ** (1 / 6))
+
+
+def _row_bytes(side: Side, tile: int, waves: int) -> float:
+    """What loading a tile is worth for each element of depth. The fewer the waves, the more the last tile counts."""
+    missing = -side.rows % tile / min(waves, ct.cdiv(side.rows, tile))
+    return ((tile - missing) * side.slowness + missing * _PAST_THE_EDGE) * side.size
+
+
+def nanoseconds(work: Work, plan: Plan, sms: int) -> float:
+    T, (left, right) = plan.tiles, _sides(work, plan.swapped, plan.copied)
+    waves = ct.cdiv(count_blocks(work, plan), sms)
+    multiplying = T.rows * max(T.columns * work.rights, 32) * work.itemsize / _MULTIPLIED
+    multiplying *= _WITHOUT_TENSOR_CORES if work.itemsize > 2 else 1
+    decoding = (T.rows + 32) / _DECODED if work.decodes else 0
+    loading = (_row_bytes(left, T.rows, waves) + work.rights * _row_bytes(right, T.columns, waves)) / _LOADED
+    step = _slower((multiplying + decoding) * T.depth, loading * T.depth) + _STEP * 128 / T.rows
 
     stored = work.out_itemsize if plan.splits == 1 else 4 * work.rights
-    block = ct.cdiv(ct.cdiv(work.depth, T.depth), plan.splits) * step + _BLOCK + T.rows * T.columns * stored / _STORED
-    waves = ct.cdiv(count_blocks(work, plan), sms)
-    operands = work.batches * work.depth * (work.rows * left_size + work.columns * work.rights * work.itemsize)
-    results = work.batches * work.rows * work.columns * stored * plan.splits
-    merging = _MERGE + results / _STREAMED if plan.splits > 1 else 0
-    return (
-        math.sqrt(math.hypot((waves * block) ** 2, (operands / _STREAMED) ** 2)) * (1.02 if plan.swapped else 1)
-        + merging
-    )
+    storing = T.rows * T.columns * stored / _STORED
+    storing *= _SWAPPED_STORES if plan.swapped else _NARROW_STORES if T.columns % 64 else 1
+    block = ct.cdiv(ct.cdiv(work.depth, T.depth), plan.splits) * step + storing + _BLOCK
+
+    sizes = [work.batches * work.depth * x.rows * x.size * n for x, n in ((work.left, 1), (work.right, work.rights))]
+    copying = sum(_COPY + 2 * size / _STREAMED for size, copy in zip(sizes, plan.copied, strict=True) if copy)
+    shares = work.batches * left.rows * right.rows * stored * plan.splits
+    merging = _MERGE + shares / _MERGED if plan.splits > 1 else 0
+    return copying + _slower(waves * block, sum(sizes) / _STREAMED) + merging
+
+
+def scheduled(work: Work, plan: Plan, sms: int) -> Plan:
+    """A ring gets all of an SM's shared memory. Blocks that all fit at once need no loop around them."""
+    persistent = None if work.is_grouped or count_blocks(work, plan) > sms else False
+    return dataclasses.replace(plan, schedule=ct.Schedule(blocks_per_sm=1, persistent=persistent, turns=False))
 
 
 @functools.lru_cache(maxsize=4096)
 def choose(work: Work, sms: int) -> Plan:
-    return min(candidates(work, sms), key=lambda plan: cycles(work, plan, sms))
+    return scheduled(work, min(candidates(work, sms), key=lambda plan: nanoseconds(work, plan, sms)), sms)
