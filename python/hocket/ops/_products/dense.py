@@ -46,12 +46,16 @@ def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = No
         alpha: For "snake": a number, or one for each channel of the result.
     """
     _require_weights("linear", x, weight=weight)
-    if activation not in epilogues.ACTIVATIONS:
-        raise ValueError(f"linear: activation must be one of {tuple(epilogues.ACTIVATIONS)}, not {activation!r}")
+    if activation not in (None, *epilogues.ACTIVATIONS):
+        raise ValueError(
+            f"linear: activation must be one of {tuple(epilogues.ACTIVATIONS)} or None, not {activation!r}"
+        )
     if (alpha is None) == (activation == "snake"):
         raise ValueError('linear: alpha goes with activation="snake", and with no other')
     if bias is not None:
         require("linear", "bias", bias)
+    if activation is None:
+        return dense("linear", x, (weight,), epilogues.rescale, (None, None, bias, None))[0]
     return dense("linear", x, (weight,), epilogues.activate(activation, x.itemsize == 2), (bias, alpha))[0]
 
 

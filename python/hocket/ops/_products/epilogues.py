@@ -64,8 +64,7 @@ def _snake(x: ct.Tile, alpha: Any, is_rough: bool) -> ct.Tile:
 
 
 # Each takes the sums, its parameter, and whether the result has so few bits that an approximate tanh serves.
-ACTIVATIONS: dict[str | None, Callable[[ct.Tile, Any, bool], ct.Tile]] = {
-    None: lambda x, alpha, is_rough: x,
+ACTIVATIONS: dict[str, Callable[[ct.Tile, Any, bool], ct.Tile]] = {
     "relu": lambda x, alpha, is_rough: ct.maximum(x, 0, propagate_nan=True),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
@@ -75,7 +74,7 @@ ACTIVATIONS: dict[str | None, Callable[[ct.Tile, Any, bool], ct.Tile]] = {
 
 
 @functools.cache
-def activate(activation: str | None, is_rough: bool) -> Callable[..., ct.Tile]:
+def activate(activation: str, is_rough: bool) -> Callable[..., ct.Tile]:
     function = ACTIVATIONS[activation]
 
     def epilogue(total: ct.Tile, bias: ct.Tile | None, alpha: Any) -> ct.Tile:

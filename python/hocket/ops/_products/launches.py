@@ -9,6 +9,7 @@ from typing import Any
 import hocket as ct
 from hocket.ops._arrays import address_of, broadcast_to, empty, is_array, reinterpreted, sm_count, stream_of, strides_of
 from hocket.ops._products import kernels, planning
+from hocket.ops._products.epilogues import rescale
 from hocket.ops._products.kernels import Epilogue, Spread
 from hocket.ops._products.operands import Operand
 from hocket.ops._products.places import Batches, DepthGroups, RowGroups, list_tiles
@@ -63,6 +64,7 @@ class Product:
             rights=len(self.rights),
             is_promoted=self.is_promoted,
             has_factors=self.has_factors,
+            has_epilogue=self.function not in (None, rescale),
         )
 
     def spread_extras(self) -> tuple[Any, ...]:
@@ -100,9 +102,9 @@ def _side(operand: Operand) -> Side:
     is_transposed = down == 1 and along != 1
     pitch, unit = (along, down) if is_transposed else (down, along)
     alignment = math.gcd(pitch * size, address_of(x), planning.LINE)
-    if unit not in (0, 1) or pitch < 0 or alignment < 16 or (is_transposed and size == 1):
-        return Side(operand.rows, size, is_transposed, _WITHOUT_TMA)
-    return Side(operand.rows, size, is_transposed, 2 - alignment / planning.LINE)  # the lines that a line's worth spans
+    is_direct = unit in (0, 1) and pitch >= 0 and alignment >= 16 and not (is_transposed and size == 1)
+    slowness = 2 - alignment / planning.LINE if is_direct else _WITHOUT_TMA  # the lines that a line's worth spans
+    return Side(operand.rows, size, is_transposed, slowness, operand.has_factors and operand.scale_rows == 1)
 
 
 def _copied(operand: Operand, dtype: str | None = None) -> Any:

@@ -38,6 +38,7 @@ _COPY = 2000
 # How many times slower.
 _WITHOUT_TENSOR_CORES = 16
 _PAST_THE_EDGE = 1.8  # TMA fills with zeros more slowly than it loads
+_TALL = 1.02
 _NARROW_STORES = 1.15
 _SWAPPED_STORES = 1.03
 
@@ -54,12 +55,14 @@ class Side:
         size: The bytes of an element as it is stored.
         is_transposed: Its rows are contiguous, and not its depth.
         slowness: How many times longer it takes to load than if its lines were aligned.
+        has_row_factors: Each of its rows has its own scale in each step.
     """
 
     rows: int
     size: float
     is_transposed: bool = False
     slowness: float = 1
+    has_row_factors: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Work:
         rights: How many right operands share the left one.
         is_promoted: Each step's product is added to the sum by ordinary arithmetic.
         has_factors: And is first multiplied by the scales of its blocks.
+        has_epilogue: It does more to the sums than to scale them.
         is_grouped: The rows or the depth are a mean over groups, whose operands are taken as they are.
     """
 
@@ -83,6 +87,7 @@ class Work:
     rights: int = 1
     is_promoted: bool = False
     has_factors: bool = False
+    has_epilogue: bool = False
     is_grouped: bool = False
 
     @property
@@ -108,15 +113,20 @@ class Plan:
 
 def _sides(work: Work, swapped: bool, copied: tuple[bool, bool]) -> tuple[Side, Side]:
     """As the kernel finds them."""
-    left, right = (Side(x.rows, x.size) if copy else x for x, copy in zip((work.left, work.right), copied, strict=True))
+    left, right = (
+        Side(x.rows, x.size, False, 1, x.has_row_factors) if copy else x
+        for x, copy in zip((work.left, work.right), copied, strict=True)
+    )
     return (right, left) if swapped else (left, right)
 
 
-def _fits(work: Work, rows: int, columns: int, parts: int) -> bool:
+def _fits(work: Work, right: Side, rows: int, columns: int, parts: int) -> bool:
     """Whether the sums leave room in the registers, which three warp groups share less freely than two."""
     width = columns * work.rights
     held = width + (width // parts if work.is_promoted else 0)
-    if work.is_grouped or work.has_factors or work.decodes:  # these need room for more
+    if right.has_row_factors:
+        return rows <= 128 and width <= 128
+    if work.is_grouped or work.has_factors or work.decodes or work.has_epilogue:  # these need room for more
         return rows <= 128 and width <= 256 and held <= 384
     return width <= 256 and held <= {64: 384, 128: 384, 192: 256 if work.is_promoted else 192, 256: 128}[rows]
 
@@ -131,12 +141,12 @@ def _tiles(work: Work, left: Side, right: Side) -> Iterator[Tiles]:
         is_ragged = columns % 64 != 0 and 32 % columns != 0
         if (
             is_wasted
-            or not _fits(work, rows, columns, parts)
+            or not _fits(work, right, rows, columns, parts)
             or (is_ragged and (right.is_transposed or work.is_grouped))
         ):
             continue
         if not work.has_factors:
-            lines = 4 if work.decodes else 2 if rows + columns * work.rights <= 160 else 1
+            lines = (4 if columns <= 64 else 2) if work.decodes else 2 if rows + columns * work.rights <= 160 else 1
             yield Tiles(rows, columns, lines * LINE // work.itemsize, parts)
         elif SCALED_DEPTH % (columns // parts) == 0:
             yield Tiles(rows, columns, SCALED_DEPTH, parts)
@@ -177,7 +187,7 @@ def nanoseconds(work: Work, plan: Plan, sms: int) -> float:
     T, (left, right) = plan.tiles, _sides(work, plan.swapped, plan.copied)
     waves = ct.cdiv(count_blocks(work, plan), sms)
     multiplying = T.rows * max(T.columns * work.rights, 32) * work.itemsize / _MULTIPLIED
-    multiplying *= _WITHOUT_TENSOR_CORES if work.itemsize > 2 else 1
+    multiplying *= _WITHOUT_TENSOR_CORES if work.itemsize > 2 else _TALL if T.rows > 128 else 1
     decoding = (T.rows + 32) / _DECODED if work.decodes else 0
     loading = (_row_bytes(left, T.rows, waves) + work.rights * _row_bytes(right, T.columns, waves)) / _LOADED
     step = _slower((multiplying + decoding) * T.depth, loading * T.depth) + _STEP * 128 / T.rows
@@ -197,7 +207,8 @@ def nanoseconds(work: Work, plan: Plan, sms: int) -> float:
 def scheduled(work: Work, plan: Plan, sms: int) -> Plan:
     """A ring gets all of an SM's shared memory. Blocks that all fit at once need no loop around them."""
     persistent = None if work.is_grouped or count_blocks(work, plan) > sms else False
-    return dataclasses.replace(plan, schedule=ct.Schedule(blocks_per_sm=1, persistent=persistent, turns=False))
+    schedule = ct.Schedule(blocks_per_sm=1, persistent=persistent, turns=plan.tiles.parts > 1)
+    return dataclasses.replace(plan, schedule=schedule)
 
 
 @functools.lru_cache(maxsize=4096)
