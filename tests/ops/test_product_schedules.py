@@ -25,6 +25,7 @@ CALLS = {
     "square": lambda: ops.matmul(blank(S, S), blank(S, S)),
     "skinny": lambda: ops.matmul(blank(16, S), blank(1024, S).T),
     "gelu": lambda: ops.linear(blank(S, S), blank(S, S), blank(S), activation="gelu_tanh"),
+    "snake": lambda: ops.linear(blank(S, S), blank(S, S), blank(S), activation="snake", alpha=blank(S)),
     "swiglu": lambda: ops.swiglu(blank(S, S), blank(S, S), blank(S, S)),
     "fp8_fast": lambda: fp8((), (), use_fast_accum=True),
     "fp8_rows": lambda: fp8((S, 1), (1, S)),

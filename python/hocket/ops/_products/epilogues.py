@@ -11,6 +11,12 @@ from typing import Any
 import hocket as ct
 from hocket.ops._arrays import is_array, permuted
 
+# Hastings's approximation: to within 2e-7, erfc(x) = t * polynomial(t) * exp(-x^2), where t = 1 / (1 + scale * x).
+_TAIL_SCALE = 0.3275911
+_TAIL = 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429
+# Of sin(pi * x) / x, in powers of x^2. Up to x = 1/2, the sine is right to within 4e-6.
+_SINE = tuple((-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(5))
+
 
 @dataclasses.dataclass(frozen=True)
 class Extra:
@@ -38,6 +44,14 @@ class _Remapper:
         return permuted(self.array, sources)[tuple(slice(None) if isinstance(mode, int) else None for mode in modes)]
 
 
+def _polynomial(x: ct.Tile, coefficients: tuple[float, ...]) -> Any:
+    return coefficients[0] if len(coefficients) == 1 else x * _polynomial(x, coefficients[1:]) + coefficients[0]
+
+
+def _inverse(x: ct.Tile, is_rough: bool) -> ct.Tile:
+    return ct.truediv(1, x, rounding_mode=ct.RoundingMode.APPROX) if is_rough else 1 / x
+
+
 def _tanh(x: ct.Tile, is_rough: bool) -> ct.Tile:
     return ct.tanh(x, rounding_mode=ct.RoundingMode.APPROX) if is_rough else ct.tanh(x)
 
@@ -53,17 +67,25 @@ def _gelu_tanh(x: ct.Tile, alpha: None, is_rough: bool) -> ct.Tile:
 
 
 def _gelu(x: ct.Tile, alpha: None, is_rough: bool) -> ct.Tile:
-    half = 0.5 * x
-    return half * ct.erf(x * math.sqrt(0.5)) + half
+    if not is_rough:
+        return x * (0.5 * ct.erf(x * math.sqrt(0.5)) + 0.5)
+    t = _inverse(abs(x) * (_TAIL_SCALE * math.sqrt(0.5)) + 1, True)
+    tail = _polynomial(t, _TAIL) * (0.5 * t) * ct.exp2(x * x * (-0.5 * math.log2(math.e)), flush_to_zero=True)
+    return x * ct.where(x < 0, tail, 1 - tail)
 
 
 def _snake(x: ct.Tile, alpha: Any, is_rough: bool) -> ct.Tile:
-    alpha = ct.astype(alpha, x.dtype)
-    wave = ct.sin(alpha * x)
-    return wave * wave * ct.where(alpha == 0, 0, 1 / alpha) + x
+    rate = ct.astype(alpha, x.dtype)
+    if is_rough:  # the sign of the sine does not matter
+        turns = x * (rate * (1 / math.pi))
+        turns -= ct.floor(turns + 0.5)
+        wave: ct.Tile = turns * _polynomial(turns * turns, _SINE)
+    else:
+        wave = ct.sin(rate * x)
+    return wave * wave * ct.where(rate == 0, 0, _inverse(rate, is_rough)) + x
 
 
-# Each takes the sums, its parameter, and whether the result has so few bits that an approximate tanh serves.
+# Each takes the sums, its parameter, and whether the result has so few bits that approximations serve.
 ACTIVATIONS: dict[str, Callable[[ct.Tile, Any, bool], ct.Tile]] = {
     "relu": lambda x, alpha, is_rough: ct.maximum(x, 0, propagate_nan=True),
     "gelu": _gelu,

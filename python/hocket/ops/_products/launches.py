@@ -64,22 +64,18 @@ class Product:
             rights=len(self.rights),
             is_promoted=self.is_promoted,
             has_factors=self.has_factors,
-            has_epilogue=self.function not in (None, rescale),
+            epilogue_arrays=None if self.function in (None, rescale) else sum(map(is_array, self.extras)),
         )
 
     def spread_extras(self) -> tuple[Any, ...]:
-        """A thread holds two values of a column, but a quarter of a row: there is room for one row at most."""
-        spread, has_room = [], EARLY and not self.is_promoted
-        for x in self.extras:
-            if is_array(x):
-                x = _matrix(x)
-                down, across = (x.shape[axis] > 1 and strides_of(x)[axis] != 0 for axis in (-2, -1))
-                is_early, has_room = not across or (has_room and not down), has_room and not across
-                x = Spread(
-                    x if x.ndim == 2 else broadcast_to(x, (*self.batch, *x.shape[-2:])), (down, across), is_early
-                )
-            spread.append(x)
-        return tuple(spread)
+        """A thread holds two values of a column, but a quarter of a row: only a lone row is loaded early."""
+        extras = [_matrix(x) if is_array(x) else x for x in self.extras]
+        varying = {i: _varies(x) for i, x in enumerate(extras) if is_array(x)}
+        has_room = EARLY and not self.is_promoted and [down for down, across in varying.values() if across] == [False]
+        for i, varies in varying.items():
+            x = extras[i] if extras[i].ndim == 2 else broadcast_to(extras[i], (*self.batch, *extras[i].shape[-2:]))
+            extras[i] = Spread(x, varies, has_room or not varies[1])
+        return tuple(extras)
 
     def launch(self, grid: tuple[int, ...], division: object, plan: Plan) -> None:
         arguments = self.left, self.rights, division, self.spread_extras(), self.outs, plan.tiles, self.fast
@@ -92,6 +88,11 @@ class Product:
 
 def _matrix(x: Any) -> Any:
     return x if x.ndim >= 2 else x[(None,) * (2 - x.ndim)]
+
+
+def _varies(x: Any) -> tuple[bool, bool]:
+    down, across = (x.shape[axis] > 1 and strides_of(x)[axis] != 0 for axis in (-2, -1))
+    return down, across
 
 
 def _side(operand: Operand) -> Side:

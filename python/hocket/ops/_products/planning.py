@@ -74,7 +74,7 @@ class Work:
         rights: How many right operands share the left one.
         is_promoted: Each step's product is added to the sum by ordinary arithmetic.
         has_factors: And is first multiplied by the scales of its blocks.
-        has_epilogue: It does more to the sums than to scale them.
+        epilogue_arrays: How many its epilogue reads, if that does more than to scale the sums and add a bias.
         is_grouped: The rows or the depth are a mean over groups, whose operands are taken as they are.
     """
 
@@ -87,7 +87,7 @@ class Work:
     rights: int = 1
     is_promoted: bool = False
     has_factors: bool = False
-    has_epilogue: bool = False
+    epilogue_arrays: int | None = None
     is_grouped: bool = False
 
     @property
@@ -126,8 +126,8 @@ def _fits(work: Work, right: Side, rows: int, columns: int, parts: int) -> bool:
     held = width + (width // parts if work.is_promoted else 0)
     if right.has_row_factors:
         return rows <= 128 and width <= 128
-    if work.is_grouped or work.has_factors or work.decodes or work.has_epilogue:  # these need room for more
-        return rows <= 128 and width <= 256 and held <= 384
+    if work.is_grouped or work.has_factors or work.decodes or work.epilogue_arrays is not None:
+        return rows <= 128 and width <= (256 if (work.epilogue_arrays or 0) <= 1 else 160) and held <= 384
     return width <= 256 and held <= {64: 384, 128: 384, 192: 256 if work.is_promoted else 192, 256: 128}[rows]
 
 
