@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from hocket import ops
+from hocket.ops._products import planning
+from hocket.ops._products.places import Tiles
 
 from .product_reference import (
     NARROW,
@@ -83,6 +85,12 @@ def test_each_way_to_scale(left, right):
 )
 def test_formats(left, right):
     check_product(left, right)
+
+
+@pytest.mark.parametrize("tiles", [Tiles(128, 192, 128), Tiles(64, 256, 128, parts=2)], ids=["straddling", "parted"])
+def test_tiles_that_span_several_blocks_of_scales(tiles, monkeypatch):
+    monkeypatch.setattr(planning, "choose", lambda *_: planning.Plan(tiles))
+    check_product("1x128", "128x128", 70, 400)
 
 
 @quick

@@ -25,15 +25,13 @@ class Element:
         return (1 << (self.exponent - 1)) - 1
 
     def decode(self, packed: ct.Tile) -> ct.Tile:
-        """Rows of bytes, or of whole words of 4-bit floats, as rows of bfloat16. It is exact."""
+        """Rows of bytes as rows of bfloat16, which is exact."""
         if self.dtype is not None:
             return ct.bitcast(packed, self.dtype).astype(ct.bfloat16)
         # Put where bfloat16 has them, the bits are the number, subnormal or not, but for the bias.
         if self.bits == 4:  # both numbers of a byte at once, in the halves of a word
-            shifts = ct.arange(packed.dtype.bitwidth // 8, dtype=ct.uint32, step=8)
-            low = packed.astype(ct.uint32)[:, :, None] >> shifts
-            pairs = ((low & 0x0F) * 0x1040 + (low & 0xF0) * 0x1040000) & 0x81C081C0
-            moved = (pairs[:, :, :, None] >> ct.arange(2, dtype=ct.uint32, step=16)).reshape((packed.shape[0], -1))
+            pairs = (packed.astype(ct.uint32) * 0x1001 & 0x000F000F) * 0x1040 & 0x81C081C0
+            moved = (pairs[:, :, None] >> ct.arange(2, dtype=ct.uint32, step=16)).reshape((packed.shape[0], -1))
         else:
             codes, sign = _regroup(packed, 8, self.bits), 1 << (self.bits - 1)
             moved = (codes & (sign - 1)) << (7 - self.fraction) | (codes & sign) << (16 - self.bits)
@@ -73,16 +71,11 @@ ELEMENTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Encoding:
-    """Elements, the dtype of their scales, and how many neighbours along the depth share one.
-
-    Attributes:
-        word: The bits of the array's own dtype. A kernel reads words faster than bytes.
-    """
+    """Elements, the dtype of their scales, and how many neighbours along the depth share one."""
 
     element: Element
     scale: ct.DType = ct.float8_e8m0fnu
     block: int = 32
-    word: int = 8
 
     def decode(self, packed: ct.Tile, scales: ct.Tile | None) -> ct.Tile:
         """An element times its scale has at most 6 significant bits, so this is exact within bfloat16's range."""

@@ -82,7 +82,7 @@ def _snake(x: ct.Tile, alpha: Any, is_rough: bool) -> ct.Tile:
         wave: ct.Tile = turns * _polynomial(turns * turns, _SINE)
     else:
         wave = ct.sin(rate * x)
-    return wave * wave * ct.where(rate == 0, 0, _inverse(rate, is_rough)) + x
+    return wave * wave * _inverse(ct.where(rate == 0, 1, rate), is_rough) + x
 
 
 # Each takes the sums, its parameter, and whether the result has so few bits that approximations serve.

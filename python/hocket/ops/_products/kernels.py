@@ -17,15 +17,10 @@ _SHARES = 4  # of a split depth, that are read at a time
 
 @dataclasses.dataclass(frozen=True)
 class Spread:
-    """An array that an epilogue reads. Only its first element is read along an axis where it does not vary.
-
-    Attributes:
-        is_early: It is loaded before the sum, whose end then need not wait for it. That holds registers meanwhile.
-    """
+    """An array that an epilogue reads. Only its first element is read along an axis where it does not vary."""
 
     array: ct.Array
     varies: ct.Constant[tuple[bool, bool]]
-    is_early: ct.Constant[bool]
 
     def load(self, place: Place, shape: tuple[int, int]) -> ct.Tile:
         down, across = self.varies
@@ -33,9 +28,11 @@ class Spread:
         return place.load(self.array, offset, (shape[0] if down else 1, shape[1] if across else 1))
 
 
-def _loaded(extras: tuple[Any, ...], place: Place, shape: tuple[int, int], only_early: bool = False) -> tuple[Any, ...]:
+def _loaded(
+    extras: tuple[Any, ...], place: Place, shape: tuple[int, int], only_columns: bool = False
+) -> tuple[Any, ...]:
     return tuple(
-        x.load(place, shape) if ct.static_eval(isinstance(x, Spread) and (x.is_early or not only_early)) else x
+        x.load(place, shape) if ct.static_eval(isinstance(x, Spread) and not (only_columns and x.varies[1])) else x
         for x in ct.static_iter(extras)
     )
 
@@ -70,6 +67,9 @@ def _add_product(x: ct.Tile, y: ct.Tile, factors: ct.Tile | None, total: ct.Tile
     if factors is None:
         total = ct.mma(x, y.transpose(), total, use_fast_acc=fast)
     else:
+        if 1 < factors.shape[1] < total.shape[1]:  # each serves several columns
+            runs = *factors.shape, total.shape[1] // factors.shape[1]
+            factors = ct.broadcast_to(factors[:, :, None], runs).reshape((factors.shape[0], -1))
         total += ct.mma(x, y.transpose(), ct.zeros(total.shape, total.dtype)) * factors
     return total
 
@@ -109,7 +109,8 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule | None) -> c
                 for y, own, total in ct.static_iter(zip(ys, factors[1:], sums, strict=True))
             )
 
-        early = tuple(_loaded(extras, part, shape, only_early=True) for part in ct.static_iter(parts))
+        # A thread holds two values of a column, so there is room to load those now, and spare the end a wait.
+        early = tuple(_loaded(extras, part, shape, only_columns=True) for part in ct.static_iter(parts))
         dtype = ct.float64 if left.values.dtype == ct.float64 else ct.float32
         sums = (ct.zeros(shape, dtype),) * len(pieces)
         ahead = factors_at(place.steps[0])  # factors are fetched a step before they are needed
@@ -155,6 +156,5 @@ def merge_kernel(function: Epilogue | None) -> ct.kernel:
 
 @ct.kernel
 def copy(operand: Operand, out: ct.Array, SHAPE: ct.Constant[tuple[int, int]]) -> None:
-    _follow_previous_kernel()
     place = Place(unravel(ct.bid(2), out.shape[:-2]), ct.bid(1) * SHAPE[0], ct.bid(0) * SHAPE[1])
     place.store(out, operand.tile(place, place.row, ct.bid(0), SHAPE))

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 import hocket as ct
-from hocket.ops._arrays import address_of, broadcast_to, empty, is_array, reinterpreted, sm_count, stream_of, strides_of
+from hocket.ops._arrays import address_of, broadcast_to, empty, is_array, sm_count, stream_of, strides_of
 from hocket.ops._products import kernels, planning
 from hocket.ops._products.epilogues import rescale
 from hocket.ops._products.kernels import Epilogue, Spread
@@ -15,7 +15,6 @@ from hocket.ops._products.operands import Operand
 from hocket.ops._products.places import Batches, DepthGroups, RowGroups, list_tiles
 from hocket.ops._products.planning import Plan, Side, Work
 
-EARLY = True
 _MERGED_TILE = 4, 128
 _WITHOUT_TMA = 8  # times slower to load
 _MOST_COLUMNS_TO_DECODE = 256  # past this, a left operand would be decoded many times over
@@ -68,14 +67,7 @@ class Product:
         )
 
     def spread_extras(self) -> tuple[Any, ...]:
-        """A thread holds two values of a column, but a quarter of a row: only a lone row is loaded early."""
-        extras = [_matrix(x) if is_array(x) else x for x in self.extras]
-        varying = {i: _varies(x) for i, x in enumerate(extras) if is_array(x)}
-        has_room = EARLY and not self.is_promoted and [down for down, across in varying.values() if across] == [False]
-        for i, varies in varying.items():
-            x = extras[i] if extras[i].ndim == 2 else broadcast_to(extras[i], (*self.batch, *extras[i].shape[-2:]))
-            extras[i] = Spread(x, varies, has_room or not varies[1])
-        return tuple(extras)
+        return tuple(_spread(_matrix(x), self.batch) if is_array(x) else x for x in self.extras)
 
     def launch(self, grid: tuple[int, ...], division: object, plan: Plan) -> None:
         arguments = self.left, self.rights, division, self.spread_extras(), self.outs, plan.tiles, self.fast
@@ -90,9 +82,9 @@ def _matrix(x: Any) -> Any:
     return x if x.ndim >= 2 else x[(None,) * (2 - x.ndim)]
 
 
-def _varies(x: Any) -> tuple[bool, bool]:
+def _spread(x: Any, batch: tuple[int, ...]) -> Spread:
     down, across = (x.shape[axis] > 1 and strides_of(x)[axis] != 0 for axis in (-2, -1))
-    return down, across
+    return Spread(x if x.ndim == 2 else broadcast_to(x, (*batch, *x.shape[-2:])), (down, across))
 
 
 def _side(operand: Operand) -> Side:
@@ -104,7 +96,7 @@ def _side(operand: Operand) -> Side:
     pitch, unit = (along, down) if is_transposed else (down, along)
     alignment = math.gcd(pitch * size, address_of(x), planning.LINE)
     is_direct = unit in (0, 1) and pitch >= 0 and alignment >= 16 and not (is_transposed and size == 1)
-    slowness = 2 - alignment / planning.LINE if is_direct else _WITHOUT_TMA  # the lines that a line's worth spans
+    slowness = planning.slowness(alignment) if is_direct else _WITHOUT_TMA
     return Side(operand.rows, size, is_transposed, slowness, operand.has_factors and operand.scale_rows == 1)
 
 
@@ -115,7 +107,7 @@ def _copied(operand: Operand, dtype: str | None = None) -> Any:
     out = empty(operand.values, (*batch, rows, ct.cdiv(depth, planning.LINE) * planning.LINE), dtype)[..., :depth]
     tile = (64, 64) if _side(operand).is_transposed else (16, 256)
     grid = ct.cdiv(depth, tile[1]), ct.cdiv(rows, tile[0]), math.prod(batch)
-    ct.launch(stream_of(out), grid, kernels.copy, (operand, out, tile), programmatic_dependent_launch=True)
+    ct.launch(stream_of(out), grid, kernels.copy, (operand, out, tile))
     return out
 
 
@@ -127,14 +119,6 @@ def _aligned(operand: Operand) -> Operand:
     return dataclasses.replace(operand, values=_copied(operand))
 
 
-def _in_words(operand: Operand) -> Operand:
-    x, encoding = operand.values, operand.encoding
-    is_whole = strides_of(x)[1] == 1 and math.gcd(address_of(x), strides_of(x)[0], x.shape[1]) % 4 == 0
-    if encoding is None or encoding.element.bits != 4 or not is_whole:
-        return operand
-    return Operand(reinterpreted(x, "int32"), operand.scales, dataclasses.replace(encoding, word=32))
-
-
 def _with_one_encoding(product: Product) -> Product:
     """wgmma takes only its left operand from registers. A large operand that meets few rows is decoded there, as it
     streams by. Any other is decoded once, beforehand."""
@@ -142,7 +126,7 @@ def _with_one_encoding(product: Product) -> Product:
         product = product.transposed()
     left, (right,) = product.left, product.rights
     streams = left.encoding is not None and left.encoding.element.bits != 6 and right.rows <= _MOST_COLUMNS_TO_DECODE
-    return dataclasses.replace(product, left=_in_words(left) if streams else decoded(left), rights=(decoded(right),))
+    return dataclasses.replace(product, left=left if streams else decoded(left), rights=(decoded(right),))
 
 
 def multiply(product: Product) -> None:

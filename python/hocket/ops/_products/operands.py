@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import hocket as ct
@@ -33,7 +34,7 @@ class Operand:
     def depth(self) -> Any:
         if self.encoding is None:
             return self.values.shape[-1]
-        return self.values.shape[-1] * self.encoding.word // self.encoding.element.bits
+        return self.values.shape[-1] * 8 // self.encoding.element.bits
 
     @property
     def has_factors(self) -> bool:
@@ -44,12 +45,16 @@ class Operand:
         if self.encoding is None:
             values = self.values if place.depth_span is None else self.values.slice(-1, *place.depth_span)
             return place.load(values, (row, place.origin + step * depth), shape)
-        size, blocks = depth * self.encoding.element.bits // self.encoding.word, depth // self.encoding.block
+        size, blocks = depth * self.encoding.element.bits // 8, depth // self.encoding.block
         scales = None if self.scales is None else place.load(self.scales, (row, step * blocks), (rows, blocks))
         return self.encoding.decode(place.load(self.values, (row, step * size), (rows, size)), scales)
 
     def factors(self, place: Place, row: Any, step: Any, rows: int) -> ct.Tile | None:
-        """A column that multiplies the rows of this step's tile."""
+        """A column that multiplies the rows of this step's tile, or each of so many equal runs of them."""
         if self.scales is None or self.encoding is not None:
             return None
-        return place.load(self.scales, (row // self.scale_rows, step), (ct.cdiv(rows, self.scale_rows), 1))
+        if self.scale_rows == 1:
+            return place.load(self.scales, (row, step), (rows, 1))
+        run = math.gcd(rows, self.scale_rows)
+        starts = row + ct.arange(rows // run, dtype=ct.int32, step=run)[:, None]
+        return ct.gather(self.scales, (starts // self.scale_rows, step))

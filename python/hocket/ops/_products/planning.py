@@ -23,24 +23,26 @@ from hocket.ops._products.places import Tiles
 LINE = 128  # bytes
 
 # Rates, for each nanosecond.
-_MULTIPLIED = 6400  # rows x columns x bytes of depth, by one SM
+_MULTIPLIED = 6300  # rows x columns x bytes of depth, by one SM
 _DECODED = 20  # elements, by one SM
 _LOADED = 108  # bytes, by one SM
-_STORED = 55  # bytes, by one SM
-_STREAMED = 2850  # bytes, from device memory
-_MERGED = 1600  # bytes of partial sums
+_STORED = 57  # bytes, by one SM
+_STREAMED = 2750  # bytes, from device memory
+_MERGED = 1560  # bytes of partial sums
 
 _STEP = 12
-_BLOCK = 420
-_MERGE = 2300
-_COPY = 2000
+_BLOCK = 380
+_MERGE = 2150
+_COPY = 1100
 
 # How many times slower.
 _WITHOUT_TENSOR_CORES = 16
-_PAST_THE_EDGE = 1.8  # TMA fills with zeros more slowly than it loads
-_TALL = 1.02
+_PAST_THE_EDGE = 2.1  # TMA fills with zeros more slowly than it loads
+_MISALIGNED = 1.1  # for each line that a load spans beyond the first
+_PARTED = 1.1  # a tile in two parts
+_TALL = 1.02  # a tile of more than 128 rows
 _NARROW_STORES = 1.15
-_SWAPPED_STORES = 1.03
+_SWAPPED_STORES = 1.4
 
 _ROWS = (128, 64, 192, 256)
 _COLUMNS = (*range(256, 0, -16), 8)
@@ -111,6 +113,11 @@ class Plan:
     schedule: ct.Schedule | None = None
 
 
+def slowness(alignment: int) -> float:
+    """Of an operand whose lines start on multiples of so many bytes. Most then span two of the cache's."""
+    return 1 + _MISALIGNED * (1 - alignment / LINE)
+
+
 def _sides(work: Work, swapped: bool, copied: tuple[bool, bool]) -> tuple[Side, Side]:
     """As the kernel finds them."""
     left, right = (
@@ -127,7 +134,7 @@ def _fits(work: Work, right: Side, rows: int, columns: int, parts: int) -> bool:
     if right.has_row_factors:
         return rows <= 128 and width <= 128
     if work.is_grouped or work.has_factors or work.decodes or work.epilogue_arrays is not None:
-        return rows <= 128 and width <= (256 if (work.epilogue_arrays or 0) <= 1 else 160) and held <= 384
+        return rows <= 128 and width <= (256 if (work.epilogue_arrays or 0) <= 1 else 192) and held <= 384
     return width <= 256 and held <= {64: 384, 128: 384, 192: 256 if work.is_promoted else 192, 256: 128}[rows]
 
 
@@ -136,8 +143,8 @@ def _tiles(work: Work, left: Side, right: Side) -> Iterator[Tiles]:
         yield from (Tiles(side, side, 16) for side in (64, 32))
         return
     for rows, columns in itertools.product(_ROWS, _COLUMNS):
-        parts = 2 if work.is_promoted and columns == 256 else 1
-        is_wasted = rows - 64 >= max(left.rows, 1) or columns >= 2 * max(right.rows, 32)
+        parts = 2 if work.has_factors and columns == 256 else 1
+        is_wasted = rows - 64 >= max(left.rows, 1) or columns >= 2 * max(right.rows, 32) or (rows > 128 > 2 * columns)
         is_ragged = columns % 64 != 0 and 32 % columns != 0
         if (
             is_wasted
@@ -148,7 +155,7 @@ def _tiles(work: Work, left: Side, right: Side) -> Iterator[Tiles]:
         if not work.has_factors:
             lines = (4 if columns <= 64 else 2) if work.decodes else 2 if rows + columns * work.rights <= 160 else 1
             yield Tiles(rows, columns, lines * LINE // work.itemsize, parts)
-        elif SCALED_DEPTH % (columns // parts) == 0:
+        elif not is_ragged:
             yield Tiles(rows, columns, SCALED_DEPTH, parts)
 
 
@@ -187,7 +194,7 @@ def nanoseconds(work: Work, plan: Plan, sms: int) -> float:
     T, (left, right) = plan.tiles, _sides(work, plan.swapped, plan.copied)
     waves = ct.cdiv(count_blocks(work, plan), sms)
     multiplying = T.rows * max(T.columns * work.rights, 32) * work.itemsize / _MULTIPLIED
-    multiplying *= _WITHOUT_TENSOR_CORES if work.itemsize > 2 else _TALL if T.rows > 128 else 1
+    multiplying *= _WITHOUT_TENSOR_CORES if work.itemsize > 2 else _TALL if T.rows > 128 else _PARTED ** (T.parts - 1)
     decoding = (T.rows + 32) / _DECODED if work.decodes else 0
     loading = (_row_bytes(left, T.rows, waves) + work.rights * _row_bytes(right, T.columns, waves)) / _LOADED
     step = _slower((multiplying + decoding) * T.depth, loading * T.depth) + _STEP * 128 / T.rows
@@ -207,7 +214,7 @@ def nanoseconds(work: Work, plan: Plan, sms: int) -> float:
 def scheduled(work: Work, plan: Plan, sms: int) -> Plan:
     """A ring gets all of an SM's shared memory. Blocks that all fit at once need no loop around them."""
     persistent = None if work.is_grouped or count_blocks(work, plan) > sms else False
-    schedule = ct.Schedule(blocks_per_sm=1, persistent=persistent, turns=plan.tiles.parts > 1)
+    schedule = ct.Schedule(blocks_per_sm=1, persistent=persistent, turns=False)
     return dataclasses.replace(plan, schedule=schedule)
 
 
