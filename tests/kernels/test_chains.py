@@ -135,3 +135,16 @@ def test_a_computed_right_operand_is_relayed(launch, order):
     launch((4,), decoded_weights, a, b, out.array, 128)
     out.check(2 * product(a, b))
     assert "a role of its own" in choices(decoded_weights, a, b, out.array, 128)
+
+
+@ct.kernel
+def two_products(a, b, c, out):
+    first = ct.mma(ct.load(a, (0, 0), (64, 128)), ct.load(b, (0, 0), (128, 64)), ct.zeros((64, 64), ct.float32))
+    ct.store(out, (0, 0), ct.mma(first.astype(c.dtype), ct.load(c, (0, 0), (64, 128)), ct.zeros((64, 128), ct.float32)))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_chain_is_the_same_on_one_warp_group_and_on_two(launch, groups):
+    a, b, c, out = integers((64, 128)), integers((128, 64)), integers((64, 128), seed=1), Output((64, 128))
+    launch((1,), two_products.replace_hints(schedule=ct.Schedule(warp_groups=groups)), a, b, c, out.array)
+    out.check(product(product(a, b).astype(bf16), c))

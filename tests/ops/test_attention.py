@@ -37,7 +37,8 @@ def check(q, k, v, tolerance=None, **options):
 FORWARD = {
     "plain": (inputs(200, 400, 128, (2, 2)), {}),
     "causal": (inputs(400, 400, 128, (2, 1), dtype=np.float16), {"is_causal": True}),
-    "three warp groups": (inputs(400, 300, 64), {"is_causal": True}),
+    "three warp groups": (inputs(2100, 300, 64), {"is_causal": True}),
+    "four warp groups": (inputs(400, 300, 64), {"is_causal": True}),
     "head size 96, grouped": (inputs(130, 260, 96, (4, 2)), {"enable_gqa": True}),
     "head size 256": (inputs(130, 200, 256), {"is_causal": True, "align": "end"}),
     "window and cap": (inputs(640, 640, 128), {"is_causal": True, "window": 300, "softcap": 2.0}),
@@ -128,6 +129,7 @@ def test_paged_cache(launched, page_size):
 
     out = ops.attention(q, paged(k), paged(v), enable_gqa=True, key_lengths=used, page_table=table)
     assert_close(out, Reference(q, k, v, key_lengths=used).out)
+    assert_well_scheduled(launched)
 
 
 @pytest.fixture
@@ -187,6 +189,7 @@ def test_packed_sequences_with_empty_ones_between(launched, with_gradients):
         parts.append((one.out, *one.gradients(sequence(d_out, rows, i))))
     for result, expected in zip(got, zip(*parts, strict=True), strict=True):
         assert_close(result, np.concatenate(expected, 2)[0].swapaxes(0, 1), slack=4)
+    assert_well_scheduled(launched)
 
 
 @pytest.mark.backends("gpu")

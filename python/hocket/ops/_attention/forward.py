@@ -36,8 +36,8 @@ def weigh(scores: ct.Tile, factor: Any, base: ct.Tile, dtype: ct.DType) -> tuple
 
 
 @functools.lru_cache(maxsize=64)
-def forward_kernel(function: ScoreFunction | None) -> ct.kernel:
-    @ct.kernel
+def forward_kernel(function: ScoreFunction | None, warp_groups: int | None) -> ct.kernel:
+    @ct.kernel(schedule=ct.Schedule(warp_groups=warp_groups))
     def attention(
         q: ct.Array,
         k: ct.Array,
@@ -74,6 +74,7 @@ def forward_kernel(function: ScoreFunction | None) -> ct.kernel:
         if query_batch.starts is not None:
             stop = ct.where(first < count, stop, 0)
         if splits is not None:
+            ct.grid_dependency_control_launch_dependents()
             share = ct.cdiv(max(stop - start, 0), splits)
             start += ct.bid(2) % splits * share
             stop = min(stop, start + share)
@@ -122,6 +123,7 @@ def merge(
 ) -> None:
     """Weighs the results of the splits, which are (sequence, split, row, ...), by their shares of the softmax."""
     row, batch = ct.bid(0), ct.bid(1)
+    ct.grid_dependency_control_wait()
     logs = ct.load(part_lse, (batch, 0, row), (1, SPLITS, 1), padding_mode=ct.PaddingMode.NEG_INF)
     values = ct.load(parts, (batch, 0, row, 0), (1, SPLITS, 1, WIDTH), padding_mode=ZERO).reshape((SPLITS, WIDTH))
     top = ct.maximum(ct.max(logs), LOWEST)

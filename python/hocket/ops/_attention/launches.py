@@ -52,10 +52,12 @@ def _forward_tiles(q: Any, v: Any, problem: Problem, rows: int) -> Tiles:
     depth, width = _padded(q.shape[-1]), _padded(v.shape[-1])
     if q.itemsize == 4:
         return Tiles(32, 32, depth, width)
-    is_narrow = max(depth, width) <= 64 and problem.scoring.is_plain and problem.scoring.mask is None
-    is_crowded = max(depth, width) * q.itemsize > 256 or width > 128 or problem.scoring.mask is not None
-    queries = _FEWEST_ROWS if rows <= _FEWEST_ROWS else 192 if is_narrow and rows > 256 else 128
-    return Tiles(queries, 64 if is_crowded else 128, depth, width)
+    mask = problem.scoring.mask
+    if max(depth, width) <= 64 and q.itemsize == 2 and problem.scoring.is_plain and mask is None and rows >= 256:
+        # Narrow heads are bound by arithmetic, which more warp groups hide. Short sequences favour short steps.
+        return Tiles(256, 64, depth, width) if rows <= 2048 else Tiles(192, 128, depth, width)
+    is_crowded = depth * q.itemsize > 256 or width > 128 or mask is not None
+    return Tiles(_FEWEST_ROWS if rows <= _FEWEST_ROWS else 128, 64 if is_crowded else 128, depth, width)
 
 
 def _is_worth_turning(v: Any, problem: Problem, tiles: Tiles) -> bool:
@@ -94,7 +96,7 @@ def attend(q: Any, k: Any, v: Any, problem: Problem, wants_lse: bool) -> tuple[A
     grid = ct.cdiv(rows, tiles.queries), heads, problem.sequences
     idle = sm_count(q) // (grid[0] * grid[1] * grid[2])
     splits = 1 if problem.is_packed else max(1, min(idle, problem.keys // (_FEWEST_STEPS * tiles.keys), _MOST_SPLITS))
-    stream, kernel = stream_of(q), forward.forward_kernel(problem.function)
+    stream, kernel = stream_of(q), forward.forward_kernel(problem.function, 4 if tiles.queries == 256 else None)
     scoring = dataclasses.replace(scoring, mask=stack(scoring.mask))
     options = problem.query_batch, problem.key_batch, scoring, stacked
     if splits == 1:
@@ -107,7 +109,8 @@ def attend(q: Any, k: Any, v: Any, problem: Problem, wants_lse: bool) -> tuple[A
     flat = shape[0], heads * rows
     inputs = parts.reshape(flat[0], splits, flat[1], width), part_lse.reshape(flat[0], splits, flat[1])
     outputs = out.reshape(*flat, width), None if lse is None else lse.reshape(flat)
-    ct.launch(stream, flat[::-1], forward.merge, (*inputs, *outputs, 1 << (splits - 1).bit_length(), tiles.width))
+    arguments = *inputs, *outputs, 1 << (splits - 1).bit_length(), tiles.width
+    ct.launch(stream, flat[::-1], forward.merge, arguments, programmatic_dependent_launch=True)
     return out, lse
 
 
