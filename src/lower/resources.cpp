@@ -51,7 +51,7 @@ std::int64_t most_accumulators(Kernel& machine) {
 
 // What a role that does not multiply gets by with. It gets more where the products can spare them.
 std::int64_t frugal_budget(const Op& role, int entry, std::int64_t accumulators) {
-  if (role.attributes.has("single_thread")) return accumulators >= 192 ? kFewestRegisters : (entry > 128 ? 40 : 32);
+  if (role.attributes.has("single_thread")) return entry > 128 ? 40 : 32;
   const bool holds_tiles =
       contains(role, [](const Op& op) { return op.is(Opcode::LoadShared) || op.is(Opcode::LoadMatrices); });
   if (holds_tiles && accumulators < 160) return 96;

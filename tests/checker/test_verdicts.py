@@ -233,7 +233,7 @@ def test_roles_agree_on_a_bound_that_each_reduces_from_a_tile(launch, reduce):
     assert len(ct.compile(kernel, (a, b, counts, out), target="sm_90a").report.roles) == 2
 
 
-def test_a_schedule_that_is_not_proved_gives_way_to_a_simpler_one():
+def test_a_branch_on_a_float_sum_gets_no_producer():
     """Two roles would sum these floats in different orders, and might then disagree."""
 
     @ct.kernel
@@ -244,7 +244,7 @@ def test_a_schedule_that_is_not_proved_gives_way_to_a_simpler_one():
 
     generated = generate_code(kernel, (integers((128, 128)), X, OUT), "sm_90a")
     assert generated.verdict == "proved" and generated.machine.count(" role ") == 1
-    assert ["it gets a simpler schedule" in warning for warning in generated.warnings] == [True]
+    assert generated.warnings == []
 
 
 def square(ring, x, n):

@@ -37,6 +37,10 @@ class Problem:
     def is_packed(self) -> bool:
         return self.query_batch.starts is not None
 
+    @property
+    def is_dense(self) -> bool:
+        return not self.is_packed and self.key_batch.lengths is None
+
     def result(self, like: Any, *inner: int, dtype: str | None = None) -> Any:
         """An array with the positions of `like`. If they are packed, they come first in memory, as the caller's do."""
         if not self.is_packed:
@@ -62,8 +66,13 @@ def _forward_tiles(q: Any, v: Any, problem: Problem, rows: int) -> Tiles:
 
 def _is_worth_turning(v: Any, problem: Problem, tiles: Tiles) -> bool:
     """The kernel can transpose 8-bit values itself, but the warps that do so take the place of a third consumer."""
-    is_dense = not problem.is_packed and problem.key_batch.lengths is None
-    return v.itemsize == 1 and is_dense and problem.queries >= 1024 and problem.scoring.is_plain and tiles.keys == 128
+    return (
+        v.itemsize == 1
+        and problem.is_dense
+        and problem.queries >= 1024
+        and problem.scoring.is_plain
+        and tiles.keys == 128
+    )
 
 
 def _turned(v: Any, width: int) -> Any:
@@ -114,13 +123,15 @@ def attend(q: Any, k: Any, v: Any, problem: Problem, wants_lse: bool) -> tuple[A
     return out, lse
 
 
-def _backward_tiles(q: Any, v: Any, scoring: Scoring) -> Tiles:
+def _backward_tiles(q: Any, v: Any, problem: Problem) -> Tiles:
     depth, width = _padded(q.shape[-1]), _padded(v.shape[-1])
     if q.itemsize == 4:
         return Tiles(32, 32, depth, width)
     if max(depth, width) > 128:
         return Tiles(32, 64, ct.cdiv(depth, 128) * 128, ct.cdiv(width, 128) * 128)
-    return Tiles(64 if scoring.is_plain and scoring.mask is None else 32, 128, depth, width)
+    # The larger step leaves no register for anything but the products.
+    is_bare = problem.scoring.is_plain and problem.scoring.mask is None and problem.is_dense
+    return Tiles(64 if is_bare else 32, 128, depth, width)
 
 
 def gradients(
@@ -128,11 +139,11 @@ def gradients(
 ) -> tuple[Any, Any, Any]:
     """Those of q, k and v, given that of the output, and that of the log-sum-exp or None."""
     d_q, d_k, d_v = (problem.result(x, x.shape[-1]) for x in (q, k, v))
-    if problem.is_packed or problem.key_batch.lengths is not None:  # some keys may belong to no sequence
+    if not problem.is_dense:  # some keys may belong to no sequence
         d_k[...] = d_v[...] = 0
     positions = q.shape[-2]
     bases, deltas = empty(q, (2, *q.shape[:-2], ct.cdiv(positions, 4) * 4), "float32")[..., :positions]  # aligned rows
-    stream, tiles = stream_of(q), _backward_tiles(q, v, problem.scoring)
+    stream, tiles = stream_of(q), _backward_tiles(q, v, problem)
     sums = problem.result(q, tiles.depth, dtype="float32")
 
     dense = [
