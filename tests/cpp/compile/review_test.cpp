@@ -17,7 +17,7 @@ constexpr const char* kWaitsForNobody = R"(machine kernel stuck() {warps = 4} {
 })";
 
 TEST(Review, AnUnprovedScheduleGivesWayToASimplerOneAndIsNeverLaunched) {
-  Review review(parse("tile kernel stuck() {}"));
+  Review review(Kernel{.name = "stuck"});
   const Kernel machine = parse(kWaitsForNobody);
   EXPECT_FALSE(review.accepts(machine, /*has_simpler=*/true));
   ASSERT_EQ(review.warnings.size(), 1U);
