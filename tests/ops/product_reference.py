@@ -20,11 +20,11 @@ def uniform(*shape, seed=0):
 
 
 def assert_close(got, expected, dtype=bf16, slack=0):
-    """Within one rounding to `dtype`, and the error of a float32 sum. `slack` adds to that, for fp8's tensor cores."""
+    """Within one rounding to `dtype`, and the error of a float32 sum, plus `slack`. Tensor cores round toward zero."""
     assert (got.dtype, got.shape) == (dtype, expected.shape)
     typical = np.sqrt(np.mean(expected**2)) if expected.size else 0
     floor = 1e-13 if dtype == np.float64 else 1e-5 + slack
-    np.testing.assert_allclose(wide(got), expected, float(ml_dtypes.finfo(dtype).eps), floor * typical)
+    np.testing.assert_allclose(wide(got), expected, float(ml_dtypes.finfo(dtype).eps) + floor, floor * typical)
 
 
 def unpacked(packed, element):

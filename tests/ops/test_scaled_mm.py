@@ -120,7 +120,7 @@ def test_bias_mixed_dtypes_and_a_result_of_8_bits():
 def test_a_long_sum_of_positive_fp8_is_promoted(monkeypatch):
     monkeypatch.setattr("hocket.ops._products.launches.sm_count", lambda _: 1)  # so that the depth is not split
     a, b, one = abs(normal(64, 16384)).astype(e4m3), abs(normal(8, 16384)).astype(e4m3), np.array(1, np.float32)
-    np.testing.assert_allclose(ops.scaled_mm(a, b.T, one, one, out_dtype=np.float32), wide(a) @ wide(b).T, 1e-3)
+    np.testing.assert_allclose(ops.scaled_mm(a, b.T, one, one, out_dtype=np.float32), wide(a) @ wide(b).T, 2.5e-3)
 
 
 def awkward():

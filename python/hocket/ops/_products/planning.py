@@ -152,10 +152,10 @@ def _tiles(work: Work, left: Side, right: Side) -> Iterator[Tiles]:
             or (is_ragged and (right.is_transposed or work.is_grouped))
         ):
             continue
-        if not work.has_factors:
+        if not work.is_promoted:
             lines = (4 if columns <= 64 else 2) if work.decodes else 2 if rows + columns * work.rights <= 160 else 1
             yield Tiles(rows, columns, lines * LINE // work.itemsize, parts)
-        elif not is_ragged:
+        elif not (is_ragged and work.has_factors):  # a deeper step would lose more of its sum
             yield Tiles(rows, columns, SCALED_DEPTH, parts)
 
 
