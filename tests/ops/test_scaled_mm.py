@@ -87,9 +87,8 @@ def test_formats(left, right):
     check_product(left, right)
 
 
-@pytest.mark.parametrize("tiles", [Tiles(128, 192, 128), Tiles(64, 256, 128, parts=2)], ids=["straddling", "parted"])
-def test_tiles_that_span_several_blocks_of_scales(tiles, monkeypatch):
-    monkeypatch.setattr(planning, "choose", lambda *_: planning.Plan(tiles))
+def test_a_tile_that_spans_several_blocks_of_scales(monkeypatch):
+    monkeypatch.setattr(planning, "choose", lambda *_: planning.Plan(Tiles(64, 256, 128, parts=2)))
     check_product("1x128", "128x128", 70, 400)
 
 

@@ -67,9 +67,6 @@ def _add_product(x: ct.Tile, y: ct.Tile, factors: ct.Tile | None, total: ct.Tile
     if factors is None:
         total = ct.mma(x, y.transpose(), total, use_fast_acc=fast)
     else:
-        if 1 < factors.shape[1] < total.shape[1]:  # each serves several columns
-            runs = *factors.shape, total.shape[1] // factors.shape[1]
-            factors = ct.broadcast_to(factors[:, :, None], runs).reshape((factors.shape[0], -1))
         total += ct.mma(x, y.transpose(), ct.zeros(total.shape, total.dtype)) * factors
     return total
 

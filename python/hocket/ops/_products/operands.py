@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import Any
 
 import hocket as ct
@@ -50,11 +49,7 @@ class Operand:
         return self.encoding.decode(place.load(self.values, (row, step * size), (rows, size)), scales)
 
     def factors(self, place: Place, row: Any, step: Any, rows: int) -> ct.Tile | None:
-        """A column that multiplies the rows of this step's tile, or each of so many equal runs of them."""
+        """A column that multiplies the rows of this step's tile."""
         if self.scales is None or self.encoding is not None:
             return None
-        if self.scale_rows == 1:
-            return place.load(self.scales, (row, step), (rows, 1))
-        run = math.gcd(rows, self.scale_rows)
-        starts = row + ct.arange(rows // run, dtype=ct.int32, step=run)[:, None]
-        return ct.gather(self.scales, (starts // self.scale_rows, step))
+        return place.load(self.scales, (row // self.scale_rows, step), (ct.cdiv(rows, self.scale_rows), 1))

@@ -39,7 +39,7 @@ _COPY = 1100
 _WITHOUT_TENSOR_CORES = 16
 _PAST_THE_EDGE = 2.1  # TMA fills with zeros more slowly than it loads
 _MISALIGNED = 1.1  # for each line that a load spans beyond the first
-_PARTED = 1.1  # a tile in two parts
+_PARTED = 1.05  # a tile in two parts
 _TALL = 1.02  # a tile of more than 128 rows
 _NARROW_STORES = 1.15
 _SWAPPED_STORES = 1.4
@@ -155,7 +155,8 @@ def _tiles(work: Work, left: Side, right: Side) -> Iterator[Tiles]:
         if not work.is_promoted:
             lines = (4 if columns <= 64 else 2) if work.decodes else 2 if rows + columns * work.rights <= 160 else 1
             yield Tiles(rows, columns, lines * LINE // work.itemsize, parts)
-        elif not (is_ragged and work.has_factors):  # a deeper step would lose more of its sum
+        elif not work.has_factors or SCALED_DEPTH % (columns // parts) == 0:  # a part lies within one block
+            # A deeper step would lose more of its sum.
             yield Tiles(rows, columns, SCALED_DEPTH, parts)
 
 
