@@ -37,7 +37,7 @@ def weigh(scores: ct.Tile, factor: Any, base: ct.Tile, dtype: ct.DType) -> tuple
 
 @functools.lru_cache(maxsize=64)
 def forward_kernel(function: ScoreFunction | None, warp_groups: int | None) -> ct.kernel:
-    @ct.kernel(schedule=ct.Schedule(warp_groups=warp_groups))
+    @ct.kernel
     def attention(
         q: ct.Array,
         k: ct.Array,
@@ -102,7 +102,7 @@ def forward_kernel(function: ScoreFunction | None, warp_groups: int | None) -> c
         if lse is not None:
             query_batch.rows(lse, ct.bid(2), head).store(tile, ((base + ct.log2(total)) / LOG2_E).reshape(T.queries))
 
-    return attention
+    return attention.replace_hints(schedule=ct.Schedule(warp_groups=warp_groups))
 
 
 @ct.kernel
