@@ -277,6 +277,7 @@ def test_any_kernel_can_have_bounded_waits(monkeypatch, asked):
     assert compiled.report.verdict == "proved" and ("brkpt" in compiled.ptx) == asked
 
 
+@pytest.mark.as_written
 def test_an_emulator_fault_reaches_python_with_lines_and_roles():
     subject, mutants, _ = original("attention")
     mutant = next(each for each in mutants if each.change == "remove await_barrier")  # the wait for the query
