@@ -99,7 +99,8 @@ void bind_data(nb::module_& module) {
 
   nb::class_<MathOptions>(module, "MathOptions").def(nb::init<std::string, bool, bool>());
   nb::class_<AccessOptions>(module, "AccessOptions")
-      .def(nb::init<bool, std::string, std::string, std::optional<std::int64_t>, bool>());
+      .def(nb::init<bool, std::string, std::string, std::optional<std::int64_t>, bool, std::string,
+                    std::optional<std::int64_t>>());
   nb::class_<Array>(module, "ArrayParts")
       .def(nb::init<Value*, Values, Values, Values>())
       .def_ro("origins", &Array::origins, kBorrow)
@@ -145,8 +146,9 @@ void bind_structure(nb::class_<Builder>& builder) {
       .def("typed", &Builder::typed, kBorrow)
       .def("effect", [](Builder& b, Opcode opcode) { b.op(opcode, {}); })
       .def("branch", [](Builder& b, Value* condition) { return OpHandle{&b.branch(condition)}; })
-      .def("for_loop", [](Builder& b, const Operand& start, const Operand& stop,
-                          const Operand& step) { return OpHandle{&b.for_loop(start, stop, step)}; })
+      .def("for_loop",
+           [](Builder& b, const Operand& start, const Operand& stop, const Operand& step,
+              std::optional<std::int64_t> unroll) { return OpHandle{&b.for_loop(start, stop, step, unroll)}; })
       .def("while_loop", [](Builder& b, Value* condition) { return OpHandle{&b.while_loop(condition)}; })
       .def("role", [](Builder& b, const std::string& name, std::int64_t warps,
                       std::optional<std::int64_t> registers) { return OpHandle{&role(b, name, warps, registers)}; })

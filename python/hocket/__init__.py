@@ -109,7 +109,7 @@ from hocket._language.block import (
 )
 from hocket._language.channels import Channel, channel, copy
 from hocket._language.creation import arange, astile, full, ones, zeros
-from hocket._language.enums import MemoryOrder, MemoryScope, PaddingMode, RoundingMode
+from hocket._language.enums import Eviction, MemoryOrder, MemoryScope, PaddingMode, RoundingMode
 from hocket._language.futures import Future, gather_async, load_async, load_at_async, mma_async
 from hocket._language.memory import (
     atomic_add,
@@ -131,6 +131,7 @@ from hocket._language.memory import (
     store_at,
 )
 from hocket._language.products import matmul, mma, mma_scaled
+from hocket._language.ranges import range
 from hocket._language.reductions import argmax, argmin, cumprod, cumsum, max, min, prod, reduce, scan, sum
 from hocket._language.roles import BlockOrder, blocks, pass_turn, role, take_turn, turn
 from hocket._language.shapes import (
@@ -164,6 +165,7 @@ __all__ = [
     "Constant",
     "ConstantAnnotation",
     "DType",
+    "Eviction",
     "Future",
     "IndexedWithInt64",
     "ListAnnotation",
@@ -305,6 +307,7 @@ __all__ = [
     "print",
     "printf",
     "prod",
+    "range",
     "reduce",
     "reshape",
     "role",

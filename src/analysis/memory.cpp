@@ -43,6 +43,35 @@ bool keeps_owners(const Op& op, const Facts& facts, const Op& loop) {
   return true;
 }
 
+// An index as a value, which may be null, plus a constant.
+std::pair<const Value*, std::int64_t> split_offset(const Value* index) {
+  if (const auto constant = constant_integer(index)) return {nullptr, *constant};
+  const Op* sum = index->made_by(Opcode::Add);
+  for (int side = 0; side < 2 && sum != nullptr; ++side) {
+    if (const auto constant = constant_integer(sum->operands[side])) {
+      const auto [base, offset] = split_offset(sum->operands[1 - side]);
+      return {base, offset + *constant};
+    }
+  }
+  return {index, 0};
+}
+
+// Whether the tiles of two accesses to one view lie side by side along some axis.
+bool lie_apart(const Access& a, const Access& b) {
+  if (a.view.op->operands != b.view.op->operands) return false;
+  const auto side = [](const Access& access, int k) {
+    return access.tile_axis(k) < 0 ? 1 : access.tile().shape[access.tile_axis(k)];
+  };
+  for (int k = 0; k < a.rank(); ++k) {
+    if (!a.index(k)->type.is_scalar() || !b.index(k)->type.is_scalar() || a.index(k)->dtype() != DType::I32) continue;
+    const auto [a_base, a_first] = split_offset(a.index(k));
+    const auto [b_base, b_first] = split_offset(b.index(k));
+    const std::int64_t gap = b_first - a_first;
+    if (a_base == b_base && std::abs(gap) < (1 << 30) && (gap >= side(a, k) || -gap >= side(b, k))) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 bool acquires(const Op& op) { return op.attributes.text("order").starts_with("acq"); }
@@ -101,6 +130,17 @@ class Memory::Pending {
   }
 
  private:
+  static constexpr std::size_t kMostWrites = 64;  // that are told apart
+
+  // Of the loops around a write: in an earlier turn, its indices had other values.
+  enum class Turn : std::uint8_t { This, Earlier, EarlierBySameThread };
+  using Write = std::pair<const Op*, Turn>;
+
+  static bool may_meet(const Write& write, const Op& op) {
+    if (write.second == Turn::This) return !lie_apart(Access(*write.first), Access(op));
+    return write.second == Turn::Earlier || write.first != &op;
+  }
+
   void meet(const Op& op) {
     points_->insert(&op);
     *this = Pending(*memory_, *facts_, *points_);
@@ -115,14 +155,11 @@ class Memory::Pending {
       } else if (memory_->sums_.contains(&op)) {
         summed_.insert(id);
       } else {
-        add_write(id, loop != nullptr && keeps_owners(op, *facts_, *loop) ? &op : nullptr);
+        written_[id].insert({&op, loop == nullptr                    ? Turn::This
+                                  : keeps_owners(op, *facts_, *loop) ? Turn::EarlierBySameThread
+                                                                     : Turn::Earlier});
       }
     }
-  }
-
-  void add_write(std::int64_t id, const Op* harmless_to) {
-    const auto [entry, fresh] = written_.emplace(id, harmless_to);
-    if (!fresh && entry->second != harmless_to) entry->second = nullptr;
   }
 
   void add_all(Region& region, const Op* loop) {
@@ -135,14 +172,17 @@ class Memory::Pending {
     acquired_ |= other.acquired_;
     read_.insert(other.read_.begin(), other.read_.end());
     summed_.insert(other.summed_.begin(), other.summed_.end());
-    for (const auto& [id, harmless_to] : other.written_) add_write(id, harmless_to);
+    for (const auto& [id, writes] : other.written_) written_[id].insert(writes.begin(), writes.end());
   }
 
   [[nodiscard]] bool conflicts(const Op& op) const {
     if (acquired_ || (releases(op) && !(read_.empty() && written_.empty() && summed_.empty()))) return true;
     return std::ranges::any_of(memory_->classes_.at(&op), [&](std::int64_t id) {
       if (summed_.contains(id) && !memory_->sums_.contains(&op)) return true;
-      return (written_.contains(id) && written_.at(id) != &op) || (op.has(kWrites) && read_.contains(id));
+      const auto meets = [&](const Write& write) { return may_meet(write, op); };
+      return (written_.contains(id) &&
+              (written_.at(id).size() > kMostWrites || std::ranges::any_of(written_.at(id), meets))) ||
+             (op.has(kWrites) && read_.contains(id));
     });
   }
 
@@ -151,7 +191,7 @@ class Memory::Pending {
   std::unordered_set<const Op*>* points_;
   Classes read_;
   Classes summed_;
-  std::map<std::int64_t, const Op*> written_;  // each class, and the one op, if any, that need not wait for its writes
+  std::map<std::int64_t, std::set<Write>> written_;  // for each class
   bool acquired_ = false;
 };
 

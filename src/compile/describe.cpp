@@ -25,6 +25,10 @@ TensorMapPlan tensor_map_plan(const Op& map) {
     plan.axes.push_back({at_launch(map.operands[1 + (2 * k)], 1), at_launch(map.operands[2 + (2 * k)], bytes),
                          static_cast<int>(box[k])});
   }
+  if (map.attributes.has("rewinds")) {
+    LaunchValue& stride = plan.axes.back().stride;
+    stride = {stride.parameter, -stride.scale, kRewindBytes - stride.offset};
+  }
   return plan;
 }
 

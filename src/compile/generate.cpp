@@ -14,6 +14,7 @@
 #include "ir/rewrite.hpp"
 #include "ir/text.hpp"
 #include "ir/verify.hpp"
+#include "lower/fill_gaps.hpp"
 #include "lower/lower.hpp"
 #include "profile/add_probes.hpp"
 #include "schedule/hints.hpp"
@@ -52,12 +53,14 @@ class Pipeline {
   bool lower() {
     const std::int64_t spare = deepen_rings_to_fit();
     kernel.attributes.set("blocks_per_sm", blocks_per_sm_);
-    review_hints(kernel, schedule_, is_explicit_, remarks);
     scheduled = std::make_shared<const Kernel>(clone(kernel));
     run("lower");
     run("simplify");
     run("plan-shared");
     run("trade-registers");
+    run("prepare-epilogues");
+    if (schedule_.defer_stores) run("defer-stores");
+    review_hints(*scheduled, schedule_, is_explicit_, remarks);
     return spare >= 0;
   }
 
@@ -85,6 +88,8 @@ class Pipeline {
         {"lower", [&] { kernel = hocket::lower(kernel, target_, remarks).machine; }},
         {"plan-shared", [&] { plan_shared(kernel); }},
         {"trade-registers", [&] { trade_registers(kernel, target_); }},
+        {"prepare-epilogues", [&] { prepare_epilogues(kernel); }},
+        {"defer-stores", [&] { schedule_.defer_stores = defer_stores(kernel, remarks); }},
     };
     const auto found = passes.find(name);
     if (found == passes.end()) {

@@ -39,7 +39,8 @@ class Call {
       case Opcode::StoreMatrices:
         return call(numbers({"count", "matrices", "transpose"}), {scalar(0), each(1), each(2)});
       case Opcode::CopyAsync:
-        return call(numbers({"count", "bytes"}), {scalar(0), each(1), scalar(2), each(3), each(4)});
+        return call(numbers({"count", "bytes"}) + ", " + flags_and_unroll(),
+                    {scalar(0), each(1), scalar(2), each(3), each(4)});
       case Opcode::Buffer:
       case Opcode::Barriers: return fmt::format("hk::shared({})", number("offset"));
       case Opcode::Cursor: return fmt::format("hk::Cursor<{}>()", number("slots"));
@@ -54,7 +55,8 @@ class Call {
       case Opcode::Sync: return call(numbers({"barrier", "warps"}), {});
       case Opcode::Signal:
       case Opcode::AwaitSignal: return call(numbers({"warps"}), scalars());
-      case Opcode::BulkStore: return call(numbers({"add"}), scalars());
+      case Opcode::BulkLoad:
+      case Opcode::BulkStore: return call(flags_and_unroll(), scalars());
       case Opcode::Fence: return fmt::format("hk::fence_{}()", op_.attributes.text("of"));
       case Opcode::BulkWait: return call(numbers({"pending", "read"}), {});
       case Opcode::MmaWait: return call(numbers({"pending"}), {});
@@ -118,11 +120,20 @@ class Call {
                        op_.location.line);
   }
 
+  [[nodiscard]] std::string flags_and_unroll() const {
+    std::vector<std::string> flags;
+    if (op_.attributes.has("checked")) flags.emplace_back("hk::kChecked");
+    if (op_.attributes.has("read_only")) flags.emplace_back("hk::kReadOnly");
+    if (op_.attributes.has("add")) flags.emplace_back("hk::kAdd");
+    if (const std::string_view eviction = op_.attributes.text("eviction"); !eviction.empty())
+      flags.emplace_back(eviction == "first" ? "hk::kEvictFirst" : "hk::kEvictLast");
+    const std::string text = flags.empty() ? "0" : fmt::format("{}", fmt::join(flags, " | "));
+    return op_.attributes.has("unroll") ? fmt::format("{}, {}", text, number("unroll")) : text;
+  }
+
   [[nodiscard]] std::string weak_access() const {
-    std::string flags = op_.attributes.has("checked") ? "hk::kChecked" : "";
-    if (op_.attributes.has("read_only")) flags += flags.empty() ? "hk::kReadOnly" : " | hk::kReadOnly";
-    const std::string text = call(numbers({"count", "width"}) + ", " + (flags.empty() ? "0" : flags),
-                                  {scalar(0), each(1), each(2), each(3)});
+    const std::string text =
+        call(numbers({"count", "width"}) + ", " + flags_and_unroll(), {scalar(0), each(1), each(2), each(3)});
     return op_.is(Opcode::LoadGlobal) ? tile(text) : text;
   }
 

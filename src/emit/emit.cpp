@@ -72,8 +72,9 @@ class Emitter {
 
   void statements(const Region& region) {
     for (const Op& op : region.ops) {
-      if (op.is(Opcode::Yield) || op.is(Opcode::TensorMap) || expressions_.absorb(op)) continue;
+      if (op.is(Opcode::Yield) || expressions_.absorb(op)) continue;
       switch (op.opcode) {
+        case Opcode::TensorMap: line(fmt::format("hk::prefetch({});", expressions_.element(op.result()))); break;
         case Opcode::Role: role(op); break;
         case Opcode::If: branch(op); break;
         case Opcode::For:
@@ -159,8 +160,9 @@ class Emitter {
       expressions_.alias(op.results[i], variables.back());
     }
     // Unrolling a loop of products costs registers, and can make ptxas serialize them.
-    if (contains(op, [](const Op& inner) { return inner.is(Opcode::AwaitBarrier) || inner.is(Opcode::Sync); }))
-      line("#pragma unroll 1");
+    const auto waits = [](const Op& inner) { return inner.is(Opcode::AwaitBarrier) || inner.is(Opcode::Sync); };
+    if (op.attributes.has("unroll") || contains(op, waits))
+      line(fmt::format("#pragma unroll {}", op.attributes.integer("unroll", 1)));
     block(op.is(Opcode::While) ? fmt::format("while ({})", variables[0]) : for_head(op), op.location, [&] {
       statements(op.body());
       assign(variables, op.body().yield());

@@ -19,6 +19,13 @@ bool casts_pairs(const Op& op) {
          to.size() % 2 == 0;
 }
 
+// Arithmetic on 16-bit floats, likewise.
+bool computes_pairs(const Op& op) {
+  const Type& type = op.result()->type;
+  return (op.is(Opcode::Add) || op.is(Opcode::Sub) || op.is(Opcode::Mul)) && op.attributes.empty() &&
+         (type.dtype == DType::F16 || type.dtype == DType::BF16) && type.size() % 2 == 0;
+}
+
 // A take that reorders whole registers of bytes, which prmt does a register at a time.
 bool permutes_bytes(const Op& op) {
   const Type& type = op.result()->type;
@@ -55,7 +62,8 @@ bool Expressions::absorb(const Op& op) {
     const bool feeds_many = user->is(Opcode::Take) || user->is(Opcode::Broadcast) || !user->regions.empty() ||
                             (op.result()->type.rank() == 0 &&
                              std::ranges::any_of(user->operands, [](const Value* x) { return x->type.rank() > 0; }));
-    if ((feeds_many && !user->is(Opcode::If)) || !op.result()->name.empty() || casts_pairs(op)) return false;
+    if ((feeds_many && !user->is(Opcode::If)) || !op.result()->name.empty() || casts_pairs(op) || computes_pairs(op))
+      return false;
   }
   if (depth > kDeepestExpression) return false;
   depths_[op.result()] = depth;
@@ -86,6 +94,8 @@ std::string Expressions::definition(const Op& op) const {
     return fmt::format("hk::permuted<{}>({}, {})", type.size(), whole(op.operands[0]), each(op.operands[1]));
   if (casts_pairs(op))
     return fmt::format("hk::narrowed<{}, {}>({})", short_name(type.dtype), type.size(), each(op.operands[0]));
+  if (computes_pairs(op))
+    return fmt::format("hk::{}_pairs<{}>({}, {})", op.name(), type.size(), each(op.operands[0]), each(op.operands[1]));
   return fmt::format("hk::tile<{}>(EACH({}))", type.size(), computed(op, "i"));
 }
 

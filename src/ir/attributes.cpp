@@ -36,6 +36,14 @@ void Attributes::set(std::string_view name, Attribute value) {
 
 void Attributes::set_flag(std::string_view name, bool on) { on ? set(name, 1) : erase(name); }
 
+Attributes Attributes::with(const Attributes& other, std::initializer_list<std::string_view> names) const {
+  Attributes both = *this;
+  for (const std::string_view name : names) {
+    if (const Attribute* attribute = other.find(name)) both.set(name, *attribute);
+  }
+  return both;
+}
+
 void Attributes::erase(std::string_view name) {
   std::erase_if(entries_, [&](const Entry& entry) { return entry.first == name; });
 }

@@ -26,6 +26,8 @@ class Attributes {
   void set(std::string_view name, Attribute value);
   void set_flag(std::string_view name, bool on = true);
   void erase(std::string_view name);
+  // These, and those of `other` that have one of the names.
+  [[nodiscard]] Attributes with(const Attributes& other, std::initializer_list<std::string_view> names) const;
 
   [[nodiscard]] const Attribute* find(std::string_view name) const;
   [[nodiscard]] bool has(std::string_view name) const { return find(name) != nullptr; }

@@ -179,7 +179,8 @@ class Rules {
       if (is_flag(name)) right = right && *integer == 1;
       if (is_among(name, "divisible_by depth warps band")) right = right && *integer > 0;
       if (is_among(name, "axes values")) right = std::holds_alternative<Ints>(value);
-      if (is_among(name, "rounding order scope op format message name")) right = holds_alternative<std::string>(value);
+      if (is_among(name, "rounding order scope eviction op format message name"))
+        right = holds_alternative<std::string>(value);
       if (!right && name != "value") reject(op_, fmt::format("the attribute `{}` cannot have this value", name));
     }
   }
@@ -369,6 +370,7 @@ class Rules {
   }
 
   void memory_order() const {
+    if (op_.attributes.has("eviction")) one_of("eviction", "first last");
     need(op_.attributes.has("order") == op_.attributes.has("scope"), "`order` and `scope` come together");
     one_of("scope", "block device sys");
     if (op_.is(Opcode::Atomic)) return one_of("order", "relaxed acquire release acq_rel");

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 
 #include "analysis/contiguity.hpp"
@@ -12,19 +13,40 @@ namespace {
 
 constexpr int kMostAxes = 5;
 constexpr std::int64_t kLongestSide = 256;
+constexpr std::int64_t kWindow = std::int64_t{1} << 30;
 constexpr std::int64_t kStagingBytes = 2048;  // of one box of a store
 constexpr std::int64_t kSmallestStoredBox = 512;
+
+bool is_known_at_launch(const KernelContext& kernel, const Value* x) {
+  return kernel.source.is_parameter(x) || constant_integer(x);
+}
+
+// The axes along which the view starts or ends at a place that the host does not know.
+std::vector<int> sliced_axes(const KernelContext& kernel, const ViewParts& view) {
+  std::vector<int> axes;
+  for (int k = 0; k < view.rank(); ++k) {
+    if (constant_integer(view.origin(k)) != 0 || !is_known_at_launch(kernel, view.extent(k))) axes.push_back(k);
+  }
+  return axes;
+}
+
+std::string obstacle_in_slice(const KernelContext& kernel, const Access& access, const Contiguity& found) {
+  const std::vector<int> axes = sliced_axes(kernel, access.view);
+  if (axes.empty()) return {};
+  if (axes.size() > 1) return "the array is sliced along several axes";
+  if (axes[0] == found.view_axis) return "the array is sliced along its contiguous axis";
+  if (access.rank() + 2 > kMostAxes) return fmt::format("the array is sliced, and has over {} axes", kMostAxes - 2);
+  if (!kernel.facts.nonnegative(access.index(axes[0]))) return "the tile may start before the slice does";
+  return {};
+}
 
 // What stands in the way of a tensor map for the access's view.
 std::string obstacle_in_view(const KernelContext& kernel, const Access& access, const Contiguity& found) {
   const ViewParts& view = access.view;
-  const auto known_at_launch = [&](const Value* x) { return kernel.source.is_parameter(x) || constant_integer(x); };
   if (!kernel.source.is_parameter(view.base())) return "which array it is, is known only on the device";
   if (view.rank() > kMostAxes) return fmt::format("the array has more than {} axes", kMostAxes);
   for (int k = 0; k < view.rank(); ++k) {
-    if (constant_integer(view.origin(k)) != 0 || !known_at_launch(view.extent(k)) || !known_at_launch(view.stride(k))) {
-      return "the array is sliced on the device";
-    }
+    if (!is_known_at_launch(kernel, view.stride(k))) return "its strides are known only on the device";
     if (constant_integer(view.extent(k)) == 0) return "the array is empty";
     if (!kernel.facts.nonnegative(view.stride(k))) return "a stride may be negative";
     if (view.extent(k)->dtype() != DType::I32 || access.index(k)->dtype() != DType::I32) return "it has 64-bit indices";
@@ -35,7 +57,7 @@ std::string obstacle_in_view(const KernelContext& kernel, const Access& access, 
   if (access.tile().shape[found.axis] * element % 16 != 0) return "the tile's rows are not a multiple of 16 bytes";
   if (found.widest * element < 16) return "the array's address or strides are not multiples of 16 bytes";
   if (found.aligned * element < 16) return "the tile may not start at a multiple of 16 bytes";
-  return {};
+  return obstacle_in_slice(kernel, access, found);
 }
 
 std::string obstacle_to_tma(const KernelContext& kernel, const Access& access, const Contiguity& found) {
@@ -74,6 +96,10 @@ Shape box_of(const SharedLayout& shared) {
 }
 
 // A tensor map, and the coordinates of the access's tile in it.
+//
+// A map clips only at extents that the host knows. To clip at the end of a slice, the sliced axis gets an extent of
+// L = 2^30, and a box is placed so that this extent ends where the slice does. A second axis of the same stride then
+// moves the box to its rows, and a third moves it back by L rows: L times kRewindBytes is 2^64, which wraps to nothing.
 class Boxes {
  public:
   Boxes(RoleContext& role, const Op& op, const SharedLayout& shared, const Shape& box)
@@ -84,13 +110,26 @@ class Boxes {
     };
     Values operands{role.get(access_.view.base())};
     Ints sides;
+    const auto add_axis = [&](int k, std::optional<std::int64_t> extent, std::int64_t side) {
+      operands.push_back(extent ? kernel.declarations.i32(*extent) : at_launch(access_.view.extent(k)));
+      operands.push_back(at_launch(access_.view.stride(k)));
+      sides.push_back(side);
+    };
+    for (const int k : sliced_axes(kernel, access_.view)) sliced_ = k;
     for (const int k : axes_) {
-      operands.insert(operands.end(), {at_launch(access_.view.extent(k)), at_launch(access_.view.stride(k))});
-      sides.push_back(access_.tile_axis(k) < 0 ? 1 : box[access_.tile_axis(k)]);
+      const std::int64_t side = access_.tile_axis(k) < 0 ? 1 : box[access_.tile_axis(k)];
+      add_axis(k, k == sliced_ ? std::optional(kWindow) : std::nullopt, side);
     }
+    if (sliced_ >= 0) {
+      add_axis(sliced_, std::numeric_limits<std::int32_t>::max(), 1);
+      add_axis(sliced_, kWindow + 1, 1);
+    }
+    if (op.attributes.has("unroll"))
+      kernel.remarks.fell_back(op.location, "the hint unroll is ignored: TMA copies with no loop");
     map_ = kernel.declarations.value(Opcode::TensorMap, operands, Type::of(Kind::TensorMap),
                                      {{"box", sides}, {"swizzle", shared.mask == 0 ? 0 : shared.width()}});
     map_->op->attributes.set_flag("numeric", op.is(Opcode::Atomic));
+    map_->op->attributes.set_flag("rewinds", sliced_ >= 0);
     map_->name = std::string(kernel.source.promises[access_.view.base()->index].text("array")) + "_map";
   }
 
@@ -103,13 +142,27 @@ class Boxes {
       Value* index = role_.get(access_.index(k));
       coordinates.push_back(access_.tile_axis(k) < 0 ? index : role_.thread.add(index, origin(access_.tile_axis(k))));
     }
+    if (sliced_ >= 0) clip_at_slice(coordinates);
     return coordinates;
   }
 
  private:
+  // A box that starts past the end gets no rows. One that starts far before it is told only of a box's worth.
+  void clip_at_slice(Values& coordinates) {
+    Thread& thread = role_.thread;
+    Value*& row = coordinates[std::ranges::find(axes_, sliced_) - axes_.begin()];
+    Value* extent = role_.get(access_.view.extent(sliced_));
+    Value* first = thread.apply(Opcode::Min, {row, extent});
+    Value* rows = thread.apply(Opcode::Min, thread.apply(Opcode::Sub, {extent, first}), kLongestSide);
+    row = thread.apply(Opcode::Sub, {thread.i32(kWindow), rows});
+    Value* end = thread.add(role_.get(access_.view.origin(sliced_)), thread.add(first, rows));
+    coordinates.insert(coordinates.end(), {end, thread.i32(kWindow)});
+  }
+
   RoleContext& role_;
   Access access_;
   std::vector<int> axes_;
+  int sliced_ = -1;
   Value* map_;
 };
 
@@ -175,7 +228,8 @@ void start_bulk_load(RoleContext& role, const Op& load, const SharedTile& destin
                     barrier};
     for (Value* coordinate : boxes.coordinates([&](int axis) { return thread.i32(origin[axis]); }))
       operands.push_back(coordinate);
-    thread.op(Opcode::BulkLoad, operands, {}, {{"bytes", product(box) * byte_width(shared.tile.dtype)}});
+    const Attributes attributes{{"bytes", product(box) * byte_width(shared.tile.dtype)}};
+    thread.op(Opcode::BulkLoad, operands, {}, attributes.with(load.attributes, {"eviction"}));
   }
 }
 
@@ -213,7 +267,7 @@ void BulkStores::store(const Op& store) {
   Boxes boxes(role_, store, shared, box.shape);
   Value* registers = role_.get(access.value(), layout);
 
-  Attributes attributes{{"bytes", box.bytes()}};
+  Attributes attributes = Attributes{{"bytes", box.bytes()}}.with(store.attributes, {"eviction"});
   attributes.set_flag("add", store.is(Opcode::Atomic));
 
   // Bulk stores are not ordered with each other, and a loop may come back to the same place.

@@ -107,10 +107,7 @@ Transfer plan_transfer(RoleContext& role, const Op& op, const Layout& layout, bo
   Attributes attributes{{"count", layout.registers()}};
   if (!op.is(Opcode::Atomic)) attributes.set("width", width);
   attributes.set_flag("checked", checked);
-  for (const char* name : {"op", "order", "scope"}) {
-    if (const Attribute* attribute = op.attributes.find(name)) attributes.set(name, *attribute);
-  }
-  return {std::move(runs), mask, std::move(attributes)};
+  return {std::move(runs), mask, attributes.with(op.attributes, {"op", "order", "scope", "eviction", "unroll"})};
 }
 
 // Other blocks may change memory at any time, so an element is read once, and its replicas are told the result.
@@ -178,8 +175,9 @@ void copy_tile_async(RoleContext& role, const Op& load, const Layout& layout, co
                              {runs.live(runs.starts()), thread.apply(Opcode::Mul, length, element), thread.i32(0)});
   const Values operands{destination.slot, shared_offsets(thread, destination, runs.starts()), runs.pointer(),
                         runs.offsets(), live};
+  const Attributes attributes{{"count", runs.starts().registers()}, {"bytes", width * element}};
   thread.when(thread.is_first(layout), [&] {
-    thread.op(Opcode::CopyAsync, operands, {}, {{"count", runs.starts().registers()}, {"bytes", width * element}});
+    thread.op(Opcode::CopyAsync, operands, {}, attributes.with(load.attributes, {"eviction", "unroll"}));
   });
 }
 

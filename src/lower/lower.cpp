@@ -151,6 +151,7 @@ class RoleLowering {
 
   void control_flow(const Op& op) {
     Op& lowered = thread_.op(op.opcode, op.is(Opcode::If) ? role_.get(op.operands) : passed_on(op, op.operands));
+    lowered.attributes = op.attributes;
     for (const auto& region : op.regions) {
       Region& inner = lowered.add_region();
       for (const Value* argument : region->arguments.all())

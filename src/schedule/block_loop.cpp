@@ -67,6 +67,13 @@ Attributes work_order(Kernel& kernel, Remarks& remarks) {
   return {{grows ? "grows_along" : "shrinks_along", axis}};
 }
 
+// What a kernel does first about the kernels beside it, a resident block does once.
+auto end_of_prologue(Region& body) {
+  return std::ranges::find_if_not(body.ops, [](const Op& op) {
+    return op.is(Opcode::Constant) || op.is(Opcode::AwaitPreviousGrid) || op.is(Opcode::LaunchNextGrid);
+  });
+}
+
 }  // namespace
 
 void add_block_loop(Kernel& kernel, const Target& target, Remarks& remarks) {
@@ -75,11 +82,13 @@ void add_block_loop(Kernel& kernel, const Target& target, Remarks& remarks) {
   Region& body = *kernel.body;
   Attributes order = band_order(kernel, target, remarks);
   if (order.empty()) order = work_order(kernel, remarks);
-  Op& loop = Inserter::at_start(body, kernel.location).op(Opcode::Blocks, {}, {}, order);
+  Inserter at = Inserter::before(*end_of_prologue(body));
+  at.location = kernel.location;
+  Op& loop = at.op(Opcode::Blocks, {}, {}, order);
   Region& inner = loop.add_region();
   for (const char* name : {"x", "y", "z"}) inner.add_argument(Type::scalar(DType::I32), std::string("block_") + name);
   Op& end = Inserter::at_end(inner).op(Opcode::Yield);
-  while (body.ops.size() > 2) move_before(*std::next(loop.position), end);
+  while (!std::next(loop.position)->is(Opcode::Yield)) move_before(*std::next(loop.position), end);
 
   Uses uses(inner);
   for (const Op* id : all_ops(inner, Opcode::BlockId)) {

@@ -56,6 +56,7 @@ constexpr auto kHints = std::to_array<Hint>({
     {"schedule_overlap_products", &Schedule::overlap_products, "it takes room for two slots of each ring"},
     {"schedule_rotate", &Schedule::rotate, "it takes a loop in which one wgmma product feeds another"},
     {"schedule_turns", &Schedule::turns, "it takes several warp groups, and a loop with arithmetic between products"},
+    {"schedule_defer_stores", &Schedule::defer_stores, "it takes a loop of tiles, stores by TMA and spare registers"},
 });
 
 bool is_any_product(const Op& op) { return op.is(Opcode::Mma) || op.is(Opcode::MmaAsync); }

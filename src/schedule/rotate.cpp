@@ -88,6 +88,7 @@ class Rotation {
     const auto rotated = [&] {
       Op& steady = at.for_loop(at.apply(Opcode::Add, start, 1), stop, loop_.op.operands[2], step(at, start, initial),
                                [&](const Values& in) { return step(at, in[0], Values(in.begin() + 1, in.end())); });
+      steady.attributes = loop_.op.attributes;
       steady.body().arguments[0]->name = body_.arguments[0]->name;
       return finish(at, steady.results.all());
     };

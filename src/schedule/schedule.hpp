@@ -14,10 +14,11 @@ struct Schedule {
   bool persistent = false;       // resident blocks loop over the logical ones
   bool overlap_products = true;  // a loop starts a step's products before those of the last step have ended
   bool rotate = true;            // in a chain of products, a step's last one is delayed into the next step
-  bool turns = true;      // warp groups take turns at the tensor cores, where steps have arithmetic between products
-  bool relay = true;      // a third role prepares right operands that wgmma cannot read as they are loaded
-  int blocks_per_sm = 1;  // how many are meant to be resident
-  int max_depth = 8;      // of a ring
+  bool turns = true;         // warp groups take turns at the tensor cores, where steps have arithmetic between products
+  bool relay = true;         // a third role prepares right operands that wgmma cannot read as they are loaded
+  bool defer_stores = true;  // a tile is stored during the first products of the next
+  int blocks_per_sm = 1;     // how many are meant to be resident
+  int max_depth = 8;         // of a ring
 };
 
 // wgmma takes 64 rows but as few as 8 columns. Computes each product that has too few rows, and enough columns, as the

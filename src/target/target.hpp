@@ -10,6 +10,7 @@ inline constexpr int kLanes = 32;
 inline constexpr int kWarpsPerGroup = 4;
 inline constexpr int kMaxWarps = 32;
 inline constexpr std::int64_t kBarrierBytes = 8;
+inline constexpr std::int64_t kRewindBytes = std::int64_t{1} << 34;  // see lower/bulk_copy.cpp
 
 struct Target {
   std::string_view name;

@@ -148,6 +148,8 @@ class Access:
         return {
             "check_bounds": flag(attributes, "in_bounds", False),
             "latency": attributes.get("latency"),
+            "eviction": enumerator("Eviction", attributes.get("eviction")),
+            "unroll": attributes.get("unroll"),
             "memory_order": None if is_default else enumerator("MemoryOrder", attributes.get("order")),
             "memory_scope": None if is_default else enumerator("MemoryScope", attributes.get("scope")),
         }

@@ -30,9 +30,8 @@ def _role(op: Op) -> ast.expr:
 
 def _range(op: Op) -> ast.expr:
     start, stop, step = op.operands[:3]
-    return call(
-        "range", *((start, stop, step) if step.number != 1 else (start, stop) if start.number != 0 else (stop,))
-    )
+    bounds = (start, stop, step) if step.number != 1 else (start, stop) if start.number != 0 else (stop,)
+    return call("ct.range" if op.attributes else "range", *bounds, **op.attributes)
 
 
 _SPELLINGS: dict[str, Callable[[Op], ast.expr]] = {

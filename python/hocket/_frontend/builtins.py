@@ -12,21 +12,14 @@ from typing import Any
 from hocket._core import Opcode
 from hocket._errors import TileStaticAssertionError, TileTypeError
 from hocket._frontend import operators
-from hocket._frontend.loops import Range
 from hocket._frontend.parameters import ArrayList
 from hocket._frontend.paths import is_constant
 from hocket._frontend.structure import flatten, is_frozen_dataclass
-from hocket._language import arithmetic, block, folding, static, text
+from hocket._language import arithmetic, block, folding, ranges, static, text
 from hocket._language.arrays import Array
 from hocket._language.context import current
 from hocket._language.tile import Tile
 from hocket._language.values import describe, is_numeric, number_of
-
-
-def _range(*bounds: Any) -> Range:
-    if not 1 <= len(bounds) <= 3:
-        raise TileTypeError(f"range() takes 1 to 3 arguments, not {len(bounds)}")
-    return Range(0, bounds[0], 1) if len(bounds) == 1 else Range(*(*bounds, 1)[:3])
 
 
 def _len(value: object, /) -> Any:
@@ -82,7 +75,7 @@ def _ensure_constant(value: object, /) -> object:
 
 
 _MEANINGS: dict[Any, Callable[..., Any]] = {
-    range: _range,
+    range: lambda *bounds: ranges.range(*bounds),
     len: _len,
     min: _extreme(Opcode.Min),
     max: _extreme(Opcode.Max),

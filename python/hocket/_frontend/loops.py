@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from hocket import _core
 from hocket._errors import TileTypeError
@@ -29,16 +28,6 @@ from hocket._frontend.structure import Leaf, flatten, with_leaves
 from hocket._language.context import builder
 from hocket._language.tile import Tile
 from hocket._language.values import typed
-
-
-@dataclass(frozen=True, eq=False)
-class Range:
-    start: Tile | int
-    stop: Tile | int
-    step: Tile | int
-
-    def __repr__(self) -> str:
-        return "<a range>"
 
 
 class _Loop:

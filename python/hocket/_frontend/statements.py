@@ -12,13 +12,14 @@ from hocket._frontend import calls, expressions, operators, static, temporal
 from hocket._frontend.closure import Closure, GeneratorContext
 from hocket._frontend.frame import Frame, locate, unsupported
 from hocket._frontend.limits import count_step
-from hocket._frontend.loops import Range, run_loop
+from hocket._frontend.loops import run_loop
 from hocket._frontend.paths import FALLS_THROUGH, RESULT, Exit, Path, Paths, branch, follow, symbol
 from hocket._frontend.scope import from_host
 from hocket._frontend.source import bound_names
 from hocket._language import roles
 from hocket._language.channels import Channel
 from hocket._language.context import Abandoned, builder
+from hocket._language.ranges import Range
 from hocket._language.static import static_iter
 from hocket._language.values import Symbol, describe, operand, typed
 
@@ -167,7 +168,7 @@ def _for_range(frame: Frame, node: ast.For, bounds: object) -> Paths:
             "ct.static_iter(...) unrolls a loop over anything else",
         )
     op = builder().for_loop(
-        *(operand(bound, "an argument of range()") for bound in (bounds.start, bounds.stop, bounds.step))
+        *(operand(bound, "an argument of range()") for bound in (bounds.start, bounds.stop, bounds.step)), bounds.unroll
     )
     locate(node)
     return run_loop(frame.scope, op, _loop_names(node), lambda: body(symbol(op.argument(0))))

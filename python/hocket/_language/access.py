@@ -5,7 +5,7 @@ from __future__ import annotations
 from hocket import _core
 from hocket._dtypes import DType
 from hocket._language.context import builder
-from hocket._language.enums import MemoryOrder, MemoryScope, PaddingMode
+from hocket._language.enums import Eviction, MemoryOrder, MemoryScope, PaddingMode
 from hocket._language.tile import Tile
 from hocket._language.values import Operand, constant_bool, operand, operands, option, optional_int
 
@@ -16,6 +16,9 @@ def options(
     allow_tma: bool | None = None,
     order: MemoryOrder = MemoryOrder.WEAK,
     scope: MemoryScope = MemoryScope.NONE,
+    *,
+    eviction: Eviction = Eviction.NORMAL,
+    unroll: int | None = None,
 ) -> _core.AccessOptions:
     return _core.AccessOptions(
         constant_bool(check_bounds, "check_bounds"),
@@ -23,6 +26,8 @@ def options(
         option(scope, MemoryScope, "memory_scope"),
         optional_int(latency, "latency"),
         allow_tma is None or constant_bool(allow_tma, "allow_tma"),
+        option(eviction, Eviction, "eviction"),
+        optional_int(unroll, "unroll"),
     )
 
 

@@ -11,7 +11,7 @@ from hocket._dtypes import DType, dtype_from_core, int32, int64
 from hocket._errors import TileTypeError
 from hocket._language import access
 from hocket._language.context import builder, operation
-from hocket._language.enums import MemoryOrder, MemoryScope, PaddingMode
+from hocket._language.enums import Eviction, MemoryOrder, MemoryScope, PaddingMode
 from hocket._language.tile import Index, Shape, Tile, TileLike
 from hocket._language.values import (
     STATIC,
@@ -136,11 +136,22 @@ class TiledView:
 
     @operation
     def load(
-        self, index: Index, *, check_bounds: bool = True, latency: int | None = None, allow_tma: bool | None = None
+        self,
+        index: Index,
+        *,
+        check_bounds: bool = True,
+        latency: int | None = None,
+        allow_tma: bool | None = None,
+        eviction: Eviction = Eviction.NORMAL,
+        unroll: int | None = None,
     ) -> Tile:
         """The tile with this index. See `ct.load`."""
         fill = access.padding(self._padding_mode, self.dtype)
-        return access.load(self._select(index), fill, access.options(check_bounds, latency, allow_tma))
+        return access.load(
+            self._select(index),
+            fill,
+            access.options(check_bounds, latency, allow_tma, eviction=eviction, unroll=unroll),
+        )
 
     @operation
     def store(
@@ -151,9 +162,15 @@ class TiledView:
         check_bounds: bool = True,
         latency: int | None = None,
         allow_tma: bool | None = None,
+        eviction: Eviction = Eviction.NORMAL,
+        unroll: int | None = None,
     ) -> None:
         """Writes the tile with this index. Unlike `ct.store`, it broadcasts `tile`."""
-        access.store(self._select(index), tile, access.options(check_bounds, latency, allow_tma))
+        access.store(
+            self._select(index),
+            tile,
+            access.options(check_bounds, latency, allow_tma, eviction=eviction, unroll=unroll),
+        )
 
     atomic_store_add = _atomic_store("add")
     atomic_store_min = _atomic_store("min")

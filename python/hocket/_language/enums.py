@@ -44,3 +44,11 @@ class MemoryScope(Enum):
     BLOCK = "block"
     DEVICE = "device"
     SYS = "sys"
+
+
+class Eviction(Enum):
+    """A hint: how soon L2 should give up what an access touches, when it needs the room."""
+
+    NORMAL = "normal"
+    FIRST = "first"
+    LAST = "last"

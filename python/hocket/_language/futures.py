@@ -10,7 +10,7 @@ from hocket._errors import TileTypeError
 from hocket._language import access, memory
 from hocket._language.arrays import Array
 from hocket._language.context import builder, operation
-from hocket._language.enums import PaddingMode
+from hocket._language.enums import Eviction, PaddingMode
 from hocket._language.memory import Order
 from hocket._language.tile import Index, Shape, Tile, TileLike
 from hocket._language.values import Operand, Symbol, constant_bool, constant_ints, describe, operand, typed
@@ -70,11 +70,15 @@ def load_async(
     check_bounds: bool = True,
     latency: int | None = None,
     allow_tma: bool | None = None,
+    eviction: Eviction = Eviction.NORMAL,
+    unroll: int | None = None,
 ) -> Future:
     """As `load`, but gives a future. One that is put in a channel is copied straight into the slot."""
     selection = memory.select_tile(array, index, shape, order)
     return _start(
-        selection, access.padding(padding_mode, array.dtype), access.options(check_bounds, latency, allow_tma)
+        selection,
+        access.padding(padding_mode, array.dtype),
+        access.options(check_bounds, latency, allow_tma, eviction=eviction, unroll=unroll),
     )
 
 
@@ -90,11 +94,15 @@ def load_at_async(
     check_bounds: bool = True,
     latency: int | None = None,
     allow_tma: bool | None = None,
+    eviction: Eviction = Eviction.NORMAL,
+    unroll: int | None = None,
 ) -> Future:
     """As `load_at`, but gives a future."""
     selection = memory.select_tile(array, offset, shape, order, in_elements=True)
     return _start(
-        selection, access.padding(padding_mode, array.dtype), access.options(check_bounds, latency, allow_tma)
+        selection,
+        access.padding(padding_mode, array.dtype),
+        access.options(check_bounds, latency, allow_tma, eviction=eviction, unroll=unroll),
     )
 
 
@@ -108,10 +116,16 @@ def gather_async(
     padding_value: TileLike = 0,
     check_bounds: bool = True,
     latency: int | None = None,
+    eviction: Eviction = Eviction.NORMAL,
+    unroll: int | None = None,
 ) -> Future:
     """As `gather`, but gives a future."""
     fill = operand(padding_value, "padding_value")
-    return _start(memory.select_elements(array, indices, mask), fill, access.options(check_bounds, latency))
+    return _start(
+        memory.select_elements(array, indices, mask),
+        fill,
+        access.options(check_bounds, latency, eviction=eviction, unroll=unroll),
+    )
 
 
 @operation

@@ -9,7 +9,7 @@ from hocket._errors import TileTypeError
 from hocket._language import access
 from hocket._language.arrays import Array, Slice
 from hocket._language.context import builder, operation
-from hocket._language.enums import MemoryOrder, MemoryScope, PaddingMode
+from hocket._language.enums import Eviction, MemoryOrder, MemoryScope, PaddingMode
 from hocket._language.tile import Index, Shape, Tile, TileLike
 from hocket._language.values import as_tuple, constant_int, constant_ints, describe, operand, operands, typed
 
@@ -79,6 +79,8 @@ def load(
     allow_tma: bool | None = None,
     memory_order: MemoryOrder = MemoryOrder.WEAK,
     memory_scope: MemoryScope = MemoryScope.NONE,
+    eviction: Eviction = Eviction.NORMAL,
+    unroll: int | None = None,
 ) -> Tile:
     """Loads one tile of an array.
 
@@ -93,8 +95,11 @@ def load(
         allow_tma: A hint. False keeps the access off the tensor memory accelerator.
         memory_order: `WEAK`, `RELAXED` or `ACQUIRE`.
         memory_scope: Needed with every order but `WEAK`.
+        eviction: A hint. `FIRST` suits what is touched once, and `LAST` what other blocks will soon want.
+        unroll: A hint. Where threads copy the tile themselves, how many of a thread's accesses one turn of its loop
+            makes. By default there is no loop. One that remains keeps the tile in local memory, and not in registers.
     """
-    how = access.options(check_bounds, latency, allow_tma, memory_order, memory_scope)
+    how = access.options(check_bounds, latency, allow_tma, memory_order, memory_scope, eviction=eviction, unroll=unroll)
     return access.load(select_tile(array, index, shape, order), access.padding(padding_mode, array.dtype), how)
 
 
@@ -111,12 +116,14 @@ def store(
     allow_tma: bool | None = None,
     memory_order: MemoryOrder = MemoryOrder.WEAK,
     memory_scope: MemoryScope = MemoryScope.NONE,
+    eviction: Eviction = Eviction.NORMAL,
+    unroll: int | None = None,
 ) -> None:
     """Stores a tile where `load` would read it. Elements past the edge are dropped.
 
     The tile must convert to the array's dtype by promotion. `memory_order` is `WEAK`, `RELAXED` or `RELEASE`.
     """
-    how = access.options(check_bounds, latency, allow_tma, memory_order, memory_scope)
+    how = access.options(check_bounds, latency, allow_tma, memory_order, memory_scope, eviction=eviction, unroll=unroll)
     access.store(select_tile(array, index, _shape_of(tile), order), tile, how)
 
 
@@ -132,11 +139,15 @@ def load_at(
     check_bounds: bool = True,
     latency: int | None = None,
     allow_tma: bool | None = None,
+    eviction: Eviction = Eviction.NORMAL,
+    unroll: int | None = None,
 ) -> Tile:
     """As `load`, but the tile starts at the element `offset`, which may be anywhere, even before the array."""
     selection = select_tile(array, offset, shape, order, in_elements=True)
     return access.load(
-        selection, access.padding(padding_mode, array.dtype), access.options(check_bounds, latency, allow_tma)
+        selection,
+        access.padding(padding_mode, array.dtype),
+        access.options(check_bounds, latency, allow_tma, eviction=eviction, unroll=unroll),
     )
 
 
@@ -151,10 +162,12 @@ def store_at(
     check_bounds: bool = True,
     latency: int | None = None,
     allow_tma: bool | None = None,
+    eviction: Eviction = Eviction.NORMAL,
+    unroll: int | None = None,
 ) -> None:
     """As `store`, but the tile starts at the element `offset`."""
     selection = select_tile(array, offset, _shape_of(tile), order, in_elements=True)
-    access.store(selection, tile, access.options(check_bounds, latency, allow_tma))
+    access.store(selection, tile, access.options(check_bounds, latency, allow_tma, eviction=eviction, unroll=unroll))
 
 
 @operation
@@ -167,13 +180,19 @@ def gather(
     padding_value: TileLike = 0,
     check_bounds: bool = True,
     latency: int | None = None,
+    eviction: Eviction = Eviction.NORMAL,
+    unroll: int | None = None,
 ) -> Tile:
     """Loads the elements at `indices`: one integer tile or scalar for each axis, which broadcast together.
 
     An element whose mask is false, or whose index is negative or past the edge, is `padding_value`.
     """
     fill = operand(padding_value, "padding_value")
-    return access.load(select_elements(array, indices, mask), fill, access.options(check_bounds, latency))
+    return access.load(
+        select_elements(array, indices, mask),
+        fill,
+        access.options(check_bounds, latency, eviction=eviction, unroll=unroll),
+    )
 
 
 @operation
@@ -186,9 +205,15 @@ def scatter(
     mask: TileLike | None = None,
     check_bounds: bool = True,
     latency: int | None = None,
+    eviction: Eviction = Eviction.NORMAL,
+    unroll: int | None = None,
 ) -> None:
     """Stores `value` where `gather` would read. Of several elements with one index, any may be the one that stays."""
-    access.store(select_elements(array, indices, mask), value, access.options(check_bounds, latency))
+    access.store(
+        select_elements(array, indices, mask),
+        value,
+        access.options(check_bounds, latency, eviction=eviction, unroll=unroll),
+    )
 
 
 @operation

@@ -58,6 +58,7 @@ class Schedule:
         overlap_products: Whether a loop starts a step's products before those of the last step have ended.
         rotate: Whether, where one product feeds another, a step's last product is delayed into the next step.
         turns: Whether warp groups take turns at the tensor cores, where steps have arithmetic between products.
+        defer_stores: Whether a tile is held in registers, and stored during the first products of the next.
         blocks_per_sm: How many blocks should fit an SM.
     """
 
@@ -68,6 +69,7 @@ class Schedule:
     overlap_products: bool | None = _field()
     rotate: bool | None = _field()
     turns: bool | None = _field()
+    defer_stores: bool | None = _field()
     blocks_per_sm: int | None = _field(range(1, 33))
 
     def __post_init__(self) -> None:

@@ -122,34 +122,44 @@ HK_FN void fence_barriers() {
 
 // ---- Copies
 
-// One instruction of any rank. The operands are %0 the map, %1 the tile, %2 the barrier, and then the coordinates.
-#define HK_BULK_RANK(rank, list, head, middle, tail)                                                              \
-  if constexpr (sizeof...(coordinates) == rank)                                                                   \
-    asm volatile(head ".async.bulk.tensor." #rank "d" middle " [%0, {" list "}]" tail ";" ::"l"(&map), "r"(tile), \
-                 "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])                         \
-                 : "memory");
-#define HK_BULK(head, middle, tail)                     \
-  const i32 at[5] = {coordinates...};                   \
-  HK_BULK_RANK(1, "%3", head, middle, tail)             \
-  HK_BULK_RANK(2, "%3, %4", head, middle, tail)         \
-  HK_BULK_RANK(3, "%3, %4, %5", head, middle, tail)     \
-  HK_BULK_RANK(4, "%3, %4, %5, %6", head, middle, tail) \
-  HK_BULK_RANK(5, "%3, %4, %5, %6, %7", head, middle, tail)
-
-template <class... Coordinates>
-HK_FN void bulk_load(const TensorMap& map, u32 slot, i32 offset, u32 barrier, Coordinates... coordinates) {
-  const u32 tile = slot + offset;
-  HK_BULK("cp", ".shared::cluster.global.mbarrier::complete_tx::bytes [%1],", ", [%2]")
+namespace text {
+inline constexpr char kCacheHint[] = ".L2::cache_hint", kPolicy[] = ", policy", kInL2[] = ".cg", kInL1[] = ".ca";
 }
 
-template <bool kAdd, class... Coordinates>
+HK_FN void prefetch(const TensorMap& map) {
+  if (threadIdx.x == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// One instruction of any rank. The operands are %0 the map, %1 the tile, %2 the barrier, and then the coordinates.
+#define HK_BULK_RANK(rank, list, head, modifiers, before, after)                                                       \
+  if constexpr (sizeof...(coordinates) == rank)                                                                        \
+    asm volatile("{ .reg .b64 policy; mov.b64 policy, %8; " head ".async.bulk.tensor." #rank "d" modifiers "%9" before \
+                 " [%0, {" list "}]" after "%10; }" ::"l"(&map),                                                       \
+                 "r"(tile), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),                  \
+                 "l"(cache_policy<kFlags>()), HK_IF(kFlags & kEvicts, kCacheHint), HK_IF(kFlags & kEvicts, kPolicy)    \
+                 : "memory");
+#define HK_BULK(head, modifiers, before, after)                     \
+  const i32 at[5] = {coordinates...};                               \
+  HK_BULK_RANK(1, "%3", head, modifiers, before, after)             \
+  HK_BULK_RANK(2, "%3, %4", head, modifiers, before, after)         \
+  HK_BULK_RANK(3, "%3, %4, %5", head, modifiers, before, after)     \
+  HK_BULK_RANK(4, "%3, %4, %5, %6", head, modifiers, before, after) \
+  HK_BULK_RANK(5, "%3, %4, %5, %6, %7", head, modifiers, before, after)
+
+template <int kFlags, class... Coordinates>
+HK_FN void bulk_load(const TensorMap& map, u32 slot, i32 offset, u32 barrier, Coordinates... coordinates) {
+  const u32 tile = slot + offset;
+  HK_BULK("cp", ".shared::cluster.global.mbarrier::complete_tx::bytes", " [%1],", ", [%2]")
+}
+
+template <int kFlags, class... Coordinates>
 HK_FN void bulk_store(const TensorMap& map, u32 slot, i32 offset, Coordinates... coordinates) {
   const u32 tile = slot + offset;
   const u32 barrier = 0;
-  if constexpr (kAdd) {
-    HK_BULK("cp.reduce", ".global.shared::cta.add.bulk_group", ", [%1]")
+  if constexpr (kFlags & kAdd) {
+    HK_BULK("cp.reduce", ".global.shared::cta.add.bulk_group", "", ", [%1]")
   } else {
-    HK_BULK("cp", ".global.shared::cta.bulk_group", ", [%1]")
+    HK_BULK("cp", ".global.shared::cta.bulk_group", "", ", [%1]")
   }
 }
 
@@ -161,16 +171,14 @@ HK_FN void bulk_wait() {
   else asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-namespace text {
-inline constexpr char kInL2[] = ".cg", kInL1[] = ".ca";
-}
-
-template <int kCount, int kBytes, class T, class Offset, class Source, class Live>
+template <int kCount, int kBytes, int kFlags, int kUnroll = 0, class T, class Offset, class Source, class Live>
 HK_FN void copy_async(u32 slot, Offset offset, const T* base, Source source, Live live) {
-  HK_FOR(i, kCount) {
-    asm volatile("cp.async%4.shared.global [%0], [%1], %2, %3;" ::"r"(slot + offset(i)),
+  HK_FOR_BY(kUnroll, i, kCount) {
+    asm volatile("{ .reg .b64 policy; mov.b64 policy, %5; cp.async%4.shared.global%6 [%0], [%1], %2, %3%7; }" ::"r"(
+                     slot + offset(i)),
                  "l"(__cvta_generic_to_global(base + source(i))), "n"(kBytes), "r"(live(i)),
-                 "C"(kBytes == 16 ? +text::kInL2 : +text::kInL1)
+                 "C"(kBytes == 16 ? +text::kInL2 : +text::kInL1), "l"(cache_policy<kFlags>()),
+                 HK_IF(kFlags & kEvicts, kCacheHint), HK_IF(kFlags & kEvicts, kPolicy)
                  : "memory");
   }
 }

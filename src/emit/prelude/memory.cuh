@@ -8,10 +8,60 @@ template <> struct Vector<8> { using Type = uint2; };
 template <> struct Vector<16> { using Type = uint4; };
 // clang-format on
 
-enum : int { kChecked = 1, kReadOnly = 2 };
+enum : int { kChecked = 1, kReadOnly = 2, kAdd = 4, kEvictFirst = 8, kEvictLast = 16 };
+inline constexpr int kEvicts = kEvictFirst | kEvictLast;
+
+// For an instruction's .L2::cache_hint.
+template <int kFlags>
+HK_FN u64 cache_policy() {
+  u64 policy = 0;
+  if constexpr (kFlags & kEvictFirst) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if constexpr (kFlags & kEvictLast) asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+template <int kBytes>
+HK_FN Words<(kBytes + 3) / 4> load_by_policy(u64 address, u64 policy) {
+  Words<(kBytes + 3) / 4> w;
+  if constexpr (kBytes == 16) {
+    asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
+                 : "l"(address), "l"(policy)
+                 : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile("ld.global.L2::cache_hint.v2.b32 {%0, %1}, [%2], %3;"
+                 : "=r"(w.at[0]), "=r"(w.at[1])
+                 : "l"(address), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile("ld.global.L2::cache_hint.u%3 %0, [%1], %2;"
+                 : "=r"(w.at[0])
+                 : "l"(address), "l"(policy), "n"(8 * kBytes)
+                 : "memory");
+  }
+  return w;
+}
+
+template <int kBytes>
+HK_FN void store_by_policy(u64 address, Words<(kBytes + 3) / 4> w, u64 policy) {
+  if constexpr (kBytes == 16) {
+    asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%2, %3, %4, %5}, %1;" ::"l"(address), "l"(policy),
+                 "r"(w.at[0]), "r"(w.at[1]), "r"(w.at[2]), "r"(w.at[3])
+                 : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%2, %3}, %1;" ::"l"(address), "l"(policy), "r"(w.at[0]),
+                 "r"(w.at[1])
+                 : "memory");
+  } else {
+    asm volatile("st.global.L2::cache_hint.u%3 [%0], %2, %1;" ::"l"(address), "l"(policy), "r"(w.at[0]), "n"(8 * kBytes)
+                 : "memory");
+  }
+}
 
 template <int kBytes, int kFlags>
 HK_FN Words<(kBytes + 3) / 4> load_run(const void* address) {
+  if constexpr (kFlags & kEvicts)
+    return load_by_policy<kBytes>(__cvta_generic_to_global(address), cache_policy<kFlags>());
   const auto* typed = static_cast<const typename Vector<kBytes>::Type*>(address);
   const auto run = kFlags & kReadOnly ? __ldg(typed) : *typed;
   if constexpr (kBytes == 16) return {run.x, run.y, run.z, run.w};
@@ -19,10 +69,12 @@ HK_FN Words<(kBytes + 3) / 4> load_run(const void* address) {
   else return {run};
 }
 
-template <int kBytes>
+template <int kBytes, int kFlags>
 HK_FN void store_run(void* address, Words<(kBytes + 3) / 4> run) {
   auto* typed = static_cast<typename Vector<kBytes>::Type*>(address);
-  if constexpr (kBytes == 16) *typed = {run.at[0], run.at[1], run.at[2], run.at[3]};
+  if constexpr (kFlags & kEvicts)
+    store_by_policy<kBytes>(__cvta_generic_to_global(address), run, cache_policy<kFlags>());
+  else if constexpr (kBytes == 16) *typed = {run.at[0], run.at[1], run.at[2], run.at[3]};
   else if constexpr (kBytes == 8) *typed = {run.at[0], run.at[1]};
   else *typed = run.at[0];
 }
@@ -35,10 +87,10 @@ HK_FN bool moves_at_once(const T* address, Mask mask, int run) {
   return whole;
 }
 
-template <int kCount, int kWidth, int kFlags, class T, class Offset, class Mask, class Padding>
+template <int kCount, int kWidth, int kFlags, int kUnroll = 0, class T, class Offset, class Mask, class Padding>
 HK_FN Tile<T, kCount> load_global(const T* base, Offset offset, Mask mask, Padding padding) {
   Tile<T, kCount> made;
-  HK_FOR(run, kCount / kWidth) {
+  HK_FOR_BY(kUnroll, run, kCount / kWidth) {
     const T* address = base + offset(run);
     const int first = run * kWidth;
     auto packed = words<kWidth>(padding, first);
@@ -52,12 +104,12 @@ HK_FN Tile<T, kCount> load_global(const T* base, Offset offset, Mask mask, Paddi
   return made;
 }
 
-template <int kCount, int kWidth, int kFlags, class T, class Offset, class Mask, class Element>
+template <int kCount, int kWidth, int kFlags, int kUnroll = 0, class T, class Offset, class Mask, class Element>
 HK_FN void store_global(T* base, Offset offset, Mask mask, Element element) {
-  HK_FOR(run, kCount / kWidth) {
+  HK_FOR_BY(kUnroll, run, kCount / kWidth) {
     T* address = base + offset(run);
     if (moves_at_once<kWidth, kFlags>(address, mask, run)) {
-      store_run<kWidth * sizeof(T)>(address, words<kWidth>(element, run * kWidth));
+      store_run<kWidth * sizeof(T), kFlags>(address, words<kWidth>(element, run * kWidth));
     } else if constexpr (kFlags & kChecked) {
       HK_FOR(i, kWidth) if (mask(run * kWidth + i)) address[i] = element(run * kWidth + i);
     }
@@ -80,6 +132,7 @@ HK_FN Tile<T, kCount> load_shared(u32 slot, Offset offset) {
       asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(w.at[0]), "=r"(w.at[1]) : "r"(address) : "memory");
     } else {
       asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(w.at[0]) : "r"(address), "n"(8 * kBytes) : "memory");
+      __builtin_assume(w.at[0] == typename Unsigned<kBytes>::Type(w.at[0]));
     }
     fill<kWidth>(made, run * kWidth, EACH(w.template element<T>(i)));
   }

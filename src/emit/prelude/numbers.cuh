@@ -247,6 +247,8 @@ template <class To, int F = 0, class From>
 HK_FN To cast(From x) {
   if constexpr (kSame<To, From>) return x;
   else if constexpr (kSame<To, bool>) return widen(x) != 0;
+  // The exponent as it is, but for the lowest, which is subnormal, and the highest, which is NaN.
+  else if constexpr (kSame<To, bf16> && kSame<From, e8m0>) return {u16(::max(x.bits * 128 + (x.bits + 1) / 256, 64))};
   else if constexpr (kIntegral<To> && !kIntegral<From>) return truncate<To>(widen(x));
   else if constexpr (kSame<To, f32> && kSame<From, f64>) return narrow_f64<F>(x);
   else if constexpr (kIntegral<To> || kAmong<To, f32, f64>) return To(widen(x));

@@ -6,7 +6,9 @@ namespace hk {
 
 // Longer arrays cannot stay in registers anyway, and their loops stay rolled.
 #define HK_PRAGMA(text) _Pragma(#text)
-#define HK_FOR(i, count) HK_PRAGMA(unroll((count) <= 256 ? (count) : 1)) for (int i = 0; i < (count); ++i)
+#define HK_FOR_BY(factor, i, count) \
+  HK_PRAGMA(unroll((factor) ? (factor) : (count) <= 256 ? (count) : 1)) for (int i = 0; i < (count); ++i)
+#define HK_FOR(i, count) HK_FOR_BY(0, i, count)
 
 template <int kCount>
 struct Words {
@@ -77,6 +79,25 @@ HK_FN Tile<T, kCount> narrowed(F element) {
   }
   return made;
 }
+
+// Arithmetic on f16 or bf16, two elements to an instruction.
+#define HK_PAIRS(name)                                                                                        \
+  template <int kCount, class X, class Y>                                                                     \
+  HK_FN auto name##_pairs(X x, Y y) {                                                                         \
+    using T = decltype(x(0));                                                                                 \
+    Tile<T, kCount> made;                                                                                     \
+    HK_FOR(i, kCount / 2) {                                                                                   \
+      const u32 a = words<2>(x, 2 * i).at[0], b = words<2>(y, 2 * i).at[0];                                   \
+      if constexpr (kSame<T, f16>) asm(#name ".rn.f16x2 %0, %1, %2;" : "=r"(made.cells[i]) : "r"(a), "r"(b)); \
+      else if constexpr (kHasHalfInstruction<0, T>)                                                           \
+        asm(#name ".rn.bf16x2 %0, %1, %2;" : "=r"(made.cells[i]) : "r"(a), "r"(b));                           \
+      else made.cells[i] = words<2>([&](int k) { return name(x(k), y(k)); }, 2 * i).at[0];                    \
+    }                                                                                                         \
+    return made;                                                                                              \
+  }
+HK_PAIRS(add)
+HK_PAIRS(sub)
+HK_PAIRS(mul)
 
 // Element i is byte place(i) of the tile. One instruction makes each register whose bytes come from at most two.
 template <int kCount, class T, int kAll, class F>

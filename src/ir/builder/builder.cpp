@@ -190,7 +190,16 @@ Op& Builder::branch(Value* condition) {
   return branch;
 }
 
-Op& Builder::for_loop(const Operand& start, const Operand& stop, const Operand& step) {
+void Builder::set_unroll(Attributes& attributes, std::optional<std::int64_t> factor) const {
+  if (!factor) return;
+  if (*factor < 1 || *factor > kMaxUnroll) {
+    fail(ErrorKind::Value, fmt::format("unroll must be from 1 to {}, not {}", kMaxUnroll, *factor));
+  }
+  attributes.set("unroll", *factor);
+}
+
+Op& Builder::for_loop(const Operand& start, const Operand& stop, const Operand& step,
+                      std::optional<std::int64_t> unroll) {
   Values bounds;
   for (const Operand& bound : {start, stop, step}) {
     bounds.push_back(as_integer_scalar(*this, bound, DType::I32, "an argument of range()"));
@@ -200,6 +209,7 @@ Op& Builder::for_loop(const Operand& start, const Operand& stop, const Operand& 
                "count upward, and compute the descending index from the counter");
   }
   Op& loop = op(Opcode::For, bounds);
+  set_unroll(loop.attributes, unroll);
   add_region(loop).add_argument(Type::scalar(DType::I32));
   return loop;
 }
@@ -288,7 +298,7 @@ void Builder::rewrite_as_while(Op& loop, Value* condition) {
   yield.operands.insert(yield.operands.begin(), {end.apply(Opcode::And, {condition, in_range}), next});
 
   Inserter at = Inserter::before(loop);
-  Op& replacement = at.op(Opcode::While, {at.apply(Opcode::Lt, {start, stop}), start}, {start->type});
+  Op& replacement = at.op(Opcode::While, {at.apply(Opcode::Lt, {start, stop}), start}, {start->type}, loop.attributes);
   for (Value* result : loop.results.all()) {
     replacement.operands.push_back(Loop(loop).initial(result->index));
     replaced_[result] = replacement.add_result(result->type, result->name);

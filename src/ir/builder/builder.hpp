@@ -20,6 +20,7 @@ namespace hocket {
 inline constexpr std::int64_t kMaxTileSize = std::int64_t{1} << 20;  // elements
 inline constexpr int kMaxTileRank = 16;
 inline constexpr int kMaxOps = 100'000;
+inline constexpr int kMaxUnroll = 64;
 inline constexpr int kMaxNesting = 128;  // regions within regions
 
 // A value, or a loose constant: a number that has no dtype yet. The uint64_t is for those past the range of int64_t.
@@ -44,6 +45,7 @@ class Builder {
   [[noreturn]] void fail(ErrorKind kind, std::string message, std::string help = {}) const;
   [[noreturn]] void type_error(std::string message, std::string help = {}) const;
   void check_shape(const Shape& shape) const;
+  void set_unroll(Attributes& attributes, std::optional<std::int64_t> factor) const;
 
   // These check the limits, but not the typing rules.
   Op& op(Opcode opcode, Values operands, const Types& results = {}, Attributes attributes = {});
@@ -57,7 +59,7 @@ class Builder {
   // Control flow. An op is made with empty regions, each is filled between `enter` and `leave`, and its results are
   // added afterwards, when it is known what has to come out.
   Op& branch(Value* condition);
-  Op& for_loop(const Operand& start, const Operand& stop, const Operand& step);
+  Op& for_loop(const Operand& start, const Operand& stop, const Operand& step, std::optional<std::int64_t> unroll = {});
   Op& while_loop(Value* condition);
   Region& add_region(Op& op);
   void enter(Region& region);

@@ -89,6 +89,8 @@ Attributes attributes_of(const Builder& b, Opcode opcode, const Selection& selec
     }
     attributes.set("latency", *latency);
   }
+  if (options.eviction != "normal") attributes.set("eviction", options.eviction);
+  b.set_unroll(attributes, options.unroll);
   return attributes;
 }
 

@@ -121,6 +121,8 @@ struct AccessOptions {
   std::string scope = "none";
   std::optional<std::int64_t> latency;
   bool allow_tma = true;
+  std::string eviction = "normal";
+  std::optional<std::int64_t> unroll;
 };
 
 // With no padding, it is undetermined.

@@ -28,13 +28,8 @@ class Spread:
         return place.load(self.array, offset, (shape[0] if down else 1, shape[1] if across else 1))
 
 
-def _loaded(
-    extras: tuple[Any, ...], place: Place, shape: tuple[int, int], only_columns: bool = False
-) -> tuple[Any, ...]:
-    return tuple(
-        x.load(place, shape) if ct.static_eval(isinstance(x, Spread) and not (only_columns and x.varies[1])) else x
-        for x in ct.static_iter(extras)
-    )
+def _loaded(extras: tuple[Any, ...], place: Place, shape: tuple[int, int]) -> tuple[Any, ...]:
+    return tuple(x.load(place, shape) if ct.static_eval(isinstance(x, Spread)) else x for x in ct.static_iter(extras))
 
 
 def _follow_previous_kernel() -> None:
@@ -44,7 +39,12 @@ def _follow_previous_kernel() -> None:
 
 
 def _finish(
-    function: Epilogue | None, sums: tuple[ct.Tile, ...], extras: tuple[Any, ...], outs: tuple[ct.Array, ...], at: Place
+    function: Epilogue | None,
+    sums: tuple[ct.Tile, ...],
+    extras: tuple[Any, ...],
+    outs: tuple[ct.Array, ...],
+    at: Place,
+    eviction: ct.Eviction = ct.Eviction.NORMAL,
 ) -> None:
     given: Any = sums if function is None else function(*sums, *extras)
     results = given if ct.static_eval(isinstance(given, tuple)) else (given,)
@@ -53,7 +53,7 @@ def _finish(
         f"the epilogue gives {len(results)} results for {len(outs)} outputs; give out_dtype a dtype for each",
     )
     for out, result in ct.static_iter(zip(outs, results, strict=True)):
-        at.store(out, ct.broadcast_to(result, sums[0].shape))
+        at.store(out, ct.broadcast_to(result, sums[0].shape), eviction)
 
 
 def _times(x: ct.Tile | None, y: ct.Tile | None) -> ct.Tile | None:
@@ -99,15 +99,15 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule | None) -> c
         def advance(
             sums: tuple[Any, ...], at: Place, step: Any, depth: int, factors: tuple[Any, ...]
         ) -> tuple[Any, ...]:
-            x = left.tile(at, at.row, step, (T.rows, depth))
-            ys = tuple(right.tile(at, column, step, (width, depth)) for right, column in ct.static_iter(pieces))
+            x = left.tile(at, at.row, step, (T.rows, depth), T.evictions[0])
+            ys = tuple(
+                right.tile(at, column, step, (width, depth), T.evictions[1]) for right, column in ct.static_iter(pieces)
+            )
             return tuple(
                 _add_product(x, y, _times(factors[0], own), total, FAST)
                 for y, own, total in ct.static_iter(zip(ys, factors[1:], sums, strict=True))
             )
 
-        # A thread holds two values of a column, so there is room to load those now, and spare the end a wait.
-        early = tuple(_loaded(extras, part, shape, only_columns=True) for part in ct.static_iter(parts))
         dtype = ct.float64 if left.values.dtype == ct.float64 else ct.float32
         sums = (ct.zeros(shape, dtype),) * len(pieces)
         ahead = factors_at(place.steps[0])  # factors are fetched a step before they are needed
@@ -119,7 +119,14 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule | None) -> c
                 cut = dataclasses.replace(place, origin=0, depth_span=place.edges.span(piece))
                 sums = advance(sums, cut, 0, place.edges.depth, ahead)
         for k, part in ct.static_iter(enumerate(parts)):
-            _finish(function, sums[k * len(rights) : (k + 1) * len(rights)], _loaded(early[k], part, shape), outs, part)
+            _finish(
+                function,
+                sums[k * len(rights) : (k + 1) * len(rights)],
+                _loaded(extras, part, shape),
+                outs,
+                part,
+                T.evictions[2],
+            )
 
     return product.replace_hints(schedule=schedule)
 

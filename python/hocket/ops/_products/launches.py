@@ -170,7 +170,8 @@ def multiply_depth_groups(product: Product, ends: Any) -> None:
         return
     work = dataclasses.replace(product.work(), depth=ct.cdiv(product.left.depth, len(ends)), is_grouped=True)
     plan = planning.choose(work, sm_count(ends))
-    product.launch(product.grid(plan.tiles.rows, plan.tiles.columns), DepthGroups(ends), plan)
+    groups = DepthGroups(ends, not (work.left.is_transposed and work.right.is_transposed))
+    product.launch(product.grid(plan.tiles.rows, plan.tiles.columns), groups, plan)
 
 
 def multiply_row_groups(product: Product, ends: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import hocket as ct
 from hocket.ops._products.encodings import Encoding
-from hocket.ops._products.places import Place
+from hocket.ops._products.places import KEPT, Place
 
 SCALED_DEPTH = 128  # of a block that has a float32 scale
 
@@ -39,14 +39,14 @@ class Operand:
     def has_factors(self) -> bool:
         return self.scales is not None and self.encoding is None
 
-    def tile(self, place: Place, row: Any, step: Any, shape: tuple[int, int]) -> ct.Tile:
+    def tile(self, place: Place, row: Any, step: Any, shape: tuple[int, int], eviction: ct.Eviction = KEPT) -> ct.Tile:
         rows, depth = shape
         if self.encoding is None:
             values = self.values if place.depth_span is None else self.values.slice(-1, *place.depth_span)
-            return place.load(values, (row, place.origin + step * depth), shape)
+            return place.load(values, (row, place.origin + step * depth), shape, eviction)
         size, blocks = depth * self.encoding.element.bits // 8, depth // self.encoding.block
         scales = None if self.scales is None else place.load(self.scales, (row, step * blocks), (rows, blocks))
-        return self.encoding.decode(place.load(self.values, (row, step * size), (rows, size)), scales)
+        return self.encoding.decode(place.load(self.values, (row, step * size), (rows, size), eviction), scales)
 
     def factors(self, place: Place, row: Any, step: Any, rows: int) -> ct.Tile | None:
         """A column that multiplies the rows of this step's tile."""

@@ -8,6 +8,7 @@ from typing import Any
 import hocket as ct
 
 ZERO = ct.PaddingMode.ZERO
+KEPT = ct.Eviction.NORMAL
 _BAND = 16  # tiles of rows that run together, and so share the other operand in L2
 _ALIGNED = 16  # elements; TMA can start at any multiple of this
 _ENTRIES = 128  # of a table, that are written at a time
@@ -20,12 +21,14 @@ class Tiles:
     Attributes:
         parts: The columns are multiplied in so many parts, one after another. Where each step's product is added to
             the sum by ordinary arithmetic, only one part's product then needs registers of its own.
+        evictions: For the left operand, the right and the results.
     """
 
     rows: int
     columns: int
     depth: int
     parts: int = 1
+    evictions: tuple[ct.Eviction, ...] = (KEPT,) * 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Place:
         steps: The first step along the depth, and the one after the last.
         origin: Where step 0 starts.
         row_limit: If given, the rows from here on are another group's.
-        depth_span: If given, the operands are cut to this span of the depth, which TMA cannot do.
+        depth_span: If given, the operands are cut to this span of the depth.
         edges: What is left to sum beside the steps.
     """
 
@@ -70,16 +73,18 @@ class Place:
     def batch_of(self, array: ct.Array) -> tuple[Any, ...]:
         return self.batch[len(self.batch) + 2 - array.ndim :]
 
-    def load(self, array: ct.Array, offset: tuple[Any, Any], shape: tuple[int, int]) -> ct.Tile:
+    def load(
+        self, array: ct.Array, offset: tuple[Any, Any], shape: tuple[int, int], eviction: ct.Eviction = KEPT
+    ) -> ct.Tile:
         padded = (1,) * (array.ndim - 2) + shape
-        return ct.load_at(array, self.batch_of(array) + offset, padded, padding_mode=ZERO).reshape(shape)
+        return ct.load_at(array, self.batch_of(array) + offset, padded, padding_mode=ZERO, eviction=eviction).reshape(
+            shape
+        )
 
-    def store(self, array: ct.Array, tile: ct.Tile) -> None:
+    def store(self, array: ct.Array, tile: ct.Tile, eviction: ct.Eviction = KEPT) -> None:
         padded = tile.astype(array.dtype).reshape((1,) * (array.ndim - 2) + tile.shape)
-        if self.row_limit is None or self.row + tile.shape[0] <= self.row_limit:
-            ct.store_at(array, (*self.batch_of(array), self.row, self.column), padded)
-        elif self.row < self.row_limit:
-            ct.store_at(array.slice(-2, self.row, self.row_limit), (*self.batch_of(array), 0, self.column), padded)
+        part, row = (array, self.row) if self.row_limit is None else (array.slice(-2, self.row, self.row_limit), 0)
+        ct.store_at(part, (*self.batch_of(array), row, self.column), padded, eviction=eviction)
 
 
 def _clamp(x: Any, low: Any, high: Any) -> Any:
@@ -113,20 +118,28 @@ class Batches:
 
 @dataclasses.dataclass(frozen=True)
 class DepthGroups:
-    """The grid is (tile of rows, tile of columns, group), and each group sums its own span of the depth."""
+    """The grid is (tile of rows, tile of columns, group), and each group sums its own span of the depth.
+
+    Attributes:
+        is_contiguous: Some operand is, along the depth. TMA cannot cut that axis, so it takes only the whole steps.
+    """
 
     ends: ct.Array
+    is_contiguous: ct.Constant[bool]
 
     def place(self, T: Tiles, depth: Any) -> Place:
         group = ct.bid(2)
         start = _clamp(ct.load(self.ends, group - 1, (), padding_mode=ZERO), 0, depth)
         stop = _clamp(ct.load(self.ends, group, ()), start, depth)
+        row, column = ct.bid(0) * T.rows, ct.bid(1) * T.columns
+        if not self.is_contiguous:
+            return Place((group,), row, column, (0, ct.cdiv(stop - start, T.depth)), depth_span=(start, stop))
         origin = ct.cdiv(start, _ALIGNED) * _ALIGNED
         steps = max(stop - origin, 0) // T.depth
         edges = Edges(
             (start, min(origin, stop)), (min(origin + steps * T.depth, stop), stop), max(T.depth // 2, _ALIGNED)
         )
-        return Place((group,), ct.bid(0) * T.rows, ct.bid(1) * T.columns, (0, steps), origin, edges=edges)
+        return Place((group,), row, column, (0, steps), origin, edges=edges)
 
 
 @dataclasses.dataclass(frozen=True)

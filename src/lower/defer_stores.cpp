@@ -1,0 +1,172 @@
+// A result has to be converted between two tiles' products, since the next product overwrites it. It need not be stored
+// there, and staging it a box at a time, with a wait for each box's turn, takes several times as long.
+//
+//     for tile:                          for tile:
+//       for step: multiply                 for step: multiply; send the next box that is held, if any
+//       convert                   =>       send what is still held
+//       send box 0 ... send box n          convert, and hold the boxes
+//                                        send what is still held
+#include <algorithm>
+#include <unordered_map>
+
+#include "ir/access.hpp"
+#include "ir/rewrite.hpp"
+#include "lower/fill_gaps.hpp"
+#include "lower/pressure.hpp"
+
+namespace hocket {
+namespace {
+
+using Parcel = std::vector<Op*>;  // the ops that stage some boxes and start their copies
+
+// Those at the end of the region. A plain access may lie among them: had it a conflict, there would be a sync too.
+std::vector<Parcel> last_parcels(Region& body) {
+  std::vector<Parcel> parcels;
+  bool is_open = false;
+  for (Op& op : body.ops) {
+    if (is_arithmetic(op)) continue;
+    if (op.is(Opcode::BulkWait) && !std::exchange(is_open, true)) parcels.emplace_back();
+    if (is_open) {
+      parcels.back().push_back(&op);
+      is_open = !contains(op, [](const Op& inner) { return inner.is(Opcode::BulkCommit); });
+    } else if (op.is(Opcode::SyncWarp) && !parcels.empty()) {
+      parcels.back().push_back(&op);
+    } else if (!op.is(Opcode::LoadGlobal) && !op.is(Opcode::StoreGlobal)) {
+      parcels.clear();
+    }
+  }
+  return parcels;
+}
+
+class Deferral {
+ public:
+  Deferral(Op& outer, std::vector<Parcel> parcels) : outer_(outer), parcels_(std::move(parcels)) {
+    for (const Parcel& parcel : parcels_) {
+      for (const Op* op : parcel) {
+        for (const Value* result : op->results.all()) sorts_[result] = Sort::Own;
+      }
+    }
+    for (const Parcel& parcel : parcels_) {
+      for (const Op* op : parcel) for_each_input(*op, [&](Value* input) { find_held(input); });
+    }
+  }
+
+  [[nodiscard]] std::int64_t held_registers() const {
+    std::int64_t count = 0;
+    for (const Value* value : held_) count += registers_of(value);
+    return count;
+  }
+
+  void apply(const Loop& steps) {
+    Inserter before = Inserter::before(outer_.op);
+    const int first_held = outer_.carried();
+    for (Value* value : held_) {
+      Value* zero = is_float(value->dtype()) ? before.real(value->dtype(), 0) : before.constant(value->dtype(), 0);
+      outer_.add_carried(before.broadcast(zero, value->shape()), value, "held");
+    }
+    const int sent = outer_.add_carried(before.i32(std::ssize(parcels_)), before.i32(0), "sent");
+    const Values held_in_loop = outer_.op.body().arguments.all(outer_.first_argument() + first_held);
+
+    const int own = steps.add_carried(outer_.argument(sent), outer_.argument(sent), "sent");
+    Inserter in_step = Inserter::before(steps.op.body().yield());
+    send(in_step, held_in_loop, steps.argument(own), Opcode::Eq);
+    steps.next(own) =
+        in_step.apply(Opcode::Min, in_step.apply(Opcode::Add, steps.argument(own), 1), std::ssize(parcels_));
+    send(Inserter::after(steps.op), held_in_loop, steps.op.results[own], Opcode::Le);
+    send(Inserter::after(outer_.op), outer_.op.results.all(first_held), outer_.op.results[sent], Opcode::Le);
+
+    const auto is_moved = [&](const Op& op) {
+      return std::ranges::any_of(parcels_, [&](const Parcel& parcel) { return std::ranges::count(parcel, &op) > 0; }) ||
+             (op.results.size() == 1 && sort_of(op.result()) == Sort::Own);
+    };
+    std::vector<Op*> moved;
+    for (Op& op : outer_.op.body().ops) {
+      if (is_moved(op)) moved.push_back(&op);
+    }
+    for (Op* op : moved) op->erase();
+  }
+
+ private:
+  // A value is the same in every turn of the outer loop, or is not, or is made by a parcel as it is sent.
+  enum class Sort : std::uint8_t { Steady, Changing, Own };
+
+  template <class Visit>
+  void for_each_input(const Op& op, const Visit& visit) const {
+    contains(op, [&](const Op& inner) {
+      for (Value* operand : inner.operands) {
+        if (operand->scope() == &outer_.op.body()) visit(operand);
+      }
+      return false;
+    });
+  }
+
+  Sort sort_of(const Value* value) {
+    if (const auto found = sorts_.find(value); found != sorts_.end()) return found->second;
+    if (value->op == nullptr || !is_arithmetic(*value->op)) return Sort::Changing;
+    Sort sort = Sort::Steady;
+    for_each_input(*value->op, [&](const Value* input) { sort = std::max(sort, sort_of(input)); });
+    return sorts_[value] = sort;
+  }
+
+  void find_held(Value* value) {
+    const Sort sort = sort_of(value);
+    if (sort == Sort::Changing && std::ranges::count(held_, value) == 0) held_.push_back(value);
+    if (sort == Sort::Own) for_each_input(*value->op, [&](Value* input) { find_held(input); });
+  }
+
+  void copy(const Op& op, Inserter& at, ValueMap& copies) const {
+    for_each_input(op, [&](Value* input) {
+      if (copies(input) == input) copy(*input->op, at, copies);
+    });
+    clone(op, at, copies);
+  }
+
+  // Sends each parcel whose number `sent` stands in this relation to.
+  void send(Inserter at, const Values& held, Value* sent, Opcode relation) const {
+    at.location = parcels_[0][0]->location;
+    at.when(at.apply(Opcode::Lt, sent, std::ssize(parcels_)), [&] {
+      for (std::int64_t number = 0; number < std::ssize(parcels_); ++number) {
+        at.when(at.apply(relation, sent, number), [&] {
+          ValueMap copies;
+          for (std::size_t i = 0; i < held_.size(); ++i) copies.set(held_[i], held[i]);
+          for (const Op* op : parcels_[number]) copy(*op, at, copies);
+        });
+      }
+    });
+  }
+
+  Loop outer_;
+  std::vector<Parcel> parcels_;
+  std::unordered_map<const Value*, Sort> sorts_;
+  Values held_;
+};
+
+// A fence of all memory orders a store with some later access, and a signal lets another warp group fill the gap.
+bool keeps_its_stores(const Op& loop) {
+  return contains(loop, [](const Op& op) { return op.attributes.text("of") == "all" || op.is(Opcode::Signal); });
+}
+
+}  // namespace
+
+bool defer_stores(Kernel& machine, Remarks& remarks) {
+  bool any = false;
+  for (Op* role : all_ops(*machine.body, Opcode::Role)) {
+    for (Op& outer : role->body().ops) {
+      if (!outer.is(Opcode::For) || keeps_its_stores(outer)) continue;
+      const auto steps = std::ranges::find_if(outer.body().ops, is_loop_of_products);
+      std::vector<Parcel> parcels = last_parcels(outer.body());
+      if (steps == outer.body().ops.end() || parcels.empty()) continue;
+
+      const Location location = parcels[0][0]->location;
+      Deferral deferral(outer, std::move(parcels));
+      if (deferral.held_registers() > spare_registers_during(machine, *steps)) continue;
+      deferral.apply(Loop(*steps));
+      remarks.chose(location, "the store is deferred into the first steps of the next tile");
+      any = true;
+    }
+  }
+  remove_dead_code(machine);
+  return any;
+}
+
+}  // namespace hocket

@@ -1,0 +1,18 @@
+// Between the last product of one tile and the first of the next, the tensor cores stand idle. These passes move work
+// out of that gap, to where products are in flight. Both need machine IR whose roles' registers are settled.
+#pragma once
+
+#include "ir/kernel.hpp"
+#include "ir/remarks.hpp"
+
+namespace hocket {
+
+// A loop's last product runs on after the loop has ended. Moves there what the epilogue needs and can have without the
+// result: the scalar arithmetic that only it uses, and its loads, as far as there are registers for them.
+void prepare_epilogues(Kernel& machine);
+
+// Where each turn of a loop runs a loop of products and ends in stores by TMA, holds the stored tiles in registers, if
+// there are enough, and sends them a box at a time during the next turn's products. Returns whether it found any.
+bool defer_stores(Kernel& machine, Remarks& remarks);
+
+}  // namespace hocket
