@@ -8,8 +8,18 @@ struct Division {
   Value* remainder;
 };
 
-Division divide(Inserter& at, Value* x, Value* y) {
-  return {at.apply(Opcode::FloorDiv, {x, y}), at.apply(Opcode::Mod, {x, y})};
+Value* reciprocal(Inserter& at, Value* y) {
+  return at.apply(Opcode::FloorDiv, {at.constant(DType::U32, 0xffffffff), y});
+}
+
+// A division takes some 200 cycles, in which a block cannot start. But the divisors seldom change, so the reciprocal
+// leaves the loop. Multiplying by it gives the quotient, or one less.
+Division divide(Inserter& at, Value* x, Value* y, Value* inverse = nullptr) {
+  Value* wide = at.mul(at.cast(x, DType::U64), at.cast(inverse != nullptr ? inverse : reciprocal(at, y), DType::U64));
+  Value* guess = at.cast(at.apply(Opcode::Shr, wide, 32), DType::U32);
+  Value* is_short = at.apply(Opcode::Le, {y, at.apply(Opcode::Sub, {x, at.mul(guess, y)})});
+  Value* quotient = at.add(guess, at.cast(is_short, DType::U32));
+  return {quotient, at.apply(Opcode::Sub, {x, at.mul(quotient, y)})};
 }
 
 Value* is_odd(Inserter& at, Value* x) { return at.apply(Opcode::Ne, at.apply(Opcode::And, x, 1), 0); }
@@ -24,7 +34,11 @@ Value* mirrored(Inserter& at, Value* flip, Value* x, Value* count) {
 std::pair<Value*, Value*> place_in_bands(Inserter& at, Value* number, Value* rows, Value* columns, std::int64_t band) {
   const auto [which, within] = divide(at, number, at.apply(Opcode::Mul, columns, band));
   Value* top = at.apply(Opcode::Mul, which, band);
-  const auto [column, row] = divide(at, within, at.apply(Opcode::Min, at.apply(Opcode::Sub, {rows, top}), band));
+  Value* height = at.apply(Opcode::Min, at.apply(Opcode::Sub, {rows, top}), band);
+  Value* inverse =
+      at.apply(Opcode::Select, {at.apply(Opcode::Eq, height, band), at.constant(DType::U32, 0xffffffff / band),
+                                reciprocal(at, at.apply(Opcode::Max, at.apply(Opcode::Mod, rows, band), 1))});
+  const auto [column, row] = divide(at, within, height, inverse);
   return {at.add(top, row), mirrored(at, is_odd(at, which), column, columns)};
 }
 

@@ -30,13 +30,20 @@ std::vector<int> sliced_axes(const KernelContext& kernel, const ViewParts& view)
   return axes;
 }
 
+// Whether a box may lie partly before the start of the view's axis k, and partly after.
+bool may_straddle_start(const KernelContext& kernel, const Access& access, int k, const Shape& box) {
+  const std::int64_t side = access.tile_axis(k) < 0 ? 1 : box[access.tile_axis(k)];
+  return !kernel.facts.nonnegative(access.index(k)) && kernel.facts.divisor(access.index(k)) % side != 0;
+}
+
 std::string obstacle_in_slice(const KernelContext& kernel, const Access& access, const Contiguity& found) {
   const std::vector<int> axes = sliced_axes(kernel, access.view);
   if (axes.empty()) return {};
   if (axes.size() > 1) return "the array is sliced along several axes";
   if (axes[0] == found.view_axis) return "the array is sliced along its contiguous axis";
   if (access.rank() + 2 > kMostAxes) return fmt::format("the array is sliced, and has over {} axes", kMostAxes - 2);
-  if (!kernel.facts.nonnegative(access.index(axes[0]))) return "the tile may start before the slice does";
+  if (may_straddle_start(kernel, access, axes[0], access.tile().shape))
+    return "the tile may start before the slice does";
   return {};
 }
 
@@ -147,12 +154,13 @@ class Boxes {
   }
 
  private:
-  // A box that starts past the end gets no rows. One that starts far before it is told only of a box's worth.
+  // A box that starts outside the slice gets no rows, and none is told of more than a box can hold.
   void clip_at_slice(Values& coordinates) {
     Thread& thread = role_.thread;
     Value*& row = coordinates[std::ranges::find(axes_, sliced_) - axes_.begin()];
     Value* extent = role_.get(access_.view.extent(sliced_));
-    Value* first = thread.apply(Opcode::Min, {row, extent});
+    Value* first = thread.cast(
+        thread.apply(Opcode::Min, {thread.cast(row, DType::U32), thread.cast(extent, DType::U32)}), DType::I32);
     Value* rows = thread.apply(Opcode::Min, thread.apply(Opcode::Sub, {extent, first}), kLongestSide);
     row = thread.apply(Opcode::Sub, {thread.i32(kWindow), rows});
     Value* end = thread.add(role_.get(access_.view.origin(sliced_)), thread.add(first, rows));
@@ -192,10 +200,7 @@ std::string obstacle_to_bulk_store(const KernelContext& kernel, const Op& store,
     return "no warp holds a large enough block of the tile";
   }
   for (int k = 0; k < access.rank(); ++k) {  // a negative start is illegal, so such a box has to be wholly outside
-    const std::int64_t side = access.tile_axis(k) < 0 ? 1 : box[access.tile_axis(k)];
-    if (!kernel.facts.nonnegative(access.index(k)) && kernel.facts.divisor(access.index(k)) % side != 0) {
-      return "the tile may start before the array does";
-    }
+    if (may_straddle_start(kernel, access, k, box)) return "the tile may start before the array does";
   }
   return {};
 }
