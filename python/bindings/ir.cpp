@@ -26,6 +26,8 @@ void bind_ir(nb::module_& module) {
       .value("E5M2", DType::E5M2)
       .value("E8M0", DType::E8M0)
       .value("E5M3", DType::E5M3)
+      .value("E2M3", DType::E2M3)
+      .value("E3M2", DType::E3M2)
       .value("E2M1", DType::E2M1);
 
   nb::class_<Kernel>(module, "Kernel", "A kernel in Hocket's IR.")

@@ -69,6 +69,8 @@ float8_e4m3fn = DType("float8_e4m3fn", 8)
 float8_e5m2 = DType("float8_e5m2", 8)
 float8_e8m0fnu = DType("float8_e8m0fnu", 8)
 float8_e5m3fnu = DType("float8_e5m3fnu", 8)
+float6_e2m3fn = DType("float6_e2m3fn", 8)  # in the low bits of a byte, as ml_dtypes keeps them
+float6_e3m2fn = DType("float6_e3m2fn", 8)
 float4_e2m1fn = DType("float4_e2m1fn", 4)
 
 

@@ -58,7 +58,7 @@ class Pipeline {
     run("simplify");
     run("plan-shared");
     run("trade-registers");
-    run("prepare-epilogues");
+    run("fill-waits");
     if (schedule_.defer_stores) run("defer-stores");
     review_hints(*scheduled, schedule_, is_explicit_, remarks);
     return spare >= 0;
@@ -88,7 +88,7 @@ class Pipeline {
         {"lower", [&] { kernel = hocket::lower(kernel, target_, remarks).machine; }},
         {"plan-shared", [&] { plan_shared(kernel); }},
         {"trade-registers", [&] { trade_registers(kernel, target_); }},
-        {"prepare-epilogues", [&] { prepare_epilogues(kernel); }},
+        {"fill-waits", [&] { fill_waits(kernel); }},
         {"defer-stores", [&] { schedule_.defer_stores = defer_stores(kernel, remarks); }},
     };
     const auto found = passes.find(name);
@@ -174,6 +174,7 @@ Generated generate(const Kernel& kernel, const CompileOptions& options) {
   if (kernel.level == kMachine) return finish(clone(kernel), {}, review, options);
   const Target& target = target_named(options.target);
   Pipeline tidy(clone(kernel), target, {}, {});
+  note_decoded_products(tidy.kernel, tidy.remarks);
   if (kernel.level == kTile) tidy.run("swap-skinny-operands");
   for (const char* pass : {"simplify", "expand-pieces", "simplify", "fold-accesses"}) tidy.run(pass);
 

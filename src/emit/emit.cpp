@@ -79,6 +79,7 @@ class Emitter {
         case Opcode::If: branch(op); break;
         case Opcode::For:
         case Opcode::While: loop(op); break;
+        case Opcode::Wall: line(fmt::format("hk::wall<{}>();", walls_++), op.location); break;
         case Opcode::Join: join(op); break;
         case Opcode::Pin: line(fmt::format("hk::pin({});", in_place(op)), op.location); break;
         case Opcode::WarpMma:
@@ -202,6 +203,7 @@ class Emitter {
   std::string file_;
   std::string text_;
   std::size_t depth_ = 1;
+  int walls_ = 0;
 };
 
 }  // namespace

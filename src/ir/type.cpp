@@ -33,6 +33,8 @@ constexpr std::array<DTypeInfo, kDTypeCount> kDTypes{{
     {"e5m2", "float8_e5m2", 8, FloatFormat::E5M2},
     {"e8m0", "float8_e8m0fnu", 8, FloatFormat::E8M0},
     {"e5m3", "float8_e5m3fnu", 8, FloatFormat::E5M3},
+    {"e2m3", "float6_e2m3fn", 8, FloatFormat::E2M3},
+    {"e3m2", "float6_e3m2fn", 8, FloatFormat::E3M2},
     {"e2m1", "float4_e2m1fn", 4, FloatFormat::E2M1},
 }};
 

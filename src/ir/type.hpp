@@ -36,6 +36,8 @@ enum class DType : std::uint8_t {
   E5M2,
   E8M0,
   E5M3,
+  E2M3,
+  E3M2,
   E2M1
 };
 inline constexpr int kDTypeCount = static_cast<int>(DType::E2M1) + 1;
@@ -43,7 +45,7 @@ inline constexpr int kDTypeCount = static_cast<int>(DType::E2M1) + 1;
 std::string_view short_name(DType dtype);   // "bf16", in IR text and generated code
 std::string_view public_name(DType dtype);  // "bfloat16", as users write it
 std::optional<DType> dtype_from_short_name(std::string_view name);
-int bit_width(DType dtype);   // in memory: 8 for bool, 32 for tf32, 4 for e2m1
+int bit_width(DType dtype);   // in memory: 8 for bool and the 6-bit floats, 32 for tf32, 4 for e2m1
 int byte_width(DType dtype);  // rounded up
 bool is_signed(DType dtype);
 bool is_unsigned(DType dtype);

@@ -63,9 +63,10 @@ std::string_view roundings_of(Opcode opcode) {
 
 bool multiplies_into(DType a, DType b, DType sum) {
   if (is_integer(a)) return is_integer(b) && bit_width(a) == 8 && bit_width(b) == 8 && sum == DType::I32;
-  if (a != b || !is_float(a)) return false;
+  const auto is_fp8 = [](DType dtype) { return dtype == DType::E4M3 || dtype == DType::E5M2; };
+  if ((a != b && !(is_fp8(a) && is_fp8(b))) || !is_float(a)) return false;
   if (a == DType::F64) return sum == DType::F64;
-  return sum == DType::F32 || (sum == DType::F16 && (a == DType::F16 || a == DType::E4M3 || a == DType::E5M2));
+  return sum == DType::F32 || (sum == DType::F16 && (a == DType::F16 || is_fp8(a)));
 }
 
 class Rules {

@@ -7,9 +7,10 @@
 
 namespace hocket {
 
-// A loop's last product runs on after the loop has ended. Moves there what the epilogue needs and can have without the
-// result: the scalar arithmetic that only it uses, and its loads, as far as there are registers for them.
-void prepare_epilogues(Kernel& machine);
+// Where a thread would only wait for a product, gives it work that does not need the result. A loop's last product
+// runs on after the loop has ended, under the scalar arithmetic and the loads of the epilogue. A product that is
+// awaited at once takes the loads before it that only later ops read.
+void fill_waits(Kernel& machine);
 
 // Where each turn of a loop runs a loop of products and ends in stores by TMA, holds the stored tiles in registers, if
 // there are enough, and sends them a box at a time during the next turn's products. Returns whether it found any.

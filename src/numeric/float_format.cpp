@@ -34,7 +34,7 @@ struct Fields {
   }
 };
 
-constexpr std::array<Fields, 10> kFields = {{
+constexpr std::array<Fields, 12> kFields = {{
     {11, 52},
     {8, 23},
     {.exponent_bits = 8, .fraction_bits = 10, .padding_bits = 13},
@@ -45,6 +45,8 @@ constexpr std::array<Fields, 10> kFields = {{
     {8, 0, Specials::Nan, false},
     {5, 3, Specials::Nan, false},
     {2, 1, Specials::None},
+    {2, 3, Specials::None},
+    {3, 2, Specials::None},
 }};
 
 double power_of_two(int exponent) { return std::bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52); }

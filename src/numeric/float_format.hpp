@@ -19,6 +19,8 @@ enum class FloatFormat : uint8_t {
   E8M0,  // float8_e8m0fnu: powers of two; no sign, zero or infinity
   E5M3,  // float8_e5m3fnu: no sign or infinity
   E2M1,  // float4_e2m1fn: no infinity or NaN
+  E2M3,  // float6_e2m3fn, likewise
+  E3M2,  // float6_e3m2fn, likewise
 };
 
 enum class Rounding : uint8_t { NearestEven, Zero, Down, Up, NearestAway };
@@ -28,10 +30,10 @@ double decode(FloatFormat format, uint64_t bits);
 
 // The bits of `value`, rounded once.
 //
-// Overflow follows IEEE 754, with NaN standing in where the format has no infinity. With `saturate`, and always for
-// E2M1, overflow and infinity give the largest finite value instead. NaN gives the GPU's NaN, which has every bit but
-// the sign set; in E2M1 those are the bits of 6. A negative number in an unsigned format, and zero in E8M0, give NaN,
-// or with `saturate` the smallest value.
+// Overflow follows IEEE 754, with NaN standing in where the format has no infinity. With `saturate`, and always where
+// there is no NaN, overflow and infinity give the largest finite value instead. NaN gives the GPU's NaN, which has
+// every bit but the sign set; in E2M1 those are the bits of 6. A negative number in an unsigned format, and zero in
+// E8M0, give NaN, or with `saturate` the smallest value.
 uint64_t encode(FloatFormat format, double value, Rounding rounding = Rounding::NearestEven, bool saturate = false);
 
 // The nearest integer in the direction of `rounding`.

@@ -4,6 +4,14 @@
 
 namespace hocket {
 
+void note_decoded_products(Kernel& kernel, Remarks& remarks) {
+  for (Op* product : all_ops(*kernel.body, Opcode::Mma)) {
+    if (!product->attributes.has("decoded")) continue;
+    product->attributes.erase("decoded");
+    remarks.chose(product->location, "no block-scaled instruction is used: the operands are decoded to bfloat16");
+  }
+}
+
 void adapt_products(Kernel& kernel, const Schedule& schedule, const Target& target) {
   kernel.level = kTemporal;
   ValueMap adapted;

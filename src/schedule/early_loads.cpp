@@ -22,13 +22,21 @@ bool is_in_loop(const Op& op) {
   return outer != nullptr && (Loop::matches(*outer) || is_in_loop(*outer));
 }
 
+std::int64_t long_axes(const Value* tile) {
+  return std::ranges::count_if(tile->shape(), [](std::int64_t extent) { return extent > 1; });
+}
+
 // The loads that reach the operands of tensor-core products through elementwise ops, rearrangements and control flow.
-// A vector is worth a place in a slot only if each step of a loop would have to wait for it.
+// A vector is worth a place in a slot only if each step of a loop would have to wait for it, and then it is even if it
+// only meets the product's result.
 std::unordered_set<const Op*> operand_loads(Kernel& kernel) {
   Values pending;
   for (const Op* product : all_ops(*kernel.body, Opcode::Mma)) {
     if (!suits_tensor_cores(ProductShape(*product))) continue;
     pending.insert(pending.end(), product->operands.begin(), product->operands.begin() + 2);
+    for (const Op& op : product->parent->ops) {
+      if (op.is(Opcode::Load) && long_axes(op.result()) == 1) pending.push_back(op.result());
+    }
   }
   std::unordered_set<const Value*> seen;
   std::unordered_set<const Op*> loads;
@@ -40,8 +48,7 @@ std::unordered_set<const Op*> operand_loads(Kernel& kernel) {
     const Op* op = value->op;
     if (op == nullptr) continue;
     if (op->is(Opcode::Load)) {
-      const auto axes = std::ranges::count_if(value->shape(), [](std::int64_t extent) { return extent > 1; });
-      if (axes > 1 || (is_in_loop(*op) && value->type.bytes() >= kSmallestVectorBytes)) loads.insert(op);
+      if (long_axes(value) > 1 || (is_in_loop(*op) && value->type.bytes() >= kSmallestVectorBytes)) loads.insert(op);
     } else if (op->has(kElementwise) || op->is(Opcode::Reshape) || op->is(Opcode::Permute) ||
                op->is(Opcode::Broadcast)) {
       pending.insert(pending.end(), op->operands.begin(), op->operands.end());

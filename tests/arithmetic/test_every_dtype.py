@@ -12,7 +12,15 @@ import hocket as ct
 
 INTEGERS = (ct.int8, ct.int16, ct.int32, ct.int64, ct.uint8, ct.uint16, ct.uint32, ct.uint64)
 FLOATS = (ct.float16, ct.bfloat16, ct.float32, ct.float64)
-NARROW = (ct.tfloat32, ct.float8_e4m3fn, ct.float8_e5m2, ct.float8_e5m3fnu, ct.float4_e2m1fn)
+NARROW = (
+    ct.tfloat32,
+    ct.float8_e4m3fn,
+    ct.float8_e5m2,
+    ct.float8_e5m3fnu,
+    ct.float6_e2m3fn,
+    ct.float6_e3m2fn,
+    ct.float4_e2m1fn,
+)
 RN, RZ, RM, RP, RA, APPROX, FULL = (ct.RoundingMode[name] for name in ("RN", "RZ", "RM", "RP", "RA", "APPROX", "FULL"))
 TILE = 128
 

@@ -76,7 +76,7 @@ def test_no_tile_writes_into_the_next_group(launch):
     out.check(
         np.vstack([product(a[start:stop], y) for (start, stop), y in zip(itertools.pairwise(ends), b, strict=True)])
     )
-    assert_specialized(grouped_by_rows, a, b, ends, out.array, loads="cp.async")
+    assert_specialized(grouped_by_rows, a, b, ends, out.array)
 
 
 @ct.kernel
@@ -150,3 +150,19 @@ def test_tiles_too_large_for_shared_memory_are_refused():
     a = integers((256, 512), np.float32)
     with pytest.raises(ct.TileUnsupportedFeatureError, match=r"support.py:\d+.*needs 512 KiB.*227 KiB"):
         ct.compile(matmul, (a, a.T, a.copy(), 128, 128, 512), target="sm_90a")
+
+
+@ct.kernel
+def window_product(a, b, c, start, stop, i):
+    x = ct.load(a.slice(1, start, stop), (1, i, 0), (1, 64, 64), padding_mode=ZERO).reshape((64, 64))
+    ct.store(c.slice(0, start, stop), (i, 0), ct.mma(x, ct.load(b, (0, 0), (64, 64)), ct.ones((64, 64), ct.float32)))
+
+
+@pytest.mark.parametrize(("start", "stop", "i"), [(3, 150, 1), (70, 200, 2), (70, 80, -1), (9, 9, 0), (0, 5, 1 << 24)])
+def test_tma_clips_at_both_ends_of_a_slice(launch, start, stop, i):
+    a, b, out = integers((2, 200, 64)), integers((64, 64)), np.zeros((200, 64), np.float32)
+    launch((1,), window_product, a, b, out, start, stop, i)
+    expected, rows = np.zeros_like(out), slice(max(64 * i, 0), max(64 * i + 64, 0))
+    expected[start:stop][rows] = product(a[1, start:stop][rows], b) + 1
+    np.testing.assert_array_equal(out, expected)
+    assert not assert_specialized(window_product, a, b, out, start, stop, i).fallbacks

@@ -211,18 +211,57 @@ def test_matmul(launch):
     check(launch, cases, x, y, v)
 
 
+SCALED_FORMATS = {
+    "mxfp8": (ct.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, 32),
+    "mxfp8_e5m2": (ct.float8_e5m2, ml_dtypes.float8_e8m0fnu, 32),
+    "mxfp6": (ct.float6_e2m3fn, ml_dtypes.float8_e8m0fnu, 32),
+    "mxfp6_e3m2": (ct.float6_e3m2fn, ml_dtypes.float8_e8m0fnu, 32),
+    "mxfp4": (ct.float4_e2m1fn, ml_dtypes.float8_e8m0fnu, 32),
+    "nvfp4": (ct.float4_e2m1fn, ml_dtypes.float8_e4m3fn, 16),
+}
+
+
 @pytest.mark.parametrize(
-    ("dtype", "scale_dtype", "block"),
-    [(ct.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, 32), (ct.float4_e2m1fn, ml_dtypes.float8_e4m3fn, 16)],
-    ids=["fp8", "fp4"],
+    "formats", ["mxfp8 mxfp8", "nvfp4 nvfp4", "mxfp6 mxfp6_e3m2", "mxfp8_e5m2 mxfp4", "nvfp4 mxfp6"]
 )
-def test_mma_scaled(launch, dtype, scale_dtype, block):
-    x, y = small_integers((16, 64), np.float32), small_integers((64, 8), np.float32, 1)
-    x_scale = 2.0 ** small_integers((16, 64 // block), int, 2, bound=2)
-    y_scale = 2.0 ** small_integers((64 // block, 8), int, 3, bound=2)
+def test_mma_scaled(launch, formats):
+    def operand(name, rows, seed):
+        dtype, scale_dtype, block = SCALED_FORMATS[name]
+        rng = np.random.default_rng(seed)
+        values = rng.uniform(-6, 6, (rows, 64)).astype(getattr(ml_dtypes, dtype.name)).astype(np.float32)
+        scales = 2.0 ** rng.integers(-2, 3, (rows, 64 // block))
+        return dtype, values, scales.astype(scale_dtype), values * scales.repeat(block, 1)
 
-    def product(a, a_scale, b, b_scale):
-        return ct.mma_scaled(a.astype(dtype), a_scale, b.astype(dtype), b_scale, ct.ones((16, 8), ct.float32))
+    (left, x, x_scale, a), (right, y, y_scale, b) = map(operand, formats.split(), (64, 8), (0, 1))
 
-    expected = (x * x_scale.repeat(block, 1)) @ (y * y_scale.repeat(block, 0)) + 1
-    check(launch, {"scaled": (product, expected)}, x, x_scale.astype(scale_dtype), y, y_scale.astype(scale_dtype))
+    @ct.kernel
+    def kernel(x, x_scale, y, y_scale, out, SCALES: ct.Constant):
+        a, a_scale = ct.load(x, (0, 0), (64, 64)), ct.load(x_scale, (0, 0), (64, SCALES[0]))
+        b, b_scale = ct.load(y, (0, 0), (64, 8), order="F"), ct.load(y_scale, (0, 0), (SCALES[1], 8), order="F")
+        ones = ct.ones((64, 8), ct.float32)
+        ct.store(out, (0, 0), ct.mma_scaled(a.astype(left), a_scale, b.astype(right), b_scale, ones))
+
+    arguments = x, x_scale, y, y_scale, np.zeros((64, 8), np.float32), (x_scale.shape[1], y_scale.shape[1])
+    launch((1,), kernel, *arguments)
+    np.testing.assert_allclose(arguments[4], a @ b.T + 1, atol=2e-3)
+    assert "decoded to bfloat16" in str(ct.compile(kernel, arguments).report)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float6_e2m3fn, ml_dtypes.float6_e3m2fn])
+def test_arrays_of_six_bit_floats(launch, dtype):
+    @ct.kernel
+    def kernel(codes, wide, x, narrow):
+        ct.store(wide, 0, ct.load(codes, 0, 64).astype(ct.float32))
+        ct.store(narrow, 0, ct.load(x, 0, 1024).astype(narrow.dtype))
+
+    codes, wide = np.arange(64, dtype=np.uint8).view(dtype), np.zeros(64, np.float32)
+    x, narrow = np.arange(-512, 512, dtype=np.float32) / 16, np.zeros(1024, dtype)
+    launch((1,), kernel, codes, wide, x, narrow)
+    np.testing.assert_array_equal(wide, codes.astype(np.float32))
+    np.testing.assert_array_equal(narrow.view(np.uint8), x.astype(dtype).view(np.uint8))
+
+
+def test_the_two_kinds_of_fp8_mix(launch):
+    x, y = small_integers((64, 32), ml_dtypes.float8_e4m3fn), small_integers((32, 8), ml_dtypes.float8_e5m2, 1)
+    expected = x.astype(np.float32) @ y.astype(np.float32)
+    check(launch, {"mixed": (lambda a, b: ct.mma(a, b, ct.zeros((64, 8), ct.float32)), expected)}, x, y)

@@ -166,7 +166,7 @@ A, ONE = normal(4, 256, dtype=e4m3), np.ones((), np.float32)
         (lambda: ops.scaled_mm(A, A.T, ONE, uniform(4, 2)), ValueError, r"scale_b of float32 must .* \(2, 4\) or"),
         (lambda: ops.scaled_mm(A, A.T, uniform(4, 4).astype(e8m0), ONE), ValueError, r"shape \(4, 8\)"),
         (lambda: ops.scaled_mm(A, A.T, 1.0, ONE), TypeError, "scale_a must be a PyTorch tensor"),
-        (lambda: ops.scaled_mm(A, A.T.astype(e5m2), uniform(4, 2), ONE), ValueError, "of one dtype"),
+        (lambda: ops.scaled_mm(A, A.T.astype(bf16), uniform(4, 2), ONE), ValueError, "of one width"),
         (lambda: ops.scaled_mm(A, A.T, ONE, ONE, normal(5)), ValueError, "bias must have 4 elements"),
         (lambda: ops.scaled_mm(A, A.T, ONE, ONE, elements=("e2m3", None)), ValueError, "elements"),
         (lambda: ops.quantize(normal(4, 32), "int3"), ValueError, "format must be one of"),

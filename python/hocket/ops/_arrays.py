@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Collection, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+import hocket as ct
+
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
+LINE = 128  # bytes, in a cache
 _SMS_OF_AN_H100 = 132
+
+
+@dataclasses.dataclass
+class Recording:
+    """What an op has done. See _replay.py."""
+
+    allocations: list[Any] = dataclasses.field(default_factory=list)
+    launches: list[tuple[tuple[int, ...], ct.kernel, tuple[Any, ...], bool]] = dataclasses.field(default_factory=list)
+
+
+recording: ContextVar[Recording | None] = ContextVar("hocket.ops.recording", default=None)
 
 
 def is_tensor(x: object) -> bool:
@@ -39,9 +55,21 @@ def require(op: str, name: str, x: Any, dtypes: Collection[str] = FLOATS) -> Non
 def empty(like: Any, shape: Sequence[int] | None = None, dtype: str | None = None) -> Any:
     """A row-major array of the same kind and on the same device, by default with the same shape and dtype."""
     shape = like.shape if shape is None else shape
-    if is_tensor(like):
-        return like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
-    return np.empty(shape, getattr(ml_dtypes, dtype, dtype) if dtype else like.dtype)
+    if not is_tensor(like):
+        return np.empty(shape, getattr(ml_dtypes, dtype, dtype) if dtype else like.dtype)
+    made = like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
+    if recorded := recording.get():
+        recorded.allocations.append(made)
+    return made
+
+
+def launch(
+    like: Any, grid: tuple[int, ...], kernel: ct.kernel, arguments: tuple[Any, ...], early: bool = False
+) -> None:
+    """On the current stream of that array's device. With `early`, the kernel itself waits for the one before it."""
+    if recorded := recording.get():
+        recorded.launches.append((grid, kernel, arguments, early))
+    ct.launch(stream_of(like), grid, kernel, arguments, programmatic_dependent_launch=early)
 
 
 def broadcast_to(x: Any, shape: Sequence[int]) -> Any:
@@ -68,8 +96,9 @@ def strides_of(x: Any) -> tuple[int, ...]:
     return tuple(x.stride() if is_tensor(x) else (stride // x.itemsize for stride in x.strides))
 
 
-def stream_of(x: Any) -> Any:
-    return sys.modules["torch"].cuda.current_stream(x.device) if is_tensor(x) and x.is_cuda else None
+def stream_of(x: Any) -> int | None:
+    """By the call that torch.compile's own kernels make, which is several times faster than `current_stream`."""
+    return sys.modules["torch"]._C._cuda_getCurrentRawStream(x.get_device()) if is_tensor(x) and x.is_cuda else None
 
 
 @functools.cache

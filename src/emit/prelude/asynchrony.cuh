@@ -202,11 +202,13 @@ HK_FN u64 descriptor(u32 address, u32 offset) {
 HK_FN void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 HK_FN void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 // ptxas hoists a wait to the top of its basic block. This loop is never entered, but ptxas cannot know, and ends the
-// block.
+// block. Each wall needs a test of its own, or passing one would prove the others idle.
+template <int kNumber>
 HK_FN void wall() {
   u32 bytes;
   asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 1; @!p bra.uni E; W: nanosleep.u32 0; bra.uni W; E: }" ::"r"(bytes)
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, %1; @!p bra.uni E; W: nanosleep.u32 0; bra.uni W; E: }" ::"r"(bytes),
+               "n"(2 * kNumber + 1)
                : "memory");
 }
 template <int kPending>

@@ -22,7 +22,9 @@ struct e4m3 { u8 bits; };
 struct e5m2 { u8 bits; };
 struct e8m0 { u8 bits; };
 struct e5m3 { u8 bits; };
-struct e2m1 { u8 bits; };  // in the low half
+struct e2m3 { u8 bits; };  // these three in the low bits
+struct e3m2 { u8 bits; };
+struct e2m1 { u8 bits; };
 // clang-format on
 
 namespace hk {
@@ -99,6 +101,8 @@ HK_FN f32 widen(e8m0 x) { return __uint_as_float(x.bits == 0xff ? 0x7fffffff : (
 
 // In these, the fields move to their places in an f32, and a product mends the exponent's bias.
 HK_FN f32 widen(e5m3 x) { return __uint_as_float(x.bits == 0xff ? 0x7fffffff : x.bits << 20) * 0x1p112f; }
+HK_FN f32 widen(e2m3 x) { return __uint_as_float((x.bits & 32U) << 26 | (x.bits & 31U) << 20) * 0x1p126f; }
+HK_FN f32 widen(e3m2 x) { return __uint_as_float((x.bits & 32U) << 26 | (x.bits & 31U) << 21) * 0x1p124f; }
 HK_FN f32 widen(e2m1 x) { return __uint_as_float((x.bits & 8U) << 28 | (x.bits & 7U) << 22) * 0x1p126f; }
 HK_FN f32 widen(e4m3 x) {
 #if __CUDA_ARCH__ >= 890
@@ -186,6 +190,10 @@ HK_FN To narrow(f32 x) {
     result.bits = encode<F, 5, 2, 0x7b>(x);
   } else if constexpr (kSame<To, e5m3>) {
     result.bits = encode<F, 5, 3, 0xfe, false>(x);
+  } else if constexpr (kSame<To, e2m3>) {
+    result.bits = encode<F, 2, 3, 31>(x);
+  } else if constexpr (kSame<To, e3m2>) {
+    result.bits = encode<F, 3, 2, 31>(x);
   } else if constexpr (kSame<To, e2m1>) {
     result.bits = encode<F, 2, 1, 7>(x);
   } else {

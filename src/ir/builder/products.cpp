@@ -28,7 +28,7 @@ DType accumulator_of(const Builder& b, DType dtype) {
 }
 
 void check_dtypes(const Builder& b, DType x, DType y, DType acc) {
-  if (x != y && !(is_byte(x) && is_byte(y))) {
+  if (x != y && !(is_byte(x) && is_byte(y)) && !(is_fp8(x) && is_fp8(y))) {
     b.type_error(
         fmt::format("the operands of mma must have one dtype, but they are {} and {}", public_name(x), public_name(y)),
         "convert one of them with astype");
@@ -63,15 +63,24 @@ Shape product_shape(const Builder& b, Value* x, Value* y) {
 }
 
 bool scales_are_supported(DType dtype, DType scale, std::int64_t block) {
-  if (is_fp8(dtype)) return scale == DType::E8M0 && block == 32;
+  if (is_fp8(dtype) || dtype == DType::E2M3 || dtype == DType::E3M2) return scale == DType::E8M0 && block == 32;
   if (dtype != DType::E2M1) return false;
   if (scale == DType::E4M3) return block == 16;
   return (scale == DType::E8M0 || scale == DType::E5M3) && (block == 16 || block == 32);
 }
 
-// x times its scales, each of which covers `block` neighbours along `axis`. An element and a scale have at most six
+// x times its scales, each of which covers some neighbours along K. An element and a scale have at most six
 // significant bits between them, so bfloat16 holds their product.
-Value* apply_scales(Builder& b, Value* x, Value* scales, int axis, std::int64_t block) {
+Value* apply_scales(Builder& b, Value* x, Value* scales, int axis_from_end) {
+  require_matrix(b, scales);
+  const int axis = x->type.rank() - axis_from_end;
+  const std::int64_t block = x->shape()[axis] / scales->shape().end()[-axis_from_end];
+  if (!scales_are_supported(x->dtype(), scales->dtype(), block)) {
+    b.type_error(
+        fmt::format("mma_scaled does not take {} with {} scales in blocks of {}", public_name(x->dtype()),
+                    public_name(scales->dtype()), block),
+        "fp8 and fp6 take e8m0 in blocks of 32; fp4 takes e8m0 or e5m3 in blocks of 16 or 32, or e4m3 in blocks of 16");
+  }
   Shape expected = x->shape();
   expected[axis] /= block;
   if (scales->shape() != expected || x->shape()[axis] % block != 0) {
@@ -96,10 +105,8 @@ void check_product(const Builder& b, Value* x, Value* y, const Value* acc, bool 
   }
 }
 
-}  // namespace
-
-Value* mma(Builder& b, Value* x, Value* y, Value* acc, bool fast) {
-  check_product(b, x, y, acc, fast);
+Value* multiply_add(Builder& b, Value* x, Value* y, Value* acc, const Attributes& attributes) {
+  check_product(b, x, y, acc, attributes.has("fast"));
   const Shape shape = acc->shape();
   const std::int64_t batch = product(batch_of(shape));
   Values operands{x, y, acc};
@@ -107,9 +114,13 @@ Value* mma(Builder& b, Value* x, Value* y, Value* acc, bool fast) {
     operand = batch == 1 ? reshaped(b, operand, {rows(operand), columns(operand)})
                          : stretch(b, operand, {batch, rows(operand), columns(operand)});
   }
-  Value* result = b.value(Opcode::Mma, operands, operands[2]->type);
-  result->op->attributes.set_flag("fast", fast);
-  return reshaped(b, result, shape);
+  return reshaped(b, b.value(Opcode::Mma, operands, operands[2]->type, attributes), shape);
+}
+
+}  // namespace
+
+Value* mma(Builder& b, Value* x, Value* y, Value* acc, bool fast) {
+  return multiply_add(b, x, y, acc, fast ? Attributes{{"fast", 1}} : Attributes{});
 }
 
 Value* mma_async(Builder& b, Value* x, Value* y, Value* acc, bool fast) {
@@ -139,24 +150,11 @@ Value* matmul(Builder& b, Value* x, Value* y) {
 
 Value* mma_scaled(Builder& b, Value* x, Value* x_scale, Value* y, Value* y_scale, Value* acc) {
   product_shape(b, x, y);
-  require_matrix(b, x_scale);
-  if (x->dtype() != y->dtype() || x_scale->dtype() != y_scale->dtype()) {
-    b.type_error(fmt::format("both sides of mma_scaled must have the same dtypes, not {} by {} and {} by {}",
-                             public_name(x->dtype()), public_name(x_scale->dtype()), public_name(y->dtype()),
-                             public_name(y_scale->dtype())));
-  }
   if (acc->dtype() != DType::F32) {
     b.type_error(fmt::format("mma_scaled accumulates in float32, but acc is {}", public_name(acc->dtype())));
   }
-  const std::int64_t block = columns(x) / columns(x_scale);
-  if (!scales_are_supported(x->dtype(), x_scale->dtype(), block)) {
-    b.type_error(
-        fmt::format("mma_scaled does not take {} with {} scales in blocks of {}", public_name(x->dtype()),
-                    public_name(x_scale->dtype()), block),
-        "fp8 takes e8m0 in blocks of 32; fp4 takes e8m0 or e5m3 in blocks of 16 or 32, or e4m3 in blocks of 16");
-  }
-  Value* left = apply_scales(b, x, x_scale, x->type.rank() - 1, block);
-  return mma(b, left, apply_scales(b, y, y_scale, y->type.rank() - 2, block), acc);
+  Value* left = apply_scales(b, x, x_scale, 1);
+  return multiply_add(b, left, apply_scales(b, y, y_scale, 2), acc, {{"decoded", 1}});
 }
 
 }  // namespace hocket::language

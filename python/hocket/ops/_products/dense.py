@@ -14,8 +14,10 @@ from hocket.ops._products import epilogues
 from hocket.ops._products.kernels import Epilogue
 from hocket.ops._products.launches import Product, multiply
 from hocket.ops._products.operands import Operand
+from hocket.ops._replay import replayed
 
 
+@replayed
 def matmul(
     a: Any, b: Any, *, epilogue: Epilogue | None = None, extras: Sequence[Any] = (), out_dtype: Any = None
 ) -> Any:
@@ -38,6 +40,7 @@ def matmul(
     return outs if isinstance(out_dtype, tuple) else outs[0]
 
 
+@replayed
 def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = None, alpha: Any = None) -> Any:
     """`activation(x @ weight.T + bias)`, rounded once.
 
@@ -59,6 +62,7 @@ def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = No
     return dense("linear", x, (weight,), epilogues.activate(activation, x.itemsize == 2), (bias, alpha))[0]
 
 
+@replayed
 def swiglu(x: Any, gate: Any, up: Any) -> Any:
     """`silu(x @ gate.T) * (x @ up.T)`, rounded once. Neither product is written to memory."""
     _require_weights("swiglu", x, gate=gate, up=up)

@@ -10,9 +10,10 @@ from hocket.ops._products import launches
 from hocket.ops._products.epilogues import rescale
 from hocket.ops._products.launches import Product
 from hocket.ops._products.operands import Operand
-from hocket.ops._products.scaled import alike
+from hocket.ops._replay import replayed
 
 
+@replayed
 def grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
     """A product for each of G groups, with the arguments of `torch._grouped_mm`. The host never reads `offs`.
 
@@ -34,6 +35,7 @@ def grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: An
     return _multiply(product, offs)
 
 
+@replayed
 def scaled_grouped_mm(
     a: Any,
     b: Any,
@@ -70,9 +72,7 @@ def scaled_grouped_mm(
 
     left, (right,) = product.left, product.rights
     extras = scales("scale_a", scale_a, left)[..., None], scales("scale_b", scale_b, right)[..., None, :]
-    left, right = map(launches.decoded, alike(op, left, right))
-    product = dataclasses.replace(product, left=left, rights=(right,), fast=bool(use_fast_accum))
-    return _multiply(dataclasses.replace(product, extras=extras + product.extras[2:]), offs)
+    return _multiply(dataclasses.replace(product, extras=extras + product.extras[2:], fast=bool(use_fast_accum)), offs)
 
 
 def _product(op: str, a: Any, b: Any, offs: Any, bias: Any, dtype: Any) -> Product:

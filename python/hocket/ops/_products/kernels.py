@@ -92,32 +92,28 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule | None) -> c
         )
         pieces = ct.static_eval(tuple((right, part.column) for part in parts for right in rights))
 
-        def factors_at(step: Any) -> tuple[Any, ...]:
-            others = tuple(right.factors(place, column, step, width) for right, column in ct.static_iter(pieces))
-            return left.factors(place, place.row, step, T.rows), *others
-
-        def advance(
-            sums: tuple[Any, ...], at: Place, step: Any, depth: int, factors: tuple[Any, ...]
-        ) -> tuple[Any, ...]:
+        def advance(sums: tuple[Any, ...], at: Place, step: Any, depth: int) -> tuple[Any, ...]:
             x = left.tile(at, at.row, step, (T.rows, depth), T.evictions[0])
             ys = tuple(
                 right.tile(at, column, step, (width, depth), T.evictions[1]) for right, column in ct.static_iter(pieces)
             )
+            common = left.factors(at, at.row, step, T.rows)
+            factors = tuple(
+                _times(common, right.factors(at, column, step, width)) for right, column in ct.static_iter(pieces)
+            )
             return tuple(
-                _add_product(x, y, _times(factors[0], own), total, FAST)
-                for y, own, total in ct.static_iter(zip(ys, factors[1:], sums, strict=True))
+                _add_product(x, y, own, total, FAST)
+                for y, own, total in ct.static_iter(zip(ys, factors, sums, strict=True))
             )
 
         dtype = ct.float64 if left.values.dtype == ct.float64 else ct.float32
         sums = (ct.zeros(shape, dtype),) * len(pieces)
-        ahead = factors_at(place.steps[0])  # factors are fetched a step before they are needed
         for step in range(*place.steps):
-            factors, ahead = ahead, factors_at(step + 1)
-            sums = advance(sums, place, step, T.depth, factors)
+            sums = advance(sums, place, step, T.depth)
         if place.edges is not None:
             for piece in range(*place.edges.pieces):
                 cut = dataclasses.replace(place, origin=0, depth_span=place.edges.span(piece))
-                sums = advance(sums, cut, 0, place.edges.depth, ahead)
+                sums = advance(sums, cut, 0, place.edges.depth)
         for k, part in ct.static_iter(enumerate(parts)):
             _finish(
                 function,

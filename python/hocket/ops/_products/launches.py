@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 import hocket as ct
-from hocket.ops._arrays import address_of, broadcast_to, empty, is_array, sm_count, stream_of, strides_of
+from hocket.ops._arrays import LINE, address_of, broadcast_to, empty, is_array, launch, sm_count, strides_of
 from hocket.ops._products import kernels, planning
 from hocket.ops._products.epilogues import rescale
 from hocket.ops._products.kernels import Epilogue, Spread
@@ -72,7 +72,7 @@ class Product:
     def launch(self, grid: tuple[int, ...], division: object, plan: Plan) -> None:
         arguments = self.left, self.rights, division, self.spread_extras(), self.outs, plan.tiles, self.fast
         kernel = kernels.product_kernel(self.function, plan.schedule)
-        ct.launch(stream_of(self.outs[0]), grid, kernel, arguments, programmatic_dependent_launch=True)
+        launch(self.outs[0], grid, kernel, arguments, early=True)
 
     def grid(self, rows: int, columns: int) -> tuple[int, int, int]:
         return ct.cdiv(self.left.rows, rows), ct.cdiv(self.rights[0].rows, columns), math.prod(self.batch)
@@ -94,7 +94,7 @@ def _side(operand: Operand) -> Side:
     down, along = (stride if extent > 1 else 0 for extent, stride in zip(x.shape[-2:], strides_of(x)[-2:], strict=True))
     is_transposed = down == 1 and along != 1
     pitch, unit = (along, down) if is_transposed else (down, along)
-    alignment = math.gcd(pitch * size, address_of(x), planning.LINE)
+    alignment = math.gcd(pitch * size, address_of(x), LINE)
     is_direct = unit in (0, 1) and pitch >= 0 and alignment >= 16 and not (is_transposed and size == 1)
     slowness = planning.slowness(alignment) if is_direct else _WITHOUT_TMA
     return Side(operand.rows, size, is_transposed, slowness, operand.has_factors and operand.scale_rows == 1)
@@ -104,14 +104,14 @@ def _copied(operand: Operand, dtype: str | None = None) -> Any:
     """The operand's numbers in a workspace whose rows start on lines."""
     *batch, rows, _ = operand.values.shape
     depth = operand.depth
-    out = empty(operand.values, (*batch, rows, ct.cdiv(depth, planning.LINE) * planning.LINE), dtype)[..., :depth]
+    out = empty(operand.values, (*batch, rows, ct.cdiv(depth, LINE) * LINE), dtype)[..., :depth]
     tile = (64, 64) if _side(operand).is_transposed else (16, 256)
     grid = ct.cdiv(depth, tile[1]), ct.cdiv(rows, tile[0]), math.prod(batch)
-    ct.launch(stream_of(out), grid, kernels.copy, (operand, out, tile))
+    launch(out, grid, kernels.copy, (operand, out, tile))
     return out
 
 
-def decoded(operand: Operand) -> Operand:
+def _decoded(operand: Operand) -> Operand:
     return operand if operand.encoding is None else Operand(_copied(operand, "bfloat16"))
 
 
@@ -126,7 +126,7 @@ def _with_one_encoding(product: Product) -> Product:
         product = product.transposed()
     left, (right,) = product.left, product.rights
     streams = left.encoding is not None and left.encoding.element.bits != 6 and right.rows <= _MOST_COLUMNS_TO_DECODE
-    return dataclasses.replace(product, left=left if streams else decoded(left), rights=(decoded(right),))
+    return dataclasses.replace(product, left=left if streams else _decoded(left), rights=(_decoded(right),))
 
 
 def multiply(product: Product) -> None:
@@ -161,7 +161,7 @@ def _multiply_split(product: Product, plan: Plan) -> None:
     _multiply_batches(dataclasses.replace(product, outs=shares, batch=batch, function=None, extras=()), plan, share)
     arguments = shares, Batches(product.batch), product.spread_extras(), product.outs, _MERGED_TILE
     grid, merge = product.grid(*_MERGED_TILE), kernels.merge_kernel(product.function)
-    ct.launch(stream_of(out), grid, merge, arguments, programmatic_dependent_launch=True)
+    launch(out, grid, merge, arguments, early=True)
 
 
 def multiply_depth_groups(product: Product, ends: Any) -> None:
@@ -187,5 +187,5 @@ def multiply_row_groups(product: Product, ends: Any) -> None:
     down, across, _ = product.grid(plan.tiles.rows, plan.tiles.columns)
     table = empty(ends, (4, min(down + groups, rows) * across))
     arguments = ends, table, rows, across, plan.tiles.rows, max(32, 1 << groups.bit_length())
-    ct.launch(stream_of(ends), (groups + 1,), list_tiles, arguments)
+    launch(ends, (groups + 1,), list_tiles, arguments)
     product.launch((table.shape[1],), RowGroups(table, groups), plan)

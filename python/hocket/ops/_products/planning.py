@@ -17,19 +17,21 @@ import itertools
 from collections.abc import Iterator
 
 import hocket as ct
+from hocket.ops._arrays import LINE
 from hocket.ops._products.operands import SCALED_DEPTH
-from hocket.ops._products.places import Tiles
+from hocket.ops._products.places import KEPT, Tiles
 
-LINE = 128  # bytes
+_HALF_OF_L2 = 24 << 20
 
 # Rates, for each nanosecond.
 _MULTIPLIED = 6300  # rows x columns x bytes of depth, by one SM
-_DECODED = 20  # elements, by one SM
+_DECODED = 28  # elements, by one SM
 _LOADED = 108  # bytes, by one SM
 _STORED = 57  # bytes, by one SM
 _STREAMED = 2750  # bytes, from device memory
 _MERGED = 1560  # bytes of partial sums
 
+_LOADING_POWER = 0.2  # over many waves the chip is short of power, and loads cost this share of their time besides
 _STEP = 12
 _BLOCK = 380
 _MERGE = 2150
@@ -180,6 +182,11 @@ def count_blocks(work: Work, plan: Plan) -> int:
     return work.batches * plan.splits * ct.cdiv(left.rows, plan.tiles.rows) * ct.cdiv(right.rows, plan.tiles.columns)
 
 
+def _blocks_per_sm(work: Work, tiles: Tiles) -> int:
+    """Two blocks that decode fall out of step, so that each fills the other's waits."""
+    return 2 if work.decodes and tiles.rows == 64 and tiles.columns <= 64 else 1
+
+
 def _slower(*times: float) -> float:
     """Things that take about as long do not overlap perfectly."""
     return float(sum(time**6 for time in times) ** (1 / 6))
@@ -193,12 +200,14 @@ def _row_bytes(side: Side, tile: int, waves: int) -> float:
 
 def nanoseconds(work: Work, plan: Plan, sms: int) -> float:
     T, (left, right) = plan.tiles, _sides(work, plan.swapped, plan.copied)
-    waves = ct.cdiv(count_blocks(work, plan), sms)
+    blocks, resident = count_blocks(work, plan), _blocks_per_sm(work, T)
+    waves, is_long = ct.cdiv(blocks, sms), blocks > 4 * sms
     multiplying = T.rows * max(T.columns * work.rights, 32) * work.itemsize / _MULTIPLIED
     multiplying *= _WITHOUT_TENSOR_CORES if work.itemsize > 2 else _TALL if T.rows > 128 else _PARTED ** (T.parts - 1)
-    decoding = (T.rows + 32) / _DECODED if work.decodes else 0
+    decoding = (T.rows + (0 if resident > 1 and blocks > sms else 32)) / _DECODED if work.decodes else 0
     loading = (_row_bytes(left, T.rows, waves) + work.rights * _row_bytes(right, T.columns, waves)) / _LOADED
     step = _slower((multiplying + decoding) * T.depth, loading * T.depth) + _STEP * 128 / T.rows
+    step += _LOADING_POWER * loading * T.depth if is_long else 0
 
     stored = work.out_itemsize if plan.splits == 1 else 4 * work.rights
     storing = T.rows * T.columns * stored / _STORED
@@ -209,14 +218,28 @@ def nanoseconds(work: Work, plan: Plan, sms: int) -> float:
     copying = sum(_COPY + 2 * size / _STREAMED for size, copy in zip(sizes, plan.copied, strict=True) if copy)
     shares = work.batches * left.rows * right.rows * stored * plan.splits
     merging = _MERGE + shares / _MERGED if plan.splits > 1 else 0
-    return copying + _slower(waves * block, sum(sizes) / _STREAMED) + merging
+    busy = (waves + blocks / sms) / 2 if is_long else waves  # an idle SM leaves its power to the others
+    return copying + _slower(busy * block, sum(sizes) / _STREAMED) + merging
+
+
+def _evictions(work: Work, plan: Plan) -> tuple[ct.Eviction, ...]:
+    """What is touched only once, and is too large to stay in L2 for the next kernel, should not push out the rest."""
+    left, right = _sides(work, plan.swapped, plan.copied)
+    touched_once = (
+        left.rows * left.size * work.depth * (right.rows <= plan.tiles.columns),
+        right.rows * right.size * work.depth * work.rights * (left.rows <= plan.tiles.rows and not work.is_grouped),
+        left.rows * right.rows * work.out_itemsize * (plan.splits == 1),
+    )
+    return tuple(ct.Eviction.FIRST if work.batches * size > _HALF_OF_L2 else KEPT for size in touched_once)
 
 
 def scheduled(work: Work, plan: Plan, sms: int) -> Plan:
     """A ring gets all of an SM's shared memory. Blocks that all fit at once need no loop around them."""
-    persistent = None if work.is_grouped or count_blocks(work, plan) > sms else False
-    schedule = ct.Schedule(blocks_per_sm=1, persistent=persistent, turns=False)
-    return dataclasses.replace(plan, schedule=schedule)
+    resident = _blocks_per_sm(work, plan.tiles)
+    persistent = None if work.is_grouped or count_blocks(work, plan) > resident * sms else False
+    schedule = ct.Schedule(blocks_per_sm=resident, persistent=persistent, turns=False)
+    tiles = dataclasses.replace(plan.tiles, evictions=_evictions(work, plan))
+    return dataclasses.replace(plan, tiles=tiles, schedule=schedule)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,11 +13,13 @@ from hocket.ops._products.epilogues import rescale
 from hocket.ops._products.launches import Product, multiply
 from hocket.ops._products.operands import SCALED_DEPTH, Operand
 from hocket.ops._products.quantizing import unswizzled
+from hocket.ops._replay import replayed
 
 _ELEMENT_OF = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float4_e2m1fn_x2": "e2m1", "uint8": "e2m1"}
 _BYTE_SCALES = {"float8_e8m0fnu": (ct.float8_e8m0fnu, 32), "float8_e4m3fn": (ct.float8_e4m3fn, 16)}
 
 
+@replayed
 def scaled_mm(
     a: Any,
     b: Any,
@@ -62,17 +64,17 @@ def scaled_mm(
     dtype = dtype_name(out_dtype or (a.dtype if dtype_name(a.dtype) in FP8 else "bfloat16"))
     out = empty(a, (left.rows, right.rows), dtype)
     extras = left_scale, right_scale, bias if bias is None else bias.reshape(-1), scale_result if dtype in FP8 else None
-    left, right = alike("scaled_mm", left, right)
+    left, right = _alike(left, right)
     multiply(Product(left, (right,), (out,), (), rescale, extras, bool(use_fast_accum)))
     return out
 
 
-def alike(op: str, left: Operand, right: Operand) -> tuple[Operand, Operand]:
-    """Operands that differ in dtype meet in bfloat16."""
-    if left.encoding is None and right.encoding is None and left.values.dtype == right.values.dtype:
+def _alike(left: Operand, right: Operand) -> tuple[Operand, Operand]:
+    """Operands that differ in width meet in bfloat16."""
+    if left.encoding is None and right.encoding is None and left.values.itemsize == right.values.itemsize:
         return left, right
     if left.has_factors or right.has_factors:
-        raise ValueError(f"{op}: float32 scales of blocks need a and b to be of one dtype, and no scales of 8 bits")
+        raise ValueError("scaled_mm: float32 scales of blocks need a and b to be of one width, and no scales of 8 bits")
     return _as_encoded(left), _as_encoded(right)
 
 

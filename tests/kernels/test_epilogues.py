@@ -1,0 +1,83 @@
+"""What ends one tile runs under the products of the next, in whatever loop repeats the tiles."""
+
+import numpy as np
+import pytest
+
+import hocket as ct
+
+from .support import ZERO, Output, aligned, assert_specialized, bf16, integers, matmul, product
+
+DEFERRED = "the store is deferred"
+
+
+@pytest.mark.parametrize("steps", [0, 1, 3, 5])
+def test_a_deferred_store_ends_however_few_steps_follow(launch, steps):
+    """Each tile has four boxes to send, and each resident block has two or three tiles."""
+    a, b, out = integers((500, 64 * steps + 64)), integers((64 * steps + 64, 272)), Output((500, 272), bf16)
+
+    @ct.kernel
+    def kernel(a, b, c, steps):
+        acc = ct.ones((128, 256), ct.float32)
+        for k in range(steps):
+            x = ct.load(a, (ct.bid(0), k), (128, 64), padding_mode=ZERO)
+            acc = ct.mma(x, ct.load(b, (k, ct.bid(1)), (64, 256), padding_mode=ZERO), acc)
+        ct.store(c, (ct.bid(0), ct.bid(1)), acc.astype(ct.bfloat16))
+
+    launch((4, 2), kernel, a, b, out.array, steps)
+    out.check(product(a[:, :-64], b[:-64]) + 1)
+    assert DEFERRED in str(assert_specialized(kernel, a, b, out.array, steps))
+
+
+@ct.kernel
+def own_loop(a, b, bias, c, d, REREAD: ct.Constant[bool]):
+    for i in range(ct.bid(0), ct.cdiv(a.shape[0], 128), ct.num_blocks(0)):
+        acc = ct.load(c, (i - 1, 0), (128, 64), padding_mode=ZERO) if REREAD else ct.zeros((128, 64), ct.float32)
+        for k in range(ct.cdiv(a.shape[1], 64)):
+            acc = ct.mma(ct.load(a, (i, k), (128, 64), padding_mode=ZERO), ct.load(b, (k, 0), (64, 64)), acc)
+        acc += ct.load(bias, (0, 0), (1, 64))
+        ct.store(c, (i, 0), acc)
+        ct.store(d, (i, 0), (-acc).astype(ct.bfloat16))
+
+
+@pytest.mark.parametrize("reread", [False, True])
+def test_a_loop_of_the_user_defers_unless_it_reads_what_it_stored(launch, reread):
+    a, b, bias = integers((384, 128)), integers((128, 64)), integers((1, 64), np.float32)
+    c, d = Output((384, 64)), Output((384, 64), bf16)
+    arguments = a, b, bias, c.array, d.array, reread
+    launch((1,), own_loop.replace_hints(schedule=ct.Schedule(persistent=False)), *arguments)
+    tiles = (product(a, b) + bias).reshape(3, 128, 64)
+    expected = (tiles.cumsum(0) if reread else tiles).reshape(384, 64)
+    c.check(expected)
+    d.check(-expected)
+    report = assert_specialized(own_loop.replace_hints(schedule=ct.Schedule(persistent=False)), *arguments)
+    assert (DEFERRED in str(report)) != reread
+
+
+@pytest.mark.as_written
+def test_no_store_is_deferred_without_registers_or_against_a_hint():
+    a = aligned(integers((256, 256)))
+    assert DEFERRED in str(assert_specialized(matmul, a, a, a.copy(), 128, 256, 64))
+    assert DEFERRED not in str(assert_specialized(matmul, a, a, a.astype(np.float32), 128, 256, 64))
+    hinted = matmul.replace_hints(schedule=ct.Schedule(defer_stores=False))
+    assert DEFERRED not in str(assert_specialized(hinted, a, a, a.copy(), 128, 256, 64))
+
+
+def test_the_loads_of_an_epilogue_start_before_the_last_wait():
+    a = integers((128, 64))
+    arguments = a, a, np.zeros((1, 64), np.float32), a.astype(np.float32), a.copy(), False
+    cuda = ct.compile(own_loop, arguments, target="sm_90a").cuda
+    assert cuda.rindex("hk::mma_commit") < cuda.rindex("hk::load_global") < cuda.rindex("hk::mma_wait<0>")
+
+
+@pytest.mark.parametrize("gap", [32, 63, 64, 100])
+def test_stores_wait_for_each_other_only_if_they_overlap(launch, gap):
+    @ct.kernel
+    def twice(out, first):
+        ct.store_at(out, (0, first), ct.full((32, 64), 1, ct.float32))
+        ct.store_at(out, (0, first + gap), ct.full((32, 64), 2, ct.float32))
+
+    out, expected = np.zeros((32, 200), np.float32), np.zeros((32, 200))
+    launch((1,), twice, out, 3)
+    expected[:, 3:67], expected[:, 3 + gap : 67 + gap] = 1, 2
+    np.testing.assert_array_equal(out, expected)
+    assert ("bar.sync" in ct.compile(twice, (out, 3)).ptx) == (gap < 64)
