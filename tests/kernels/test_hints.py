@@ -57,7 +57,8 @@ def test_a_loop_that_breaks_keeps_its_factor(launch):
     def sum_until_negative(x, out):
         total = 0
         for i in ct.range(1, x.shape[0], 2, unroll=3):
-            if (item := ct.load(x, i, ())) < 0:
+            item = ct.load(x, i, ())
+            if item < 0:
                 break
             total += item
         ct.store(out, 0, total)

@@ -1,5 +1,7 @@
 """A call like an earlier one skips the planning, and still works on its own tensors."""
 
+import math
+
 import pytest
 
 from hocket import ops
@@ -9,7 +11,9 @@ torch = pytest.importorskip("torch")
 
 
 def integers(*shape):
-    return torch.randint(-2, 3, shape).to(torch.float16)
+    """Aligned as on a GPU, since the alignment is part of a layout."""
+    flat = torch.randint(-2, 3, (math.prod(shape) + 64,)).to(torch.float16)
+    return flat[-flat.data_ptr() % 128 // 2 :][: math.prod(shape)].reshape(shape)
 
 
 def test_a_second_call_is_not_planned(monkeypatch):
