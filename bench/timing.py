@@ -1,11 +1,10 @@
 """Times contenders side by side on one GPU.
 
 The chip is limited by power, so a kernel's speed depends on its data and on what ran before it. Contenders therefore
-take turns on the same random inputs, and only their ratios mean much. By default the chip rests between bursts. With
-SUSTAINED=1, each contender runs alone until the clock has throttled.
+take turns on the same random inputs, and only their ratios mean much. Rested, the chip idles between short
+bursts. Sustained, each contender runs alone until the clock has throttled.
 """
 
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +13,6 @@ import torch
 
 L2_BYTES = 50 << 20
 BURST_SECONDS = 0.002
-SUSTAINED = os.environ.get("SUSTAINED") == "1"
 
 Inputs = tuple[torch.Tensor, ...]
 Burst = Callable[[], float]  # makes a few calls, and gives the seconds for each
@@ -39,14 +37,14 @@ def graph_burst(call: Callable[..., object], sets: Sequence[Inputs]) -> Burst:
     return lambda: _elapsed(graph.replay) / calls
 
 
-def race(bursts: dict[str, Burst], rounds: int = 3 if SUSTAINED else 11) -> dict[str, float]:
+def race(bursts: dict[str, Burst], rounds: int | None = None, sustained: bool = False) -> dict[str, float]:
     """The median seconds for a call. The order rotates, so that nobody always gets the coolest chip."""
     names = list(bursts)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds + 1):
+    for turn in range((rounds or (2 if sustained else 11)) + 1):
         for i in range(len(names)):
             name = names[(i + turn) % len(names)]
-            samples[name].append((_sustained if SUSTAINED else _rested)(bursts[name]))
+            samples[name].append((_sustained if sustained else _rested)(bursts[name]))
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
