@@ -73,7 +73,10 @@ class Deferral {
     steps.next(own) =
         in_step.apply(Opcode::Min, in_step.apply(Opcode::Add, steps.argument(own), 1), std::ssize(parcels_));
     send(Inserter::after(steps.op), held_in_loop, steps.op.results[own], Opcode::Le);
+    const Op& next = *std::next(outer_.op.position);
     send(Inserter::after(outer_.op), outer_.op.results.all(first_held), outer_.op.results[sent], Opcode::Le);
+    Op* last_advance = all_ops(*next.parent, Opcode::Advance).back();
+    if (ancestor_in(*next.parent, last_advance) == &*std::prev(next.position)) last_advance->erase();  // it is idle
 
     const auto is_moved = [&](const Op& op) {
       return std::ranges::any_of(parcels_, [&](const Parcel& parcel) { return std::ranges::count(parcel, &op) > 0; }) ||

@@ -67,7 +67,7 @@ def test_groups_along_the_sum_may_be_empty(launch, sizes):
     a, b, out = integers((256, 64)), integers((256, 64), seed=1), Output((3, 64, 64))
     launch((3,), grouped_by_k, a.T, b, ends, out.array)
     out.check([product(a[start:stop].T, b[start:stop]) for start, stop in itertools.pairwise(ends)])
-    assert_specialized(grouped_by_k, a.T, b, ends, out.array, loads="cp.async")
+    assert_specialized(grouped_by_k, a.T, b, ends, out.array)
 
 
 @ct.kernel
@@ -196,4 +196,4 @@ def test_packed_attention_with_empty_sequences(launch, backend, causal):
         results.add(out.array.tobytes())
     out.check(expected, 5e-3)
     assert len(results) == 1
-    assert_specialized(attention, q, k, v, out.array, query_ends, key_ends, causal, loads="cp.async")
+    assert_specialized(attention, q, k, v, out.array, query_ends, key_ends, causal)

@@ -237,7 +237,7 @@ def scheduled(work: Work, plan: Plan, sms: int) -> Plan:
     """A ring gets all of an SM's shared memory. Blocks that all fit at once need no loop around them."""
     resident = _blocks_per_sm(work, plan.tiles)
     persistent = None if work.is_grouped or count_blocks(work, plan) > resident * sms else False
-    schedule = ct.Schedule(blocks_per_sm=resident, persistent=persistent, turns=False)
+    schedule = ct.Schedule(blocks_per_sm=resident, persistent=persistent, turns=work.has_factors)
     tiles = dataclasses.replace(plan.tiles, evictions=_evictions(work, plan))
     return dataclasses.replace(plan, tiles=tiles, schedule=schedule)
 
