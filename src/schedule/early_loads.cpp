@@ -30,12 +30,18 @@ std::int64_t long_axes(const Value* tile) {
 // A vector is worth a place in a slot only if each step of a loop would have to wait for it, and then it is even if it
 // only meets the product's result.
 std::unordered_set<const Op*> operand_loads(Kernel& kernel) {
+  Values addresses;
+  for (const Op* load : all_ops(*kernel.body, Opcode::Load))
+    addresses.insert(addresses.end(), load->operands.begin(), load->operands.end());
+  const Slice addressing = backward_slice(addresses);  // the producer reads these for itself
+
   Values pending;
   for (const Op* product : all_ops(*kernel.body, Opcode::Mma)) {
     if (!suits_tensor_cores(ProductShape(*product))) continue;
     pending.insert(pending.end(), product->operands.begin(), product->operands.begin() + 2);
     for (const Op& op : product->parent->ops) {
-      if (op.is(Opcode::Load) && long_axes(op.result()) == 1) pending.push_back(op.result());
+      if (op.is(Opcode::Load) && long_axes(op.result()) == 1 && !addressing.values.contains(op.result()))
+        pending.push_back(op.result());
     }
   }
   std::unordered_set<const Value*> seen;
