@@ -228,6 +228,7 @@ void bind_operations(nb::class_<Builder>& builder) {
   BIND(channel);
   BIND(put);
   builder.def("get", language::get, kBorrow);
+  BIND(skip);
   BIND(consumed);
   builder.def("copy", language::copy, kBorrow);
   BIND(load_async);

@@ -30,6 +30,10 @@ void TeamBuilder::effect(const Op& op) {
     step.amount = amount;
     return step;
   };
+  const auto barriers = [&] { return shared_.ring_number(ring_of(op.operands[0]), block_); };
+  const auto named = [&](Action action, std::int64_t which) {
+    meet(action, op, shared_.named_barrier(which, block_, op), number("warps"));
+  };
   if ((op.is(Opcode::Cursor) || op.is(Opcode::InitBarriers)) && may_repeat(op))
     throw BeyondReach{op.location, "a ring is started afresh in a loop"};
 
@@ -49,26 +53,34 @@ void TeamBuilder::effect(const Op& op) {
     case Opcode::StoreMatrices:
     case Opcode::CopyAsync: return thread_access(op);
     case Opcode::BulkLoad:
-    case Opcode::BulkStore: return bulk_copy(op);
-    case Opcode::GroupMma: return product(op);
-    case Opcode::InitBarriers: add(Action::Init, op).barrier = {shared_.ring_number(ring_of(op.operands[0]))}; return;
-    case Opcode::AwaitBarrier:
-      queued(Action::Await, Queue::None, number("previous_lap")).barrier = {
-          shared_.ring_number(ring_of(op.operands[0])), place(op.operands[1])};
+    case Opcode::BulkStore: return bulk_copy(op, block_);
+    case Opcode::Multicast:
+      if (number("blocks") > protocol_.blocks)
+        throw BeyondReach{op.location, "a copy goes to a block outside the cluster"};
+      for (int block = 0; block < number("blocks"); ++block) bulk_copy(op, block);
       return;
-    case Opcode::Arrive: queued(Action::Arrive, Queue::None, number("bytes")).barrier = address(op.operands[0]); return;
-    case Opcode::ArriveAfterCopies: queued(Action::Arrive, Queue::Copies, 0).barrier = address(op.operands[0]); return;
-    case Opcode::Sync: return meet(Action::Meet, op, number("barrier"));
+    case Opcode::GroupMma: return product(op);
+    case Opcode::InitBarriers: add(Action::Init, op).barrier = {barriers()}; return;
+    case Opcode::AwaitBarrier:
+      queued(Action::Await, Queue::None, number("previous_lap")).barrier = {barriers(), place(op.operands[1])};
+      return;
+    case Opcode::Arrive:
+      queued(Action::Arrive, Queue::None, number("bytes")).barrier = address(op.operands[0], block_);
+      return;
+    case Opcode::ArriveAt: return arrive_at(op);
+    case Opcode::ArriveAfterCopies:
+      queued(Action::Arrive, Queue::Copies, 0).barrier = address(op.operands[0], block_);
+      return;
+    case Opcode::Sync: return named(Action::Meet, number("barrier"));
+    case Opcode::SyncCluster: return meet(Action::Meet, op, shared_.cluster_barrier(op), protocol_.warps);
     case Opcode::Signal:
     case Opcode::AwaitSignal: {
       const Term barrier = term(op.operands[0], op);
       if (!barrier->is_constant()) throw BeyondReach{op.location, "the number of a barrier is decided at run time"};
-      return meet(op.is(Opcode::Signal) ? Action::Signal : Action::Meet, op, barrier->number);
+      return named(op.is(Opcode::Signal) ? Action::Signal : Action::Meet, barrier->number);
     }
     case Opcode::SyncWarp: add(Action::SyncWarp, op); return;
-    case Opcode::Fence:
-      if (op.attributes.text("of") != "barriers") add(Action::Fence, op);
-      return;
+    case Opcode::Fence: add(op.attributes.text("of") == "barriers" ? Action::Publish : Action::Fence, op); return;
     case Opcode::BulkCommit: queued(Action::Commit, Queue::Stores, 0); return;
     case Opcode::MmaCommit: queued(Action::Commit, Queue::Products, 0); return;
     case Opcode::BulkWait: queued(Action::Drain, Queue::Stores, number("pending")); return;
@@ -86,23 +98,45 @@ void TeamBuilder::effect(const Op& op) {
   }
 }
 
-void TeamBuilder::meet(Action action, const Op& op, std::int64_t number) {
+// A step for each block, with the lanes that name it.
+void TeamBuilder::arrive_at(const Op& op) {
+  const PerThread* ranks = shared_.threads.evaluate(op.operands[1]);
+  if (ranks == nullptr) throw BeyondReach{op.location, "which block is signalled is decided at run time"};
+  std::map<std::int64_t, Acting> by_block;
+  for (const int warp : team_.warps) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (const Lanes own = acting(op)[warp] & (Lanes{1} << lane); own != 0)
+        by_block.try_emplace(ranks->at(warp, lane), protocol_.warps).first->second[warp] |= own;
+    }
+  }
+  for (const auto& [block, lanes] : by_block) {
+    if (block < 0 || block >= protocol_.blocks)
+      throw BeyondReach{op.location, "a block outside the cluster is signalled"};
+    Step& step = add(Action::Arrive, op);
+    step.barrier = address(op.operands[0], static_cast<int>(block));
+    for (Step::Part& part : step.parts) part.lanes = lanes[part.warp];
+    std::erase_if(step.parts, [](const Step::Part& part) { return part.lanes == 0; });
+  }
+}
+
+void TeamBuilder::meet(Action action, const Op& op, int ring, std::int64_t warps) {
   Step& step = add(action, op);
-  step.barrier = {shared_.named_barrier(number, op)};
-  step.amount = op.attributes.integer("warps");
+  step.barrier = {ring};
+  step.amount = warps;
   if (std::ranges::any_of(step.parts, [](const Step::Part& part) { return part.lanes != kEveryLane; }))
     throw BeyondReach{op.location, "only some lanes of a warp come to a named barrier"};
 }
 
 // Each of the `offsets` starts a run of `bytes`. If those depend on more than the thread, or there are none, the
 // footprint is that of `kind`, and failing that the whole slot.
-Step& TeamBuilder::touch(const Op& op, const Value* slot, Access kind, Queue queue, const Value* offsets,
+Step& TeamBuilder::touch(const Op& op, Address slot, Access kind, Queue queue, const Value* offsets,
                          std::int64_t bytes) {
   Step& step = add(Action::Touch, op);
-  step.buffer = address(slot);
+  step.buffer = slot;
   step.queue = queue;
   kind.unit = static_cast<int>(queue);
-  if (kind.footprint.ranges.empty()) kind.footprint = range(0, ring_of(slot).attributes.integer("slot_bytes"));
+  if (kind.footprint.ranges.empty())
+    kind.footprint = range(0, protocol_.rings[slot.ring].op->attributes.integer("slot_bytes"));
   const PerThread* table = offsets != nullptr ? shared_.threads.evaluate(offsets) : nullptr;
   const std::int64_t addressing = op.attributes.integer("matrices", kLanes / kMatrixRows) * kMatrixRows;
   for (Step::Part& part : step.parts) {
@@ -121,13 +155,13 @@ void TeamBuilder::thread_access(const Op& op) {
   const std::int64_t bytes = copies                          ? op.attributes.integer("bytes")
                              : op.attributes.has("matrices") ? kMatrixRowBytes
                                                              : op.attributes.integer("width") * element;
-  const Step step =
-      touch(op, op.operands[0], {.writes = writes}, copies ? Queue::Copies : Queue::None, op.operands[1], bytes);
+  const Step step = touch(op, address(op.operands[0], block_), {.writes = writes}, copies ? Queue::Copies : Queue::None,
+                          op.operands[1], bytes);
   if (!shared_.relevance.is_kept(op)) return;
   if (writes) return send(op, step);
   Step& receipt = add(Action::Receive, op);
   receipt.buffer = step.buffer;
-  receipt.amount = shared_.cell_number(op);
+  receipt.amount = shared_.cell_number(op, block_);
   receipt.target = variable(op.result());
 }
 
@@ -155,16 +189,16 @@ void TeamBuilder::send(const Op& op, const Step& write) {
   }
 }
 
-void TeamBuilder::bulk_copy(const Op& op) {
+void TeamBuilder::bulk_copy(const Op& op, int block) {
   const Op& map = *op.operands[0]->op;
   const std::int64_t bytes = hocket::product(map.attributes.ints("box")) * byte_width(map.operands[0]->dtype());
-  const bool loads = op.is(Opcode::BulkLoad);
-  Step& step = touch(op, op.operands[1], {.writes = loads, .async_proxy = true}, loads ? Queue::None : Queue::Stores,
-                     op.operands[2], bytes);
+  const bool loads = !op.is(Opcode::BulkStore);
+  Step& step = touch(op, address(op.operands[1], block), {.writes = loads, .async_proxy = true},
+                     loads ? Queue::None : Queue::Stores, op.operands[2], bytes);
   if (!loads && std::ranges::any_of(step.parts, [](const Step::Part& part) { return part.lanes != kLeader; }))
     throw BeyondReach{op.location, "a bulk store is started by other lanes than the first"};
   if (!loads) return;
-  step.barrier = address(op.operands[3]);
+  step.barrier = address(op.operands[3], block);
   step.amount = bytes;
   send(op, Step(step));
 }
@@ -173,8 +207,8 @@ void TeamBuilder::product(const Op& op) {
   for (const auto& [name, operand] : {std::pair("a_form", 1), std::pair("b_form", 3)}) {
     const Ints& form = op.attributes.ints(name);
     if (form.empty()) continue;
-    touch(op, op.operands[operand], {.async_proxy = true, .footprint = range(form[4], form[5])}, Queue::Products,
-          nullptr, 0);
+    touch(op, address(op.operands[operand], block_), {.async_proxy = true, .footprint = range(form[4], form[5])},
+          Queue::Products, nullptr, 0);
   }
 }
 

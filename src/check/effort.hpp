@@ -6,8 +6,10 @@
 namespace hocket::checker {
 
 enum class Effort : std::uint8_t {
-  Quick,     // linear arithmetic alone; an access under a condition is taken to happen
-  Thorough,  // follows those conditions, looks into choices and quotients, and compares counters with all loops' bounds
+  // Looks into choices and quotients only if they are of counters. An access under a condition is taken to happen.
+  Quick,
+  // Follows those conditions, looks into all choices and quotients, and compares counters with all loops' bounds.
+  Thorough,
 };
 
 }  // namespace hocket::checker

@@ -61,7 +61,10 @@ class Narrator {
           verdict.help = "each `consumed` needs a `get` of its own before it";
         }
         break;
-      case EarlyWait: verdict.message = subject + " may pass on an earlier lap of its ring"; break;
+      case EarlyWait:
+        verdict.message = subject + " may pass on an earlier lap of its ring";
+        verdict.help = "after a `skip`, wait for a signal from the role that got those slots";
+        break;
       case LateWait: verdict.message = fmt::format("{} may let the ring lap {}", subject, earlier); break;
       case Unfinished: tell_unfinished(fault, verdict); break;
     }
@@ -108,9 +111,13 @@ class Narrator {
   }
 
   static std::string line(const Event& event) { return event.step->op->location.brief(); }
-  [[nodiscard]] std::string role(int team) const { return fmt::format("role \"{}\"", protocol_.teams[team].role); }
+  [[nodiscard]] std::string role(int team) const {
+    const Team& own = protocol_.teams[team];
+    const std::string block = protocol_.blocks > 1 ? fmt::format(" of block {}", protocol_.block_of(own.warps[0])) : "";
+    return fmt::format("role \"{}\"{}", own.role, block);
+  }
   [[nodiscard]] std::string actor(const Event& event, int warp) const {
-    return fmt::format("{} (warp {})", role(event.team), warp);
+    return fmt::format("{} (warp {})", role(event.team), warp % protocol_.block_warps());
   }
 
   // The buffer of the channel that a ring belongs to, which for an empty channel is not among the protocol's rings.
@@ -137,8 +144,10 @@ class Narrator {
     return protocol_.rings[step.barrier.ring].op->result()->name.ends_with("_empty") ? Verb::Consumed : Verb::None;
   }
 
+  // A `consumed` arrives in every block of a cluster, but counts once.
   [[nodiscard]] bool is_hand_over(const Event& event) const {
-    return event.kind == Event::Kind::Run && verb_of(*event.step) != Verb::None;
+    return event.kind == Event::Kind::Run && verb_of(*event.step) != Verb::None &&
+           protocol_.rings[event.step->barrier.ring].block == protocol_.block_of(event.step->parts[0].warp);
   }
 
   [[nodiscard]] std::string deed(const Event& event) const {
@@ -206,6 +215,10 @@ class Narrator {
     verdict.message = "the block may end while a copy or a product is in flight";
     if (!fault.earlier) return;
     const Event& event = *fault.earlier;
+    if (event.step->action == Action::Arrive) {
+      verdict.message = fmt::format("a block may end before {} in {} has signalled it", deed(event), role(event.team));
+      return;
+    }
     verdict.message = fmt::format("the block may end while {} in {} is in flight", deed(event), role(event.team));
     if (event.step->barrier.ring < 0) return;
     if (!trace_.empty()) verdict.message += ": " + tally(event.step->barrier.ring);

@@ -15,10 +15,10 @@ namespace {
 std::int64_t slot_bytes(const Op& ring) { return ring.attributes.integer("slot_bytes", kBarrierBytes); }
 
 // From here on, different slots are different memory.
-void require_disjoint(const Kernel& machine, const Protocol& protocol) {
+void require_disjoint(const Kernel& machine, const Protocol& protocol, int block) {
   std::map<std::int64_t, const Ring*> by_offset;
   for (const Ring& ring : protocol.rings) {
-    if (ring.kind == Ring::Kind::Named) continue;
+    if (ring.kind == Ring::Kind::Named || ring.block != block) continue;
     const std::int64_t offset = ring.op->attributes.integer("offset");
     if (!by_offset.emplace(offset, &ring).second) throw BeyondReach{ring.op->location, "two rings share memory"};
   }
@@ -59,31 +59,37 @@ void find_wheels(Extraction& shared) {
   protocol.wheels = static_cast<int>(leaders.size());
 }
 
-int add_ring(Protocol& protocol, Ring::Kind kind, const Op& op, int slots) {
-  protocol.rings.push_back({.kind = kind, .op = &op, .slots = slots, .first_barrier = protocol.barriers});
+int add_ring(Protocol& protocol, Ring::Kind kind, const Op& op, int block, int slots) {
+  protocol.rings.push_back(
+      {.kind = kind, .op = &op, .block = block, .slots = slots, .first_barrier = protocol.barriers});
   if (kind != Ring::Kind::Buffer) protocol.barriers += slots;
   return static_cast<int>(protocol.rings.size()) - 1;
 }
 
 }  // namespace
 
-int Extraction::ring_number(const Op& declaration) {
-  const auto found = std::ranges::find(protocol.rings, &declaration, &Ring::op);
+int Extraction::ring_number(const Op& declaration, int block) {
+  const auto found = std::ranges::find_if(
+      protocol.rings, [&](const Ring& ring) { return ring.op == &declaration && ring.block == block; });
   if (found != protocol.rings.end()) return static_cast<int>(found - protocol.rings.begin());
   return add_ring(protocol, declaration.is(Opcode::Buffer) ? Ring::Kind::Buffer : Ring::Kind::Mbarriers, declaration,
-                  static_cast<int>(declaration.attributes.integer("slots")));
+                  block, static_cast<int>(declaration.attributes.integer("slots")));
 }
 
-int Extraction::named_barrier(std::int64_t number, const Op& user) {
+int Extraction::named_barrier(std::int64_t number, int block, const Op& user) {
   constexpr int kNamedBarriers = 16;
   if (number < 0 || number >= kNamedBarriers)
     throw BeyondReach{user.location, fmt::format("there is no named barrier {}", number)};
-  if (!named.contains(number)) named[number] = add_ring(protocol, Ring::Kind::Named, user, 1);
-  return named[number];
+  const auto [entry, is_new] = named.try_emplace({block, number});
+  if (is_new) entry->second = add_ring(protocol, Ring::Kind::Named, user, block, 1);
+  return entry->second;
 }
 
-int Extraction::cell_number(const Op& load) {
-  const Cell cell{ring_number(ring_of(load.operands[0])), threads.evaluate(load.operands[1])->numbers[0],
+// It is a named barrier of no block.
+int Extraction::cluster_barrier(const Op& user) { return named_barrier(0, -1, user); }
+
+int Extraction::cell_number(const Op& load, int block) {
+  const Cell cell{ring_number(ring_of(load.operands[0]), block), threads.evaluate(load.operands[1])->numbers[0],
                   load.result()->dtype(), static_cast<int>(protocol.variables.size())};
   for (int i = 0; i < std::ssize(protocol.cells); ++i) {
     const Cell& other = protocol.cells[i];
@@ -103,17 +109,25 @@ int Extraction::access_number(int ring, Access access) {
 
 Protocol extract(const Kernel& machine, Terms& terms, Effort effort) {
   const int warps = static_cast<int>(machine.attributes.integer("warps"));
-  Extraction shared{terms, Threads(warps), Relevance(machine, shared.threads, effort), {.warps = warps}};
-  for (const Op* load : shared.relevance.receipts()) shared.cell_number(*load);
-
-  std::vector<int> left(warps);
-  std::iota(left.begin(), left.end(), 0);
-  while (!left.empty()) {
-    Team team = TeamBuilder(shared, left).build();
-    std::erase_if(left, [&](int warp) { return std::ranges::count(team.warps, warp) != 0; });
-    shared.protocol.teams.push_back(std::move(team));
+  const int blocks = static_cast<int>(machine.attributes.integer("cluster", 1));
+  Extraction shared{terms,
+                    Threads(blocks, warps),
+                    Relevance(machine, shared.threads, effort),
+                    {.blocks = blocks, .warps = blocks * warps}};
+  for (int block = 0; block < blocks; ++block) {
+    for (const Op* load : shared.relevance.receipts()) shared.cell_number(*load, block);
   }
-  require_disjoint(machine, shared.protocol);
+
+  for (int block = 0; block < blocks; ++block) {
+    std::vector<int> left(warps);
+    std::iota(left.begin(), left.end(), block * warps);
+    while (!left.empty()) {
+      Team team = TeamBuilder(shared, left).build();
+      std::erase_if(left, [&](int warp) { return std::ranges::count(team.warps, warp) != 0; });
+      shared.protocol.teams.push_back(std::move(team));
+    }
+  }
+  for (int block = 0; block < blocks; ++block) require_disjoint(machine, shared.protocol, block);
   find_wheels(shared);
   return std::move(shared.protocol);
 }

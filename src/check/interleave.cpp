@@ -44,7 +44,7 @@ struct Agent {
   std::vector<Move> later;  // those of its moves that take effect later, in order
   std::vector<Touch> touches;
   std::array<std::int64_t, kQueues> groups{};
-  int kind = 0;  // the first agent with the same moves. Such agents are interchangeable
+  int kind = 0;  // the first agent of its block with the same moves. Such agents are interchangeable
 };
 
 struct Position {
@@ -142,8 +142,13 @@ class Unroller {
 class Search {
  public:
   Search(const Protocol& protocol, std::vector<Agent> agents) : protocol_(protocol), agents_(std::move(agents)) {
-    for (Agent& agent : agents_)
-      agent.kind = static_cast<int>(std::ranges::find(agents_, agent.moves, &Agent::moves) - agents_.begin());
+    for (int number = 0; number < std::ssize(agents_); ++number) {
+      int& kind = agents_[number].kind = std::min(number, protocol.block_of(number) * protocol.block_warps());
+      while (agents_[kind].moves != agents_[number].moves) ++kind;
+    }
+    for (const Ring& ring : protocol.rings) {
+      if (ring.kind != Ring::Kind::Buffer) blocks_.resize(blocks_.size() + ring.slots, ring.block);
+    }
   }
 
   Interleavings run() {
@@ -183,6 +188,7 @@ class Search {
         can_move = true;
       }
       if (at.moves == std::ssize(agent.moves) || !is_ready(world, agent.moves[at.moves])) continue;
+      if (signals_the_dead(world, agent.moves[at.moves])) return false;
       World next = world;
       if (!make(next, agent.moves[next.positions[number].moves++])) return false;
       can_move = true;
@@ -193,6 +199,15 @@ class Search {
   static bool is_ready(const World& world, const Move& move) {
     return move.kind == Move::Kind::Await ? world.barriers[move.target].lap != move.number
                                           : move.kind != Move::Kind::Park;
+  }
+
+  [[nodiscard]] bool signals_the_dead(const World& world, const Move& move) const {
+    if (move.kind != Move::Kind::Count || blocks_[move.target] < 0) return false;
+    for (int warp = 0; warp < protocol_.warps; ++warp) {
+      const bool runs = world.positions[warp].moves < std::ssize(agents_[warp].moves);
+      if (runs && protocol_.block_of(warp) == blocks_[move.target]) return false;
+    }
+    return true;
   }
 
   bool make(World& world, const Move& move) {
@@ -289,6 +304,7 @@ class Search {
 
   const Protocol& protocol_;
   std::vector<Agent> agents_;
+  std::vector<int> blocks_;  // of each barrier
   std::vector<World> pending_;
   std::unordered_set<std::u32string> seen_;
   std::map<std::tuple<int, Position, int, Position>, bool> clashes_;

@@ -2,8 +2,8 @@
 // neither, and so is what tests hold the proof against. No compile calls it.
 //
 // Warps move one at a time, and copies land at any moment. A fault is a state that shows it outright: nobody can move,
-// a barrier overflows, two conflicting accesses are under way at once, or all have ended and a copy has not. Lanes,
-// proxy fences and registers are not modelled.
+// a barrier overflows, two conflicting accesses are under way at once, a block that has ended is signalled, or all have
+// ended and a copy has not. Lanes, proxy fences and registers are not modelled.
 #pragma once
 
 #include <cstdint>

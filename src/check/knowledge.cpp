@@ -24,17 +24,13 @@ Chart::Chart(const Protocol& protocol) : protocol(protocol), queues_(protocol.wa
         ring.kind == Ring::Kind::Buffer ? static_cast<int>(ring.accesses.size()) : kFirstWait + protocol.warps;
     rings_.push_back({words, (deeds + kDeedsInWord - 1) / kDeedsInWord});
     words += ring.slots * rings_.back().count;
+    for (int slot = 0; slot < ring.slots && ring.kind == Ring::Kind::Mbarriers; ++slot)
+      inits.push_back(deed(static_cast<int>(rings_.size()) - 1, slot, kInit));
   }
 }
 
 Knowledge::Knowledge(const Chart& chart) : chart_(&chart), bits_(std::size_t{1} * chart.holders * chart.words) {
-  for (int ring = 0; ring < std::ssize(chart.protocol.rings); ++ring) {
-    if (chart.protocol.rings[ring].kind != Ring::Kind::Mbarriers) continue;
-    for (int slot = 0; slot < chart.protocol.rings[ring].slots; ++slot) {
-      const Deed init = chart.deed(ring, slot, Chart::kInit);
-      begin(init.word, init.first());
-    }
-  }
+  for (const Deed& init : chart.inits) begin(init.word, init.first() | init.second());
 }
 
 void Knowledge::begin(int word, Word bits) {
@@ -65,6 +61,14 @@ void Knowledge::learn_of_barriers(int to, int from) {
     for (int word = chart_->deed(ring, 0, 0).word, end = chart_->deed(ring, barriers.slots, 0).word; word < end; ++word)
       at(to, word) &= at(from, word);
   }
+}
+
+void Knowledge::learn_of_published(int to, int from) {
+  for (const Deed& init : chart_->inits) at(to, init.word) &= ~init.first() | (at(from, init.word) >> 1);
+}
+
+void Knowledge::publish(int holder) {
+  for (const Deed& init : chart_->inits) at(holder, init.word) &= ~init.second() | (at(holder, init.word) << 1);
 }
 
 void Knowledge::copy(int to, int from) { std::copy_n(&at(from, 0), chart_->words, &at(to, 0)); }

@@ -11,8 +11,8 @@
 //   a barrier, twice        what its arrivals have brought, and what they had brought when its last phase ended
 //   a queue, for each age   the work that a wait which leaves so many groups pending will have seen end
 //
-// Each deed has a second bit beside it. For a write it says "and no proxy fence has followed", and for the end of a
-// phase it stands for the phase before.
+// Each deed has a second bit beside it. For a write or an initialization it says "and no fence has followed", and for
+// the end of a phase it stands for the phase before.
 #pragma once
 
 #include <array>
@@ -52,7 +52,8 @@ class Chart {
   }
   [[nodiscard]] int ages(int warp, Queue queue) const { return queues_[warp][static_cast<int>(queue)].count; }
 
-  // A buffer's deeds are its accesses. A barrier's are these, with a wait for each warp.
+  // A buffer's deeds are its accesses. A barrier's are these, with a wait for each warp. A warp of another block
+  // cannot wait there, and its deed is an arrival.
   static constexpr int kPhase = 0;
   static constexpr int kInit = 1;
   static constexpr int kFirstWait = 2;
@@ -64,6 +65,7 @@ class Chart {
   const Protocol& protocol;
   int holders = 0;
   int words = 0;
+  std::vector<Deed> inits;  // of every mbarrier
 
  private:
   struct Span {
@@ -86,6 +88,8 @@ class Knowledge {
   void end_phase(Deed phase);       // the latest becomes the one before, and nobody knows of the new one
   void learn(int to, int from);
   void learn_of_barriers(int to, int from);
+  void learn_of_published(int to, int from);  // initializations
+  void publish(int holder);                   // those that it knows of
   void copy(int to, int from);
   void fence(int to, int from);  // what `from` knows of buffers is fenced for `to`
 

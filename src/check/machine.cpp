@@ -10,6 +10,20 @@ bool match(const Step& a, const Step& b) {
   return b.action == Action::Branch && a.shape == b.shape && a.repeats == b.repeats;
 }
 
+// Whether the team can come to a branch like this one from step `next`, without starting another trip of a loop.
+bool has_ahead(const Team& team, int next, const Step& branch) {
+  std::vector<char> reached(team.steps.size() + 1);
+  reached[next] = 1;
+  for (int i = next; i < std::ssize(team.steps); ++i) {
+    const Step& step = team.steps[i];
+    if (reached[i] == 0) continue;
+    if (match(branch, step)) return true;
+    if (step.action != Action::Jump) reached[i + 1] = 1;
+    if (step.action == Action::Jump || step.action == Action::Branch) reached[step.target] = 1;
+  }
+  return false;
+}
+
 Event as(Event::Kind kind, Event event) {
   event.kind = kind;
   return event;
@@ -21,7 +35,8 @@ State Machine::start() const {
   return {{.next = std::vector<int>(protocol_.teams.size()),
            .parked = std::vector<int>(protocol_.teams.size()),
            .places = std::vector<int>(protocol_.places.size()),
-           .barriers = std::vector<Barrier>(protocol_.barriers)},
+           .barriers = std::vector<Barrier>(protocol_.barriers),
+           .free_registers = Ints(protocol_.blocks)},
           std::vector<Term>(protocol_.variables.size(), terms_.constant(0))};
 }
 
@@ -42,12 +57,14 @@ Event Machine::event_of(const Control& control, int team) const {
   return event;
 }
 
+int Machine::block_of(const Event& event) const { return protocol_.block_of(protocol_.teams[event.team].warps[0]); }
+
 bool Machine::is_ready(const Control& control, const Event& event) const {
   const Step& step = *event.step;
   switch (step.action) {
     case Action::Branch: return false;
     case Action::Meet: return control.parked[event.team] == 0;
-    case Action::Registers: return step.amount * std::ssize(step.parts) <= control.free_registers;
+    case Action::Registers: return step.amount * std::ssize(step.parts) <= control.free_registers[block_of(event)];
     case Action::Await: return control.barriers[event.barrier].lap != event.lap;
     default: return true;
   }
@@ -98,7 +115,9 @@ bool Machine::run(State& state, const Event& event, Trace& trace) const {
       position = (position + 1) % (2 * protocol_.places[step.buffer.place].slots);
       return true;
     }
-    case Action::Registers: control.free_registers -= step.amount * std::ssize(step.parts); return true;
+    case Action::Registers:
+      control.free_registers[block_of(event)] -= step.amount * std::ssize(step.parts);
+      return true;
     default: break;
   }
   if (step.parts.empty()) return true;
@@ -152,22 +171,23 @@ void Machine::assign(State& state, const Step& step) const {
   for (std::size_t i = 0; i < positions.size(); ++i) state.control.places[step.places[i].first] = positions[i];
 }
 
-// A branch goes first if no team that has one like it is elsewhere, and otherwise the deepest does.
+// A branch goes first if no team that has one like it is elsewhere; then one that no team is still on its way to; and
+// otherwise the deepest.
 std::vector<int> Machine::choosers(const Control& control) const {
   std::vector<int> best;
-  std::pair best_rank(false, -1);
+  std::pair best_rank(0, -1);
   for (int team = 0; team < std::ssize(protocol_.teams); ++team) {
     const Step* branch = step_of(control, team);
     if (branch == nullptr || branch->action != Action::Branch) continue;
     const auto matches = [&](const Step& other) { return match(*branch, other); };
     std::vector<int> present;
-    std::pair rank(true, branch->depth);
+    std::pair rank(2, branch->depth);
     for (int other = 0; other < std::ssize(protocol_.teams); ++other) {
       const Step* at = step_of(control, other);
       if (at != nullptr && matches(*at)) {
         present.push_back(other);
       } else if (at != nullptr && std::ranges::any_of(protocol_.teams[other].steps, matches)) {
-        rank.first = false;
+        rank.first = rank.first > 0 && !has_ahead(protocol_.teams[other], control.next[other], *branch) ? 1 : 0;
       }
     }
     if (rank > best_rank) std::tie(best, best_rank) = std::pair(std::move(present), rank);

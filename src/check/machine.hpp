@@ -48,7 +48,7 @@ struct Control {
   std::vector<int> parked;  // whether it has arrived at the named barrier of that step
   std::vector<int> places;
   std::vector<Barrier> barriers;
-  std::int64_t free_registers = 0;
+  Ints free_registers;  // of each block
 };
 
 struct State {
@@ -68,7 +68,7 @@ struct Fault {
     EarlyArrival,   // it may count toward the phase before its own
     EarlyWait,      // it may pass on a phase two before its own
     LateWait,       // the barrier may complete another phase before the wait has seen its own
-    Unfinished,     // the block ends with an access in flight
+    Unfinished,     // a block ends with an access in flight, or while its peer can still signal it
   };
 
   Kind kind{};
@@ -99,6 +99,7 @@ class Machine {
  private:
   [[nodiscard]] Event event_of(const Control& control, int team) const;
   [[nodiscard]] bool is_ready(const Control& control, const Event& event) const;
+  [[nodiscard]] int block_of(const Event& event) const;
   bool run(State& state, const Event& event, Trace& trace) const;
   bool count(Control& control, const Event& event, Trace& trace) const;
   bool meet(Control& control, const Event& event, Trace& trace) const;

@@ -40,7 +40,7 @@ class Walk {
         for (const Part& part : event.step->parts) act(event, part);
       }
     }
-    if (exits && !fault_) exit();
+    for (int block = 0; block < chart_.protocol.blocks && exits; ++block) exit(block);
     return std::move(fault_);
   }
 
@@ -51,6 +51,10 @@ class Walk {
     switch (step.action) {
       case Action::Touch: return touch(event, part);
       case Action::Init: return initialize(event, part);
+      case Action::Publish:
+        for (int view = first_learner(part.lanes); view <= static_cast<int>(View::Any); ++view)
+          known_.publish(Chart::warp(part.warp, static_cast<View>(view)));
+        return;
       case Action::Arrive:
       case Action::Signal:
       case Action::Meet: return arrive(event, part);
@@ -153,7 +157,14 @@ class Walk {
     // A copy publishes none of its issuer's accesses, but it does come after what its issuer saw of barriers.
     if (event.step->action == Action::Touch)
       return known_.learn_of_barriers(chart_.arrived(event.barrier), pooled(part));
+    if (event.step->op->is(Opcode::SyncCluster))
+      return known_.learn_of_published(chart_.arrived(event.barrier), pooled(part));
     known_.learn(chart_.arrived(event.barrier), pooled(part));
+    if (rings_[event.step->barrier.ring].block != chart_.protocol.block_of(part.warp)) {
+      const Deed visit = barrier_deed(event, Chart::kFirstWait + part.warp);
+      known_.begin(visit.word, visit.first());
+      known_.at(chart_.arrived(event.barrier), visit.word) &= ~visit.first();
+    }
     if (event.step->queue != Queue::None && owns_queue(*event.step, part))
       known_.learn(chart_.arrived(event.barrier), chart_.queue(part.warp, event.step->queue, 0));
   }
@@ -184,16 +195,29 @@ class Walk {
     known_.copy(chart_.released(event.barrier), arrived);
   }
 
-  void exit() {
-    const int block = Chart::warp(0, View::Any);
-    for (int warp = 1; warp < chart_.protocol.warps; ++warp) known_.learn(block, Chart::warp(warp, View::Any));
+  void exit(int block) {
+    const Protocol& protocol = chart_.protocol;
+    const int first = block * protocol.block_warps();
+    const int all = Chart::warp(first, View::Any);
+    for (int warp = first + 1; warp < first + protocol.block_warps(); ++warp)
+      known_.learn(all, Chart::warp(warp, View::Any));
+    const auto may_go_on = [&](Deed deed) { return (known_.at(all, deed.word) & deed.first()) != 0; };
+
     for (int ring = 0; ring < std::ssize(rings_); ++ring) {
-      for (int number = 0; number < std::ssize(rings_[ring].accesses); ++number) {
-        for (int slot = 0; slot < rings_[ring].slots; ++slot) {
-          const Deed deed = chart_.deed(ring, slot, number);
-          if ((known_.at(block, deed.word) & deed.first()) != 0)
-            return fail(Fault::Kind::Unfinished, {}, 0, rings_[ring].accesses[number].warp,
-                        is_access(ring, slot, number));
+      const bool is_own = rings_[ring].block == block;
+      for (int slot = 0; slot < rings_[ring].slots; ++slot) {
+        for (int number = 0; number < std::ssize(rings_[ring].accesses); ++number) {
+          const int warp = rings_[ring].accesses[number].warp;
+          if ((is_own || protocol.block_of(warp) == block) && may_go_on(chart_.deed(ring, slot, number)))
+            return fail(Fault::Kind::Unfinished, {}, 0, warp, is_access(ring, slot, number));
+        }
+        for (int warp = 0; warp < protocol.warps && is_own && rings_[ring].kind == Ring::Kind::Mbarriers; ++warp) {
+          if (protocol.block_of(warp) == block || !may_go_on(chart_.deed(ring, slot, Chart::kFirstWait + warp)))
+            continue;
+          return fail(Fault::Kind::Unfinished, {}, 0, warp, [&](const Event& event, const Part& part) {
+            return event.barrier == rings_[ring].first_barrier + slot && event.step->action == Action::Arrive &&
+                   part.warp == warp;
+          });
         }
       }
     }

@@ -2,6 +2,8 @@
 //
 // Warps that take the same path and make the same waits form a *team*, which runs a flat list of steps. A role is one
 // team or several. Each step lists which lanes of which warps do it, and on which bytes.
+//
+// The blocks of a cluster are one protocol. Their warps are numbered on, and each block has its own copy of each ring.
 #pragma once
 
 #include <cstdint>
@@ -37,6 +39,7 @@ struct Ring {
 
   Kind kind{};
   const Op* op = nullptr;
+  int block = 0;
   int slots = 1;
   int wheel = -1;  // the rings and places of one wheel turn together
   int first_barrier = 0;
@@ -71,6 +74,7 @@ inline constexpr int kQueues = 4;
 enum class Action : std::uint8_t {
   Touch,      // `buffer`. It ends at once, in `queue`, or by counting `amount` bytes on `barrier`
   Init,       // every barrier of the ring `barrier`
+  Publish,    // the barriers that have been initialized, for the cluster's next meeting
   Arrive,     // at `barrier`, for each lane, expecting `amount` more bytes; with `queue`, once that is done
   Await,      // `barrier`, `amount` laps before the cursor's
   Signal,     // the named `barrier`, at which `amount` warps meet
@@ -134,7 +138,11 @@ struct Counter {
 };
 
 struct Protocol {
-  int warps = 0;
+  [[nodiscard]] int block_warps() const { return warps / blocks; }
+  [[nodiscard]] int block_of(int warp) const { return warp / block_warps(); }
+
+  int blocks = 1;
+  int warps = 0;     // in all blocks
   int barriers = 0;  // in all rings
   int wheels = 0;
   std::vector<Ring> rings;

@@ -93,6 +93,8 @@ bool Relevance::is_function(const Value* value) const {
   const Op* op = value->op;
   if (op == nullptr) return kernel_.is_parameter(value);
   if (!is_single(value) || !op->regions.empty() || !std::ranges::all_of(arguments_of(*op), is_single)) return false;
+  if (op->is(Opcode::BlockId) || op->is(Opcode::ResidentId))  // it must not tell the blocks of a cluster apart
+    return op->attributes.integer("cluster", 1) == kernel_.attributes.integer("cluster", 1);
   if (!op->is(Opcode::LoadGlobal)) return !op->has(kReads | kWrites | kEffect);
   const auto is_written = [&](std::int64_t id) { return written_.contains(id); };
   return !op->attributes.has("order") && std::ranges::none_of(alias_classes(kernel_, op->operands[0]), is_written);

@@ -66,7 +66,7 @@ Term TeamBuilder::derive(const Value* value) {
 }
 
 Term TeamBuilder::opaque(const Value* value, const Op& at, std::int64_t which) {
-  std::vector<Term> counters;
+  std::vector<Term> counters{terms_.constant(block_)};
   for (const Op* outer = at.parent->parent; outer != nullptr; outer = outer->parent->parent) {
     if (Loop::matches(*outer)) counters.push_back(terms_.variable(trips_.at(outer)));
   }
@@ -94,6 +94,8 @@ int TeamBuilder::place(const Value* value) {
   return entry->second;
 }
 
-Address TeamBuilder::address(const Value* slot) { return {shared_.ring_number(ring_of(slot)), place(slot)}; }
+Address TeamBuilder::address(const Value* slot, int block) {
+  return {shared_.ring_number(ring_of(slot), block), place(slot)};
+}
 
 }  // namespace hocket::checker

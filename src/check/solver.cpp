@@ -92,6 +92,10 @@ bool is_feasible(Rows rows) {
   return true;
 }
 
+bool looks_into(Term term, Effort effort) {
+  return (term->is(Choice) || term->is(Quotient)) && (effort == Effort::Thorough || term->only_counts);
+}
+
 // A conjunction of claims, in which some choices have been made.
 class Case {
  public:
@@ -130,9 +134,8 @@ class Case {
     if (std::ranges::count(defined_, column) != 0) return;
     defined_.push_back(column);
     if (column->nonnegative) assume(column);
-    if (effort_ == Effort::Quick) return;
-    if (column->is(Choice)) open_.push_back(column);
-    if (!column->is(Quotient)) return;
+    if (!looks_into(column, effort_)) return;
+    if (column->is(Choice)) return open_.push_back(column);
     const Term remainder = terms_.add(column->parts[0], column, -column->number);
     assume(remainder);
     assume(terms_.claim_below(remainder, terms_.constant(column->number)));
@@ -152,7 +155,7 @@ class Case {
 const std::vector<Term>& Solver::unknowns_in(Term term) {
   if (const auto found = unknowns_.find(term); found != unknowns_.end()) return found->second;
   std::vector<Term> all;
-  if (term->is(Sum) || (effort_ == Effort::Thorough && (term->is(Choice) || term->is(Quotient)))) {
+  if (term->is(Sum) || looks_into(term, effort_)) {
     for (const Term part : term->parts) {
       for (const Term unknown : unknowns_in(part)) {
         if (std::ranges::count(all, unknown) == 0) all.push_back(unknown);

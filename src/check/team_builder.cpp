@@ -8,7 +8,11 @@
 namespace hocket::checker {
 
 TeamBuilder::TeamBuilder(Extraction& shared, std::vector<int> warps)
-    : shared_(shared), terms_(shared.terms), protocol_(shared.protocol), team_{.warps = std::move(warps)} {}
+    : shared_(shared),
+      terms_(shared.terms),
+      protocol_(shared.protocol),
+      block_(protocol_.block_of(warps[0])),
+      team_{.warps = std::move(warps)} {}
 
 Team TeamBuilder::build() {
   visit(*terms_.kernel.body, Acting(protocol_.warps, kEveryLane));
@@ -33,7 +37,7 @@ void TeamBuilder::visit(const Region& region, Acting acting) {
 }
 
 void TeamBuilder::role(const Op& op) {
-  const std::int64_t first = op.attributes.integer("first_warp");
+  const std::int64_t first = (block_ * protocol_.block_warps()) + op.attributes.integer("first_warp");
   const auto is_inside = [&](int warp) { return warp >= first && warp < first + op.attributes.integer("warps"); };
   const bool runs = is_inside(team_.warps[0]);
   std::erase_if(team_.warps, [&](int warp) { return is_inside(warp) != runs; });

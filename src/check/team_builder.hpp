@@ -1,7 +1,7 @@
 // Writes the steps of one team, and finds out on the way which warps belong to it.
 //
-// It starts with every warp that has no team yet, and follows the first. Whenever the path or a wait depends on a
-// number that differs between warps, those that disagree drop out, and are left for a later team.
+// It starts with every warp of a block that has no team yet, and follows the first. Whenever the path or a wait depends
+// on a number that differs between warps, those that disagree drop out, and are left for a later team.
 #pragma once
 
 #include <map>
@@ -14,17 +14,18 @@ namespace hocket::checker {
 
 // What all teams share.
 struct Extraction {
-  int ring_number(const Op& declaration);
-  int named_barrier(std::int64_t number, const Op& user);
-  int cell_number(const Op& load);  // or -1
+  int ring_number(const Op& declaration, int block);
+  int named_barrier(std::int64_t number, int block, const Op& user);
+  int cluster_barrier(const Op& user);
+  int cell_number(const Op& load, int block);  // or -1
   int access_number(int ring, Access access);
 
   Terms& terms;
   Threads threads;
   Relevance relevance;
   Protocol protocol;
-  std::vector<std::pair<int, int>> moves;  // pairs of places that take each other's position
-  std::map<std::int64_t, int> named;
+  std::vector<std::pair<int, int>> moves;             // pairs of places that take each other's position
+  std::map<std::pair<int, std::int64_t>, int> named;  // by block and number
   std::map<std::pair<int, Access>, int> accesses;
 };
 
@@ -56,16 +57,17 @@ class TeamBuilder {
   std::optional<std::int64_t> agree_on(const PerThread& table, const Op& user);
   int variable(const Value* value);
   int place(const Value* value);
-  Address address(const Value* slot);
+  Address address(const Value* slot, int block);
 
   // effects.cpp: all other ops
   void effect(const Op& op);
-  Step& touch(const Op& op, const Value* slot, Access kind, Queue queue, const Value* offsets, std::int64_t bytes);
+  Step& touch(const Op& op, Address slot, Access kind, Queue queue, const Value* offsets, std::int64_t bytes);
   void thread_access(const Op& op);
   void send(const Op& op, const Step& write);
-  void bulk_copy(const Op& op);
+  void bulk_copy(const Op& op, int block);
+  void arrive_at(const Op& op);
   void product(const Op& op);
-  void meet(Action action, const Op& op, std::int64_t number);
+  void meet(Action action, const Op& op, int ring, std::int64_t warps);
 
   [[nodiscard]] const Acting& acting(const Op& op) const { return acting_.at(op.parent); }
   [[nodiscard]] int here() const { return static_cast<int>(team_.steps.size()); }
@@ -73,6 +75,7 @@ class TeamBuilder {
   Extraction& shared_;
   Terms& terms_;
   Protocol& protocol_;
+  int block_;
   Team team_;
   int depth_ = 0;
   std::unordered_map<const Region*, Acting> acting_;

@@ -76,6 +76,7 @@ Term Terms::intern(Node node) {
   if (found != nullptr) return found;
 
   node.id = static_cast<int>(nodes_.size());
+  node.only_counts = !node.is(Function) && !node.is(Opaque) && std::ranges::all_of(node.parts, &Node::only_counts);
   for (const Term part : node.parts)
     node.variables.insert(node.variables.end(), part->variables.begin(), part->variables.end());
   std::ranges::sort(node.variables);

@@ -29,7 +29,7 @@ struct Node {
     Quotient,  // parts[0] / number, rounded down
     Variable,  // of the protocol, with this number
     Function,  // what `value`, and every value like it, is for these operands: a parameter, a load, arithmetic
-    Opaque,    // what `value` alone is, when the loops around it have these counters
+    Opaque,    // what `value` alone is, in this block, when the loops around it have these counters
   };
 
   [[nodiscard]] bool is(Kind other) const { return kind == other; }
@@ -44,6 +44,7 @@ struct Node {
   // These follow from the rest.
   int id = 0;
   bool nonnegative = false;
+  bool only_counts = false;    // it is made of variables and constants alone
   std::vector<int> variables;  // all that it mentions, in order
 };
 

@@ -72,8 +72,11 @@ std::optional<PerThread> Threads::derive(const Op& op) {
     case Opcode::Lane: return tabulate({.lanes = kLanes}, [](int, int lane, std::int64_t) { return lane; });
     case Opcode::Elect: return tabulate({.lanes = kLanes}, [](int, int lane, std::int64_t) { return lane == 0; });
     case Opcode::Warp:
-      return tabulate({.warps = warps_},
-                      [&](int warp, int, std::int64_t) { return warp - attributes.integer("first"); });
+      return tabulate({.warps = blocks_ * block_warps_},
+                      [&](int warp, int, std::int64_t) { return (warp % block_warps_) - attributes.integer("first"); });
+    case Opcode::ClusterRank:
+      return tabulate({.warps = blocks_ * block_warps_},
+                      [&](int warp, int, std::int64_t) { return warp / block_warps_ % attributes.integer("cluster"); });
     default: break;
   }
   if (!op.is(Opcode::Broadcast) && !op.is(Opcode::Take) && !is_integral_arithmetic(op)) return {};

@@ -41,7 +41,7 @@ struct PerThread {
 
 class Threads {
  public:
-  explicit Threads(int warps) : warps_(warps) {}
+  Threads(int blocks, int block_warps) : blocks_(blocks), block_warps_(block_warps) {}
 
   // Null if the value depends on anything else.
   const PerThread* evaluate(const Value* value);
@@ -49,7 +49,8 @@ class Threads {
  private:
   std::optional<PerThread> derive(const Op& op);
 
-  int warps_;
+  int blocks_;
+  int block_warps_;
   std::unordered_map<const Value*, std::optional<PerThread>> known_;
 };
 

@@ -47,6 +47,9 @@ class Pipeline {
     run("start-products-early");  // while the program is still one, so that releases can follow the waits
     if (schedule_.turns && has_producer && schedule_.warps > kWarpsPerGroup) run("add-turns");
     run("partition");
+    if (!schedule_.persistent || !has_producer) return;
+    if (schedule_.ping_pong) run("add-ping-pong");
+    if (schedule_.cluster > 1) run("add-clusters");
   }
 
   // From temporal IR to machine IR, unless that needs more shared memory than there is.
@@ -60,6 +63,7 @@ class Pipeline {
     run("trade-registers");
     run("fill-waits");
     if (schedule_.defer_stores) run("defer-stores");
+    schedule_.cluster = static_cast<int>(kernel.attributes.integer("cluster", 1));
     review_hints(*scheduled, schedule_, is_explicit_, remarks);
     return spare >= 0;
   }
@@ -84,6 +88,8 @@ class Pipeline {
         {"add-block-loop", [&] { add_block_loop(kernel, target_, remarks); }},
         {"start-products-early", [&] { start_products_early(kernel, schedule_, target_); }},
         {"partition", [&] { partition(kernel, schedule_); }},
+        {"add-ping-pong", [&] { add_ping_pong(kernel, remarks); }},
+        {"add-clusters", [&] { add_clusters(kernel, schedule_); }},
         {"remove-idle-guards", [&] { remove_idle_guards(kernel); }},
         {"lower", [&] { kernel = hocket::lower(kernel, target_, remarks).machine; }},
         {"plan-shared", [&] { plan_shared(kernel); }},

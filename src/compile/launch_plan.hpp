@@ -53,6 +53,8 @@ struct LaunchPlan {
   int threads = 0;
   int shared_bytes = 0;     // dynamic
   bool persistent = false;  // then the launch has min(logical blocks, resident blocks) blocks
+  int cluster = 1;          // of a persistent kernel: so many neighbours along `cluster_axis` run side by side
+  int cluster_axis = 0;
   std::vector<RolePlan> roles;
   std::vector<TensorMapPlan> tensor_maps;
 };

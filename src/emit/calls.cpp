@@ -19,8 +19,9 @@ class Call {
       case Opcode::BlockId:
         return fmt::format("blockIdx.{}{}", "xyz"[axis], axis == 0 ? "" : fmt::format(" + {}.first[{}]", grid, axis));
       case Opcode::NumBlocks: return fmt::format("{}.extent[{}]", grid, axis);
-      case Opcode::ResidentId: return "blockIdx.x";
-      case Opcode::ResidentCount: return "gridDim.x";
+      case Opcode::ResidentId: return in_clusters("blockIdx.x", '/');
+      case Opcode::ResidentCount: return in_clusters("gridDim.x", '/');
+      case Opcode::ClusterRank: return in_clusters("blockIdx.x", '%');
       case Opcode::Warp: return fmt::format("hk::warp({})", number("first"));
       case Opcode::ToPointer: return fmt::format("reinterpret_cast<{}>({})", cpp_type(op_.result()->type), scalar(0));
       case Opcode::SetRegisters: return call(numbers({"count", "grow"}), {});
@@ -57,6 +58,7 @@ class Call {
       case Opcode::AwaitSignal: return call(numbers({"warps"}), scalars());
       case Opcode::BulkLoad:
       case Opcode::BulkStore: return call(flags_and_unroll(), scalars());
+      case Opcode::Multicast: return call(numbers({"blocks"}) + ", " + flags_and_unroll(), scalars());
       case Opcode::Fence: return fmt::format("hk::fence_{}()", op_.attributes.text("of"));
       case Opcode::BulkWait: return call(numbers({"pending", "read"}), {});
       case Opcode::MmaWait: return call(numbers({"pending"}), {});
@@ -93,6 +95,10 @@ class Call {
   // The prelude gives a Tile even where the IR has a scalar.
   [[nodiscard]] std::string tile(const std::string& text) const {
     return op_.result()->type.rank() == 0 ? text + "[0]" : text;
+  }
+
+  [[nodiscard]] std::string in_clusters(const char* blocks, char sign) const {
+    return op_.attributes.has("cluster") ? fmt::format("{} {} {}", blocks, sign, number("cluster")) : blocks;
   }
 
   [[nodiscard]] std::string slot() const {

@@ -42,7 +42,9 @@ class Emitter {
     for (const Op* map : all_ops(*kernel_.body, Opcode::TensorMap)) {
       parameters.push_back("const __grid_constant__ hk::TensorMap " + expressions_.declare(map->result()));
     }
-    return fmt::format("extern \"C\" __global__ void __launch_bounds__({}, {}) {}(\n    {})",
+    const std::int64_t cluster = kernel_.attributes.integer("cluster", 1);
+    return fmt::format("extern \"C\" __global__ void {}__launch_bounds__({}, {}) {}(\n    {})",
+                       cluster > 1 ? fmt::format("__cluster_dims__({}, 1, 1) ", cluster) : "",
                        kLanes * kernel_.attributes.integer("warps"), kernel_.attributes.integer("blocks_per_sm", 1),
                        entry_name(kernel_), fmt::join(parameters, ",\n    "));
   }

@@ -204,6 +204,22 @@ void check_put(const Op& put, const Op& first) {
   }
 }
 
+// A slot is free after a fixed number of warps have returned it, whichever role they belong to.
+void check_skip(const Op& skip, const Op& first, const Op* get) {
+  const std::string channel = channel_name(skip.operands[0]);
+  if (get == nullptr) {
+    throw Error(ErrorKind::Protocol, skip.location,
+                fmt::format("this skips a slot of {}, but {} never gets one", channel, role_name(skip)),
+                "a role that does not read a channel has nothing to skip");
+  }
+  if (role_of(skip)->attributes.integer("warps") != role_of(first)->attributes.integer("warps")) {
+    throw Error(ErrorKind::Protocol, skip.location,
+                fmt::format("{} shares the slots of {} with {}, which has another number of warps", role_name(skip),
+                            channel, role_name(first)),
+                "roles that skip slots of one channel must be of one size");
+  }
+}
+
 void check_channel(const std::vector<Use>& uses) {
   const auto find = [&](Opcode opcode, const Op* role) -> const Op* {
     const auto found = std::ranges::find_if(
@@ -223,6 +239,7 @@ void check_channel(const std::vector<Use>& uses) {
                   fmt::format("this returns a slot of {}, but {} never borrows one", channel, role_name(op)),
                   "each consumed() needs a get() before it, in the same role");
     }
+    if (op.is(Opcode::Skip)) check_skip(op, *find(Opcode::Skip, nullptr), find(Opcode::Get, role_of(op)));
   }
 }
 

@@ -9,7 +9,6 @@
 #include "interpret/printing.hpp"
 #include "interpret/tiles.hpp"
 #include "ir/axes.hpp"
-#include "ir/rewrite.hpp"
 
 namespace hocket::interpreter {
 namespace {
@@ -39,13 +38,12 @@ std::vector<Elements> copies_of(const Operands& operands) {
   return tiles;
 }
 
-std::vector<const Op*> readers_of(const Op& channel) {
-  const auto reads = [&](const Op& op) { return op.is(Opcode::Get) && op.operands[0] == channel.result(); };
-  std::vector<const Op*> roles;
-  for (const Op& op : channel.parent->ops) {
-    if (contains(op, reads)) roles.push_back(op.is(Opcode::Role) ? &op : nullptr);
-  }
-  return roles;
+// A block loop runs whole clusters, as a GPU may, so that a block past the end which fails to sit out shows here.
+Grid rounded_up(Grid grid, const Op& blocks) {
+  const auto cluster = static_cast<std::int32_t>(blocks.attributes.integer("cluster", 1));
+  std::int32_t& extent = grid[blocks.attributes.integer("cluster_axis")];
+  extent += (cluster - (extent % cluster)) % cluster;
+  return grid;
 }
 
 }  // namespace
@@ -130,6 +128,7 @@ Status Block::step(Strand& strand) {
     case Opcode::Yield: return yield(strand, step);
     case Opcode::Put:
     case Opcode::Get:
+    case Opcode::Skip:
     case Opcode::Consumed:
       if (!use_channel(strand, step)) return Status::Waiting;
       break;
@@ -211,7 +210,9 @@ void Block::start_round(Frame& frame, std::vector<Datum> carried) {
   if (frame.owner->op->is(Opcode::For)) {
     carried.insert(carried.begin(), {.elements = {frame.counter}});
   } else if (frame.owner->op->is(Opcode::Blocks)) {
-    for (const Word index : block_id(world_.grid, frame.counter)) carried.push_back({.elements = {index}});
+    for (const Word index : block_id(rounded_up(world_.grid, *frame.owner->op), frame.counter))
+      carried.push_back({.elements = {index}});
+    carried.push_back({.elements = {frame.counter}});
   } else {
     frame.carried = carried;
     frame.clock = world_.clock();
@@ -248,7 +249,7 @@ Status Block::yield(Strand& strand, const Step& step) {
 // Moves a for or a block loop to its next round, if it has one.
 bool Block::count_on(Frame& frame) const {
   const Step& loop = *frame.owner;
-  if (loop.op->is(Opcode::Blocks)) return ++frame.counter < world_.block_count();
+  if (loop.op->is(Opcode::Blocks)) return ++frame.counter < count_blocks(rounded_up(world_.grid, *loop.op));
   if (!loop.op->is(Opcode::For)) return false;
   const auto stride = static_cast<std::uint64_t>(scalar(loop, 2));
   if (distance(*loop.op, frame.counter, scalar(loop, 1)) <= stride) return false;
@@ -276,7 +277,7 @@ void Block::execute(const Step& step) {
     case Opcode::Assert: check_assertion(op, *operands[0]); break;
     case Opcode::AwaitPreviousGrid:
     case Opcode::LaunchNextGrid: break;
-    case Opcode::Channel: channels_.try_emplace(step.results[0], op, readers_of(op)); break;
+    case Opcode::Channel: channels_.try_emplace(step.results[0], op); break;
     case Opcode::Role: start_strand(&op, step.routines[0]); break;
     default:
       compute(op, operands, result());
@@ -332,6 +333,8 @@ bool Block::use_channel(Strand& strand, const Step& step) {
   } else if (step.op->is(Opcode::Get)) {
     if (!channel.can_get(strand.role)) return false;
     bind(step.results, channel.get(strand.role, *step.op));
+  } else if (step.op->is(Opcode::Skip)) {
+    channel.skip(strand.role, *step.op);
   } else {
     channel.consumed(strand.role, *step.op, strand.products);
   }

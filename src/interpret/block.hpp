@@ -15,6 +15,8 @@
 
 namespace hocket::interpreter {
 
+inline std::int64_t count_blocks(const Grid& grid) { return product({grid[0], grid[1], grid[2]}); }
+
 // What the blocks of a launch share.
 struct World {
   const Program& program;
@@ -24,8 +26,6 @@ struct World {
   Memory memory{options};
   std::uint64_t handovers = 0;  // uses of channels
   std::int64_t work_since_poll = 0;
-
-  [[nodiscard]] std::int64_t block_count() const { return product({grid[0], grid[1], grid[2]}); }
 
   // While this stands still, nothing has happened that one strand could learn from another.
   [[nodiscard]] std::uint64_t clock() const { return memory.changes() + handovers; }

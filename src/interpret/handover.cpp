@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "ir/rewrite.hpp"
+
 namespace hocket::interpreter {
 
 void Products::note_read(const Op& product, std::shared_ptr<Loan> loan) {
@@ -21,18 +23,31 @@ const Op* Products::reader_of(const Loan& loan) const {
   return nullptr;
 }
 
-Channel::Channel(const Op& channel, const std::vector<const Op*>& readers) : op_(&channel) {
-  for (const Op* role : readers) readers_.try_emplace(role);
+Channel::Channel(const Op& channel) : op_(&channel) {
+  for (const Op& op : channel.parent->ops) {
+    const auto has = [&](Opcode opcode) {
+      return contains(op, [&](const Op& inner) { return inner.is(opcode) && inner.operands[0] == channel.result(); });
+    };
+    if (has(Opcode::Get) || has(Opcode::Skip)) readers_[op.is(Opcode::Role) ? &op : nullptr].skips |= has(Opcode::Skip);
+  }
 }
 
 bool Channel::can_put() const { return std::ssize(full_) < op_->attributes.integer("depth"); }
 bool Channel::can_get(const Op* role) const { return readers_.at(role).taken < dropped_ + std::ssize(full_); }
 
-void Channel::put(std::vector<Elements> values) { full_.push_back(std::move(values)); }
+void Channel::put(std::vector<Elements> values) {
+  const auto sharers = std::ranges::count_if(readers_, [](const auto& entry) { return entry.second.skips; });
+  full_.push_back({std::move(values), std::ssize(readers_) - std::max<std::int64_t>(sharers - 1, 0)});
+}
 
 std::vector<Datum> Channel::get(const Op* role, const Op& get) {
   Reader& reader = readers_.at(role);
-  const std::vector<Elements>& slot = full_[reader.taken++ - dropped_];
+  const std::int64_t number = reader.taken++ - dropped_;
+  if (reader.skips && (number < 0 || std::exchange(full_[number].is_claimed, true))) {
+    throw Error(ErrorKind::Protocol, get.location, fmt::format("another role has got this slot of {}", name()),
+                "of the roles that skip, exactly one gets each slot");
+  }
+  const std::vector<Elements>& slot = full_[number].values;
   const auto& loan = reader.loans.emplace_back(std::make_shared<Loan>(Loan{.get = &get}));
   std::vector<Datum> values;
   for (int i = 0; i < get.results.size(); ++i) {
@@ -40,6 +55,17 @@ std::vector<Datum> Channel::get(const Op* role, const Op& get) {
     values.push_back({.elements = slot[i], .loan = is_copied ? nullptr : loan});
   }
   return values;
+}
+
+void Channel::skip(const Op* role, const Op& skip) {
+  Reader& reader = readers_.at(role);
+  if (!reader.loans.empty()) {
+    throw Error(ErrorKind::Protocol, skip.location,
+                fmt::format("this skips a slot of {} while that of the get() at {} is borrowed", name(),
+                            reader.loans.front()->get->location.brief()),
+                "call consumed() first");
+  }
+  ++reader.taken;
 }
 
 void Channel::consumed(const Op* role, const Op& consumed, const Products& products) {
@@ -57,14 +83,9 @@ void Channel::consumed(const Op* role, const Op& consumed, const Products& produ
                 "wait for the product first");
   }
   loan.consumed = &consumed;
+  --full_[reader->second.taken - std::ssize(reader->second.loans) - dropped_].returns_left;
   reader->second.loans.pop_front();
-
-  const auto has_returned_oldest = [&](const auto& entry) {
-    return entry.second.taken - std::ssize(entry.second.loans) > dropped_;
-  };
-  if (!std::ranges::all_of(readers_, has_returned_oldest)) return;
-  full_.pop_front();
-  ++dropped_;
+  for (; !full_.empty() && full_.front().returns_left == 0; ++dropped_) full_.pop_front();
 }
 
 std::string Channel::name() const {

@@ -60,26 +60,34 @@ class Products {
 // A role is named by its op. Null names the code outside every role.
 class Channel {
  public:
-  Channel(const Op& channel, const std::vector<const Op*>& readers);
+  explicit Channel(const Op& channel);
 
   [[nodiscard]] bool can_put() const;
   [[nodiscard]] bool can_get(const Op* role) const;
 
   void put(std::vector<Elements> values);
   std::vector<Datum> get(const Op* role, const Op& get);
+  void skip(const Op* role, const Op& skip);
   void consumed(const Op* role, const Op& consumed, const Products& products);
 
   [[nodiscard]] std::string name() const;
 
  private:
   struct Reader {
-    std::int64_t taken = 0;
+    bool skips = false;
+    std::int64_t taken = 0;  // or skipped
     std::deque<std::shared_ptr<Loan>> loans;
   };
 
+  struct Slot {
+    std::vector<Elements> values;
+    std::int64_t returns_left;
+    bool is_claimed = false;  // by one of the roles that skip
+  };
+
   const Op* op_;
-  std::int64_t dropped_ = 0;                // slots that every reader has returned
-  std::deque<std::vector<Elements>> full_;  // the rest
+  std::int64_t dropped_ = 0;  // slots that every reader has returned
+  std::deque<Slot> full_;     // the rest
   std::unordered_map<const Op*, Reader> readers_;
 };
 

@@ -58,7 +58,7 @@ void interpret(const Kernel& kernel, Grid grid, std::span<const std::uint64_t> a
   interpreter::World world{program, grid, words, options};
 
   // One resident block with a block loop takes every logical block, so its channels run on from one to the next.
-  const std::int64_t count = program.has_block_loop ? 1 : world.block_count();
+  const std::int64_t count = program.has_block_loop ? 1 : interpreter::count_blocks(grid);
   std::list<Block> unfinished;
   for (std::int64_t next = 0; next < count || !unfinished.empty();) {
     if (next < count && unfinished.size() < kResidentBlocks) {

@@ -111,6 +111,7 @@ class Rules {
       case Channel: return channel();
       case Put:
       case Get:
+      case Skip:
       case Consumed: return channel_use();
       case Ready: return gives({tile(0).with(Kind::Future)});
       case Wait: return wait();
@@ -451,7 +452,8 @@ class Rules {
   void blocks() const {
     axis("band_axis", 3);
     axis("sweep_axis", 3);
-    region(0, Types(3, Type::scalar(DType::I32)), {});
+    axis("cluster_axis", 3);
+    region(0, Types(4, Type::scalar(DType::I32)), {});
     gives({});
   }
 

@@ -1,5 +1,7 @@
 #include "lower/block_order.hpp"
 
+#include <algorithm>
+
 namespace hocket {
 namespace {
 
@@ -63,9 +65,18 @@ std::pair<Value*, Value*> place_by_work(Inserter& at, Value* number, Value* rows
 
 class BlockLoop {
  public:
-  BlockLoop(Inserter& at, const Attributes& order)
-      : at_(at), order_(order), first_(number(Opcode::ResidentId)), residents_(number(Opcode::ResidentCount)) {
-    for (int axis = 0; axis < 3; ++axis) extents_.push_back(number(Opcode::NumBlocks, {{"axis", axis}}));
+  BlockLoop(Inserter& at, const Attributes& order, std::int64_t cluster)
+      : at_(at),
+        order_(order),
+        cluster_(cluster),
+        cluster_axis_(cluster > 1 ? order.integer("cluster_axis") : -1),
+        first_(in_clusters(Opcode::ResidentId)),
+        residents_(in_clusters(Opcode::ResidentCount)) {
+    for (int axis = 0; axis < 3; ++axis) {
+      Value*& extent = extents_.emplace_back(number(Opcode::NumBlocks, {{"axis", axis}}));
+      if (axis == cluster_axis_)
+        extent = at.apply(Opcode::FloorDiv, at.apply(Opcode::Add, extent, cluster - 1), cluster);
+    }
     total_ = at.mul(at.mul(extents_[0], extents_[1]), extents_[2]);
   }
 
@@ -83,7 +94,12 @@ class BlockLoop {
       Value* block = at_.add(at_.mul(round, residents_), seat(round));
       block->name = "block";
       Values place = uneven ? by_work(block) : by_locality(block);
+      if (cluster_ > 1) {
+        Value*& coordinate = place[cluster_axis_];
+        coordinate = at_.add(at_.apply(Opcode::Mul, coordinate, cluster_), in_clusters(Opcode::ClusterRank));
+      }
       for (Value*& coordinate : place) coordinate = at_.cast(coordinate, DType::I32);
+      place.push_back(counter[0]);
       body(place);
       return Values{};
     });
@@ -94,12 +110,18 @@ class BlockLoop {
     return at_.cast(at_.value(opcode, {}, Type::scalar(DType::I32), std::move(attributes)), DType::U32);
   }
 
+  Value* in_clusters(Opcode opcode) {
+    return number(opcode, cluster_ > 1 ? Attributes{{"cluster", cluster_}} : Attributes{});
+  }
+
   Values by_locality(Value* block) {
     const std::int64_t down = order_.integer("band_axis", 0);
     const std::int64_t across = order_.integer("sweep_axis", 1);
     const auto [layer, within] = divide(at_, block, at_.mul(extents_[down], extents_[across]));
     Values place(3, layer);
-    if (const std::int64_t band = order_.integer("band"); band > 0) {
+    if (order_.has("band")) {
+      const std::int64_t band =
+          std::max<std::int64_t>(order_.integer("band") / (down == cluster_axis_ ? cluster_ : 1), 1);
       std::tie(place[down], place[across]) = place_in_bands(at_, within, extents_[down], extents_[across], band);
     } else {
       const auto [column, row] = divide(at_, within, extents_[down]);
@@ -123,6 +145,8 @@ class BlockLoop {
 
   Inserter& at_;
   const Attributes& order_;
+  std::int64_t cluster_;
+  std::int64_t cluster_axis_;
   Value* first_;
   Value* residents_;
   Values extents_;
@@ -131,8 +155,9 @@ class BlockLoop {
 
 }  // namespace
 
-void loop_over_blocks(Inserter& at, const Op& blocks, const std::function<void(const Values&)>& body) {
-  BlockLoop(at, blocks.attributes).run(body);
+void loop_over_blocks(Inserter& at, const Op& blocks, std::int64_t cluster,
+                      const std::function<void(const Values&)>& body) {
+  BlockLoop(at, blocks.attributes, cluster).run(body);
 }
 
 }  // namespace hocket

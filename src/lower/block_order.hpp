@@ -5,7 +5,9 @@
 
 namespace hocket {
 
-// Writes the loop of a `blocks` op. `body` gets the block's x, y and z.
-void loop_over_blocks(Inserter& at, const Op& blocks, const std::function<void(const Values&)>& body);
+// Writes the loop of a `blocks` op. `body` gets the block's x, y and z, and the round. Clusters of `cluster` blocks are
+// dealt as single blocks are, from a grid that is so many times shorter.
+void loop_over_blocks(Inserter& at, const Op& blocks, std::int64_t cluster,
+                      const std::function<void(const Values&)>& body);
 
 }  // namespace hocket

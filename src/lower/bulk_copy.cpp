@@ -87,17 +87,22 @@ std::vector<int> map_axes(const Access& access, int contiguous) {
   return axes;
 }
 
+// The outermost axis along which the tile has several rows, or -1.
+int row_axis(const SharedLayout& shared) {
+  for (int axis = 0; axis < shared.tile.rank(); ++axis) {
+    if (axis != shared.inner && shared.tile.shape[axis] > 1) return axis;
+  }
+  return -1;
+}
+
 // A box is one panel, and cut along the outermost axis if that is too long. Each cut starts on a multiple of 1024 bytes
 // or of 8 rows, as the swizzle and the instruction need.
 Shape box_of(const SharedLayout& shared) {
   Shape box = shared.tile.shape;
   box[shared.inner] = shared.panel_elements;
-  for (int axis = 0; axis < std::ssize(box); ++axis) {
-    if (axis == shared.inner || box[axis] == 1) continue;
-    for (std::int64_t side = kLongestSide; side > 0 && box[axis] > kLongestSide; side -= 8) {
-      if (box[axis] % side == 0) box[axis] = side;
-    }
-    break;
+  const int axis = row_axis(shared);
+  for (std::int64_t side = kLongestSide; axis >= 0 && side > 0 && box[axis] > kLongestSide; side -= 8) {
+    if (box[axis] % side == 0) box[axis] = side;
   }
   return box;
 }
@@ -223,18 +228,37 @@ std::string obstacle_to_bulk_load(const KernelContext& kernel, const Op& load, c
   return {};
 }
 
-void start_bulk_load(RoleContext& role, const Op& load, const SharedTile& destination, Value* barrier) {
+bool can_multicast(const SharedLayout& destination, std::int64_t blocks) {
+  const int axis = row_axis(destination);
+  return axis >= 0 && box_of(destination)[axis] % (8 * blocks) == 0;
+}
+
+void start_bulk_load(RoleContext& role, const Op& load, const SharedTile& destination, Value* barrier,
+                     std::int64_t blocks) {
   Thread& thread = role.thread;
   const SharedLayout& shared = destination.layout;
-  const Shape box = box_of(shared);
+  Shape box = box_of(shared);
+  const std::vector<Ints> origins = part_origins(shared.tile.shape, box);
+  Attributes attributes = Attributes{}.with(load.attributes, {"eviction"});
+  Value* rank = thread.i32(0);
+  Ints stagger(box.size());  // from one block's part of a box to the next one's
+  if (blocks > 1) {
+    rank = thread.value(Opcode::ClusterRank, {}, rank->type, {{"cluster", blocks}});
+    stagger[row_axis(shared)] = box[row_axis(shared)] /= blocks;
+    attributes.set("blocks", blocks);
+  }
+  attributes.set("bytes", product(box) * byte_width(shared.tile.dtype));
+  const auto staggered = [&](std::int64_t first, std::int64_t step) {
+    return thread.apply(Opcode::Add, thread.apply(Opcode::Mul, rank, step), first);
+  };
+
   Boxes boxes(role, load, shared, box);
-  for (const Ints& origin : part_origins(shared.tile.shape, box)) {
-    Values operands{boxes.map(), destination.slot, thread.apply(Opcode::Add, destination.offset, shared.offset(origin)),
-                    barrier};
-    for (Value* coordinate : boxes.coordinates([&](int axis) { return thread.i32(origin[axis]); }))
+  for (const Ints& origin : origins) {
+    Value* offset = thread.add(destination.offset, staggered(shared.offset(origin), shared.offset(stagger)));
+    Values operands{boxes.map(), destination.slot, offset, barrier};
+    for (Value* coordinate : boxes.coordinates([&](int axis) { return staggered(origin[axis], stagger[axis]); }))
       operands.push_back(coordinate);
-    const Attributes attributes{{"bytes", product(box) * byte_width(shared.tile.dtype)}};
-    thread.op(Opcode::BulkLoad, operands, {}, attributes.with(load.attributes, {"eviction"}));
+    thread.op(blocks > 1 ? Opcode::Multicast : Opcode::BulkLoad, operands, {}, attributes);
   }
 }
 

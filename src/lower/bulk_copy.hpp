@@ -11,8 +11,12 @@ namespace hocket {
 // Why TMA cannot make this load; empty if it can.
 std::string obstacle_to_bulk_load(const KernelContext& kernel, const Op& load, const SharedLayout& destination);
 
-// For one thread. The barrier has to expect the tile's bytes.
-void start_bulk_load(RoleContext& role, const Op& load, const SharedTile& destination, Value* barrier);
+// Whether such a load can be cut into a part for each of so many blocks.
+bool can_multicast(const SharedLayout& destination, std::int64_t blocks);
+
+// For one thread. The barrier has to expect the tile's bytes. With several `blocks`, this one fetches its part for all.
+void start_bulk_load(RoleContext& role, const Op& load, const SharedTile& destination, Value* barrier,
+                     std::int64_t blocks);
 
 // Each warp stores its own part of a tile, a box at a time, through two staging buffers of its own. So no warp waits
 // for another, and the stores drain while the next products run. An atomic add whose result nobody reads goes

@@ -8,6 +8,7 @@
 #include "analysis/contiguity.hpp"
 #include "ir/axes.hpp"
 #include "lower/bulk_copy.hpp"
+#include "lower/clusters.hpp"
 #include "lower/global_access.hpp"
 
 namespace hocket {
@@ -71,7 +72,20 @@ void declare(KernelContext& kernel, const Op& channel, Ring& ring, std::int64_t 
                                 (ring.is_filled_by(Way::Async) ? writers * kLanes : 0) +
                                 (ring.is_filled_by(Way::Registers) ? writers : 0);
   ring.full = barriers("_full", std::max<std::int64_t>(arrivals, 1));
-  ring.empty = barriers("_empty", std::max<std::int64_t>(readers, 1));
+  ring.empty = barriers("_empty", std::max<std::int64_t>(readers, 1) * ring.blocks);
+}
+
+// The warps that return each slot. Of the roles that skip, one does.
+std::int64_t count_readers(const std::vector<Use>& uses) {
+  std::unordered_set<const Op*> counted;
+  std::int64_t warps = 0;
+  for (const Use& use : uses) {
+    if (use.op->is(Opcode::Skip) && counted.insert(&role_of(*use.op)).second) warps = warps_of(*use.op);
+  }
+  for (const Use& use : uses) {
+    if (use.op->is(Opcode::Get) && counted.insert(&role_of(*use.op)).second) warps += warps_of(*use.op);
+  }
+  return warps;
 }
 
 }  // namespace
@@ -81,11 +95,8 @@ Rings plan_rings(KernelContext& kernel) {
   for (const Op* channel : all_ops(*kernel.source.body, Opcode::Channel)) {
     Ring& ring = rings[channel->result()];
     std::int64_t writers = 0;
-    std::int64_t readers = 0;
-    std::unordered_set<const Op*> reading_roles;
     for (const Use& use : kernel.uses.of(channel->result())) {
       const Op& op = *use.op;
-      if (op.is(Opcode::Get) && reading_roles.insert(&role_of(op)).second) readers += warps_of(op);
       if (!op.is(Opcode::Put)) continue;
       writers = warps_of(op);
       std::vector<Way>& ways = ring.puts[&op];
@@ -97,7 +108,8 @@ Rings plan_rings(KernelContext& kernel) {
       }
     }
     if (ring.entries.empty()) ring.ways = 1U << static_cast<unsigned>(Way::Registers);  // each warp just arrives
-    declare(kernel, *channel, ring, writers, readers);
+    plan_multicast(kernel, *channel, ring);
+    declare(kernel, *channel, ring, writers, count_readers(kernel.uses.of(channel->result())));
   }
   return rings;
 }
@@ -133,12 +145,13 @@ bool needs_one_thread(const Rings& rings, Region& role) {
 ChannelEnds::ChannelEnds(RoleContext& role, Region& body, const Rings& rings, bool one_thread)
     : role_(role), rings_(rings), one_thread_(one_thread) {
   for (const Op* op : all_ops(body)) {
-    if (op->operands.empty() || op->operands[0]->type.kind != Kind::Channel) continue;
-    const Value* channel = op->operands[0];
+    if (op->operands.empty() || op->operands[0]->type.kind != Kind::Channel || op->is(Opcode::Skip)) continue;
+    Value* channel = op->operands[0];
     Ends& ends = ends_[channel];
     Value*& cursor = op->is(Opcode::Put) ? ends.put : op->is(Opcode::Get) ? ends.get : ends.consumed;
-    if (cursor == nullptr)
-      cursor = role.thread.cursor(rings.at(channel).buffer, fmt::format("{}_{}", channel->name, op->name()));
+    if (cursor != nullptr) continue;
+    cursor = role.thread.cursor(rings.at(channel).buffer, fmt::format("{}_{}", channel->name, op->name()));
+    if (op->is(Opcode::Put) && rings.at(channel).blocks > 1) multicast_.push_back(channel);
   }
 }
 
@@ -146,9 +159,19 @@ void ChannelEnds::fence_if(const Ring& ring, bool read_by_wgmma) {
   role_.kernel.possible_fences.push_back({&role_.thread.fence("shared"), ring.buffer, read_by_wgmma});
 }
 
-void ChannelEnds::arrive_for_warp(Value* barrier) {
+void ChannelEnds::arrive_for_warp(Value* barrier, std::int64_t blocks) {
   Thread& thread = role_.thread;
-  thread.when(thread.apply(Opcode::Eq, thread.lane(), 0), [&] { thread.op(Opcode::Arrive, {barrier}); });
+  Value* lane = thread.lane();
+  if (blocks == 1) return thread.when(thread.apply(Opcode::Eq, lane, 0), [&] { thread.op(Opcode::Arrive, {barrier}); });
+  thread.when(thread.apply(Opcode::Lt, lane, blocks), [&] { thread.op(Opcode::ArriveAt, {barrier, lane}); });
+}
+
+// Only warps that arrive may wait: nothing holds the ring back for the others, and it could lap them.
+void ChannelEnds::await_empty(const Ring& ring, Value* cursor) {
+  Thread& thread = role_.thread;
+  const bool one_warp = !one_thread_ && !ring.is_filled_by(Way::Async) && !ring.is_filled_by(Way::Registers);
+  thread.when(one_warp ? thread.apply(Opcode::Eq, thread.warp(), 0) : thread.boolean(true),
+              [&] { thread.op(Opcode::AwaitBarrier, {ring.empty, cursor}, {}, {{"previous_lap", 1}}); });
 }
 
 void ChannelEnds::put(const Op& op) {
@@ -156,10 +179,7 @@ void ChannelEnds::put(const Op& op) {
   const Ring& ring = rings_.at(op.operands[0]);
   const std::vector<Way>& ways = ring.puts.at(&op);
   Value* cursor = ends_.at(op.operands[0]).put;
-  // Only warps that arrive may wait: nothing holds the ring back for the others, and it could lap them.
-  const bool one_warp = !one_thread_ && !ring.is_filled_by(Way::Async) && !ring.is_filled_by(Way::Registers);
-  thread.when(one_warp ? thread.apply(Opcode::Eq, thread.warp(), 0) : thread.boolean(true),
-              [&] { thread.op(Opcode::AwaitBarrier, {ring.empty, cursor}, {}, {{"previous_lap", 1}}); });
+  await_empty(ring, cursor);
   Value* slot = thread.slot({ring.buffer, cursor});
   Value* full = thread.slot({ring.full, cursor});
 
@@ -178,8 +198,9 @@ void ChannelEnds::put(const Op& op) {
     thread.when(one_thread_ ? thread.boolean(true) : thread.is_first(Layout{}), [&] {
       fence_if(ring, false);  // here and not in the readers, whose arithmetic it would hold up
       thread.op(Opcode::Arrive, {full}, {}, {{"bytes", bytes}});
-      for_each(Way::Bulk,
-               [&](const Value* item, const SharedTile& to) { start_bulk_load(role_, *item->op, to, full); });
+      for_each(Way::Bulk, [&](const Value* item, const SharedTile& to) {
+        start_bulk_load(role_, *item->op, to, full, ring.multicast.contains(item->op) ? ring.blocks : 1);
+      });
     });
   }
   if (ring.is_filled_by(Way::Async)) {
@@ -222,18 +243,32 @@ void ChannelEnds::get(const Op& op) {
   }
 }
 
+void ChannelEnds::skip(const Op& op) {
+  const Ends& ends = ends_.at(op.operands[0]);
+  for (Value* cursor : {ends.get, ends.consumed}) {
+    if (cursor != nullptr) role_.thread.op(Opcode::Advance, {cursor});
+  }
+}
+
 void ChannelEnds::consumed(const Op& op) {
   Thread& thread = role_.thread;
   const Ring& ring = rings_.at(op.operands[0]);
   const Ends& ends = ends_.at(op.operands[0]);
   // The wait for a product already speaks for the whole warp.
   role_.kernel.possible_fences.push_back({&thread.op(Opcode::SyncWarp), ring.buffer, false});
-  arrive_for_warp(thread.slot({ring.empty, ends.consumed}));
+  arrive_for_warp(thread.slot({ring.empty, ends.consumed}), ring.blocks);
   thread.op(Opcode::Advance, {ends.consumed});
 }
 
 void ChannelEnds::drain() {
   if (copies_async_) role_.thread.op(Opcode::AwaitCopies);
+  for (const Value* channel : multicast_) {
+    Value* cursor = ends_.at(channel).put;
+    for (std::int64_t slot = 0; slot < channel->op->attributes.integer("depth"); ++slot) {
+      if (slot > 0) role_.thread.op(Opcode::Advance, {cursor});
+      await_empty(rings_.at(channel), cursor);
+    }
+  }
 }
 
 }  // namespace hocket

@@ -30,6 +30,8 @@ struct Ring {
   // wgmma sees what threads wrote only after a proxy fence. That is the readers' to make if the writer never sees its
   // data land, as with cp.async, or has products of its own to get on with.
   bool readers_fence = false;
+  std::int64_t blocks = 1;                  // of a cluster, whose rings turn as one: see clusters.hpp
+  std::unordered_set<const Op*> multicast;  // the loads that they make together
 };
 
 using Rings = std::unordered_map<const Value*, Ring>;  // by channel
@@ -50,6 +52,7 @@ class ChannelEnds {
 
   void put(const Op& op);
   void get(const Op& op);
+  void skip(const Op& op);
   void consumed(const Op& op);
   void drain();  // before the role ends
 
@@ -61,13 +64,15 @@ class ChannelEnds {
   };
 
   void fence_if(const Ring& ring, bool read_by_wgmma);  // or if not, read by threads
-  void arrive_for_warp(Value* barrier);
+  void arrive_for_warp(Value* barrier, std::int64_t blocks = 1);
+  void await_empty(const Ring& ring, Value* cursor);
 
   RoleContext& role_;
   const Rings& rings_;
   bool one_thread_;
   bool copies_async_ = false;
   std::unordered_map<const Value*, Ends> ends_;
+  Values multicast_;  // the channels into which this role multicasts
 };
 
 }  // namespace hocket

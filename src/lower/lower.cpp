@@ -73,6 +73,7 @@ class RoleLowering {
       case Opcode::Wait: return wait(op);
       case Opcode::Put: return channels_.put(op);
       case Opcode::Get: return channels_.get(op);
+      case Opcode::Skip: return channels_.skip(op);
       case Opcode::Consumed: return channels_.consumed(op);
       case Opcode::TakeTurn: return turns_.take();
       case Opcode::PassTurn: return turns_.pass();
@@ -82,10 +83,11 @@ class RoleLowering {
       case Opcode::While:
       case Opcode::If: return control_flow(op);
       case Opcode::Blocks:
-        return loop_over_blocks(thread_, op, [&](const Values& place) {
-          set(op.body().arguments.all(), place);
-          lower(op.body());
-        });
+        return loop_over_blocks(thread_, op, role_.kernel.machine.attributes.integer("cluster", 1),
+                                [&](const Values& place) {
+                                  set(op.body().arguments.all(), place);
+                                  lower(op.body());
+                                });
       case Opcode::Constant:
       case Opcode::BlockId:
       case Opcode::NumBlocks:
@@ -182,7 +184,11 @@ void initialize_barriers(Kernel& machine, int warps) {
     for (const Op* ring : rings) thread.op(Opcode::InitBarriers, {ring->result()});
     thread.fence("barriers");
   });
-  thread.sync();
+  if (machine.attributes.has("cluster")) {
+    thread.op(Opcode::SyncCluster);
+  } else {
+    thread.sync();
+  }
 }
 
 void lower_role(KernelContext& kernel, const Rings& rings, const Op& source, int first_warp, int barrier) {

@@ -15,7 +15,8 @@ struct Lowered {
 // Gives tiles their layouts, picks an instruction for each access and product, and spells channels out as barriers.
 //
 // Needs:  every op with an effect is inside a role; cat, extract and insert are expanded; products are adapted.
-// Leaves: the kernel's attributes `warps`, and `persistent` if it has a block loop; rings without offsets.
+// Leaves: the kernel's attributes `warps`, `persistent` if it has a block loop, and `cluster` and `cluster_axis` if it
+//         multicasts; rings without offsets.
 Lowered lower(const Kernel& kernel, const Target& target, Remarks& remarks);
 
 // Gives each buffer and ring of barriers its offset, and the kernel its `shared_bytes`, whether or not they fit.

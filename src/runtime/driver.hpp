@@ -28,6 +28,7 @@ namespace hocket {
   F(cuModuleGetFunction)                         \
   F(cuFuncSetAttribute)                          \
   F(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
+  F(cuOccupancyMaxActiveClusters)                \
   F(cuTensorMapEncodeTiled)                      \
   F(cuLaunchKernelEx)                            \
   F(cuMemAlloc)                                  \

@@ -16,10 +16,11 @@ constexpr std::int64_t kMaxMapExtent = std::int64_t{1} << 31;
 constexpr std::int64_t kMaxMapStride = (std::int64_t{1} << 40) - 1;
 
 // A persistent kernel counts its logical blocks in 32 bits.
-std::int64_t logical_blocks(const Grid& grid) {
+std::int64_t logical_blocks(const LaunchPlan& plan, const Grid& grid) {
   std::int64_t blocks = 1;
-  for (const std::int32_t extent : grid) {
-    blocks *= extent;
+  for (int axis = 0; axis < 3; ++axis) {
+    const std::int64_t unit = axis == plan.cluster_axis ? plan.cluster : 1;
+    blocks *= (grid[axis] + unit - 1) / unit * unit;
     if (blocks > std::numeric_limits<std::int32_t>::max()) {
       throw std::invalid_argument(
           fmt::format("the grid ({}, {}, {}) has 2^31 blocks or more", grid[0], grid[1], grid[2]));
@@ -43,7 +44,8 @@ std::uint64_t evaluate(const LaunchValue& value, std::span<const std::uint64_t> 
 void for_each_launch(const LaunchPlan& plan, const Grid& grid, std::int64_t resident,
                      const std::function<void(const HardwareGrid&, const BlockGrid&)>& launch) {
   if (plan.persistent) {
-    launch({static_cast<std::uint32_t>(std::min(logical_blocks(grid), resident)), 1, 1}, {grid, {}});
+    resident = std::max<std::int64_t>(resident / plan.cluster, 1) * plan.cluster;
+    launch({static_cast<std::uint32_t>(std::min(logical_blocks(plan, grid), resident)), 1, 1}, {grid, {}});
     return;
   }
   const auto part = [&](int axis, std::int64_t first) {

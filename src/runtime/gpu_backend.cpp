@@ -3,6 +3,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <limits>
 #include <map>
 
 #include "compile/compile.hpp"
@@ -100,6 +102,10 @@ class Loaded final : public Executable {
           "find the kernel's occupancy");
     if (blocks_per_sm_ < 1)
       internal_error(fmt::format("not one block of the kernel fits an SM of {}", device.name()), kernel.location);
+    if (plan_.cluster > 1) {
+      const CUlaunchConfig config = config_for({static_cast<std::uint32_t>(plan_.cluster), 1, 1});
+      check(driver().cuOccupancyMaxActiveClusters(&most_clusters_, function_, &config), "find the kernel's occupancy");
+    }
   }
 
  private:
@@ -125,7 +131,22 @@ class Loaded final : public Executable {
       parameters[words.size()] = &blocks;
       launch_grid(grid, launch, parameters);
     };
-    for_each_launch(plan_, launch.grid, std::int64_t{sms_} * blocks_per_sm_, std::cref(enqueue));
+    for_each_launch(plan_, launch.grid, resident_blocks(sms_), std::cref(enqueue));
+  }
+
+  // The blocks of a cluster must lie in one group of SMs, so some SMs may be left over.
+  [[nodiscard]] std::int64_t resident_blocks(std::int64_t sms) const {
+    return std::min(sms * blocks_per_sm_, std::int64_t{most_clusters_} * plan_.cluster);
+  }
+
+  [[nodiscard]] CUlaunchConfig config_for(const HardwareGrid& grid) const {
+    return {.gridDimX = grid[0],
+            .gridDimY = grid[1],
+            .gridDimZ = grid[2],
+            .blockDimX = static_cast<unsigned>(plan_.threads),
+            .blockDimY = 1,
+            .blockDimZ = 1,
+            .sharedMemBytes = static_cast<unsigned>(plan_.shared_bytes)};
   }
 
   void launch_grid(const HardwareGrid& grid, const Launch& launch, std::vector<const void*>& parameters) const {
@@ -133,18 +154,10 @@ class Loaded final : public Executable {
     overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     overlap.value.programmaticStreamSerializationAllowed = 1;
     const bool dependent = launch.dependent && can_overlap_launches_;
-    const CUlaunchConfig config{
-        .gridDimX = grid[0],
-        .gridDimY = grid[1],
-        .gridDimZ = grid[2],
-        .blockDimX = static_cast<unsigned>(plan_.threads),
-        .blockDimY = 1,
-        .blockDimZ = 1,
-        .sharedMemBytes = static_cast<unsigned>(plan_.shared_bytes),
-        .hStream = handle_of(launch.stream),
-        .attrs = dependent ? &overlap : nullptr,
-        .numAttrs = dependent ? 1U : 0U,
-    };
+    CUlaunchConfig config = config_for(grid);
+    config.hStream = handle_of(launch.stream);
+    config.attrs = dependent ? &overlap : nullptr;
+    config.numAttrs = dependent ? 1U : 0U;
     check(driver().cuLaunchKernelEx(&config, function_, const_cast<void**>(parameters.data()), nullptr), action_);
   }
 
@@ -156,6 +169,7 @@ class Loaded final : public Executable {
   bool can_overlap_launches_;
   CUfunction function_ = nullptr;
   int blocks_per_sm_ = 0;
+  int most_clusters_ = std::numeric_limits<int>::max();
 };
 
 }  // namespace

@@ -87,6 +87,7 @@ void add_block_loop(Kernel& kernel, const Target& target, Remarks& remarks) {
   Op& loop = at.op(Opcode::Blocks, {}, {}, order);
   Region& inner = loop.add_region();
   for (const char* name : {"x", "y", "z"}) inner.add_argument(Type::scalar(DType::I32), std::string("block_") + name);
+  inner.add_argument(Type::scalar(DType::I32), "number");
   Op& end = Inserter::at_end(inner).op(Opcode::Yield);
   while (!std::next(loop.position)->is(Opcode::Yield)) move_before(*std::next(loop.position), end);
 

@@ -16,7 +16,8 @@ namespace {
 constexpr std::string_view kPrefix = "schedule_";
 constexpr std::int64_t kMostElements = 208;   // of one tile, in each thread
 constexpr std::int64_t kOtherRegisters = 32;  // that a thread needs beside its tiles
-constexpr int kWarpsPerSm = 48;               // on the smallest target
+constexpr int kLargestCluster = 2;
+constexpr int kWarpsPerSm = 48;  // on the smallest target
 
 struct Hint {
   std::string_view attribute;
@@ -41,10 +42,14 @@ struct Hint {
 
 constexpr std::string_view kUnsuitableWarps = "the tiles do not suit so many warps, or so few";
 constexpr std::string_view kNoRoom = "more blocks would lack registers or shared memory";
+constexpr std::string_view kNoCluster =
+    "it takes a loop over blocks, in which pairs of neighbours take the same steps and load the same tile by TMA";
+constexpr std::string_view kNoPingPong =
+    "it takes a loop over blocks, and wgmma products whose sums fit one warp group, such as 128x192 or 64x256";
 
 // Of two hints for one member, the later wins.
 constexpr auto kHints = std::to_array<Hint>({
-    {"num_ctas", {}, "a block runs on one SM"},
+    {"num_ctas", &Schedule::cluster, kNoCluster},
     {"opt_level", {}, "every kernel is fully optimized"},
     {"num_worker_warps", &Schedule::warps, kUnsuitableWarps},
     {"occupancy", &Schedule::blocks_per_sm, kNoRoom},
@@ -57,6 +62,8 @@ constexpr auto kHints = std::to_array<Hint>({
     {"schedule_rotate", &Schedule::rotate, "it takes a loop in which one wgmma product feeds another"},
     {"schedule_turns", &Schedule::turns, "it takes several warp groups, and a loop with arithmetic between products"},
     {"schedule_defer_stores", &Schedule::defer_stores, "it takes a loop of tiles, stores by TMA and spare registers"},
+    {"schedule_ping_pong", &Schedule::ping_pong, kNoPingPong},
+    {"schedule_cluster", &Schedule::cluster, kNoCluster},
 });
 
 bool is_any_product(const Op& op) { return op.is(Opcode::Mma) || op.is(Opcode::MmaAsync); }
@@ -110,7 +117,12 @@ Schedule apply_hints(const Kernel& kernel, const Target& target, const Schedule&
   asked.specialize = asked.specialize && chosen.specialize;
   asked.persistent = asked.persistent && Memory(kernel).communication() == nullptr;
   asked.overlap_products = asked.overlap_products && asked.max_depth > 1;
-  if (asked.blocks_per_sm > chosen.blocks_per_sm || asked.warps != chosen.warps) {
+  asked.cluster = target.hopper ? std::min(asked.cluster, kLargestCluster) : 1;
+  asked.ping_pong = asked.ping_pong && asked.specialize && asked.persistent && suits_ping_pong(kernel, target);
+  if (asked.ping_pong) {
+    asked.warps = kWarpsPerGroup;
+    asked.blocks_per_sm = 1;
+  } else if (asked.blocks_per_sm > chosen.blocks_per_sm || asked.warps != chosen.warps) {
     asked.blocks_per_sm = std::min(asked.blocks_per_sm, most_blocks(kernel, asked));
   }
   return asked;
@@ -120,6 +132,8 @@ void review_hints(const Kernel& scheduled, Schedule schedule, bool is_explicit, 
   Region& body = *scheduled.body;
   schedule.specialize = all_ops(body, Opcode::Role).size() > 1;
   schedule.persistent = !all_ops(body, Opcode::Blocks).empty();
+  schedule.ping_pong = !all_ops(body, Opcode::Skip).empty();
+  schedule.warps *= schedule.ping_pong ? 2 : 1;
   schedule.turns = !all_ops(body, Opcode::TakeTurn).empty();
   schedule.blocks_per_sm = static_cast<int>(scheduled.attributes.integer("blocks_per_sm", 1));
   schedule.max_depth = 0;

@@ -4,6 +4,7 @@
 #include "ir/access.hpp"
 #include "ir/rewrite.hpp"
 #include "schedule/schedule.hpp"
+#include "schedule/stand_in.hpp"
 
 namespace hocket {
 namespace {
@@ -11,8 +12,9 @@ namespace {
 bool is_loop(const Op& op) { return Loop::matches(op) || op.is(Opcode::Blocks); }
 
 // How deep a put's ring is worth making: fully if it turns fastest, two slots if it only spans a loop that fills
-// other rings, and one if it is filled once.
+// other rings, and one if it is filled once, or with nothing.
 int useful_depth(const Op& put, int max_depth) {
+  if (!puts_items(put)) return 1;
   Op* loop = put.parent->parent;
   while (loop != nullptr && !is_loop(*loop)) loop = loop->parent->parent;
   if (loop == nullptr) return 1;

@@ -17,6 +17,8 @@ struct Schedule {
   bool turns = true;         // warp groups take turns at the tensor cores, where steps have arithmetic between products
   bool relay = true;         // a third role prepares right operands that wgmma cannot read as they are loaded
   bool defer_stores = true;  // a tile is stored during the first products of the next
+  bool ping_pong = false;    // two consumers, of `warps` each, take alternate blocks
+  int cluster = 1;           // how many neighbouring blocks run side by side, and share their loads
   int blocks_per_sm = 1;     // how many are meant to be resident
   int max_depth = 8;         // of a ring
 };
@@ -80,6 +82,26 @@ void add_turns(Kernel& kernel, Remarks& remarks);
 //
 // Leaves: one put, one get and one consumed for each slot on every path; rings of the least depth that cannot deadlock.
 void partition(Kernel& kernel, const Schedule& schedule);
+
+// Whether wgmma takes every product with one warp group, and the sums fit that group's registers.
+bool suits_ping_pong(const Kernel& kernel, const Target& target);
+
+// Makes two consumers of one. They take alternate blocks from the same rings, so that one ends its block while the
+// other multiplies. Each steps over the other's slots by running the loops and branches of that block, with a `skip`
+// for each `get`.
+//
+// They also hand a turn to and fro. That keeps their products apart, but it is needed too: a barrier tells only odd
+// laps from even ones, so a consumer may wait for a slot only once it knows that the lap before has arrived.
+//
+// Needs: the roles of `partition`, with their block loops.
+void add_ping_pong(Kernel& kernel, Remarks& remarks);
+
+// Pairs blocks along the axis of the grid where they have most loads in common, if they take the same steps there. The
+// lowering then multicasts those loads. Where the grid is odd, the last block's partner lies past the end: it fetches
+// its share as ever, but its consumers only return their slots.
+//
+// Needs: the same.
+void add_clusters(Kernel& kernel, const Schedule& schedule);
 
 // Deepens the rings, as far as `spare_bytes` of shared memory allow. `slot_bytes` is the cost of one more slot, for
 // each channel in order.

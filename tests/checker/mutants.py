@@ -3,15 +3,16 @@
 import re
 from dataclasses import dataclass
 
-WAITS = ["await_barrier", "await_signal", "await_copies", "sync", "sync_warp", "bulk_wait", "mma_wait"]
-SIGNALS = ["arrive", "arrive_after_copies", "signal", "advance", "bulk_commit", "mma_commit"]
-OTHERS = ["fence", "mma_fence", "init_barriers", "bulk_load"]
+WAITS = ["await_barrier", "await_signal", "await_copies", "sync", "sync_cluster", "sync_warp", "bulk_wait", "mma_wait"]
+SIGNALS = ["arrive", "arrive_at", "arrive_after_copies", "signal", "advance", "bulk_commit", "mma_commit"]
+OTHERS = ["fence", "mma_fence", "init_barriers", "bulk_load", "multicast"]
 ACCESSES = ["load_shared", "store_shared", "load_matrices", "store_matrices", "copy_async", "bulk_store", "group_mma"]
 
 # The amounts by which each count of an op is altered.
 COUNTS = {
     "barriers": {"arrivals": (-1, 1)},
     "arrive": {"bytes": (-16, 16)},
+    "multicast": {"blocks": (-1,)},
     "sync": {"warps": (-1, 1)},
     "signal": {"warps": (-4, 4)},
     "await_signal": {"warps": (-4, 4)},
@@ -86,8 +87,10 @@ def replacements(lines, at):
     if name == "await_barrier":
         bare = re.sub(r" \{previous_lap( = 1)?\}", "", line)
         yield "flip lap", [bare if bare != line else re.sub(r"(, \S+)", r"\1 {previous_lap}", line, count=1)]
+    if name == "arrive_at":
+        yield "misdirect arrive_at", [re.sub(r"(arrive_at \S+), \S+", r"\1, i32(0)", line)]
     yield from altered_counts(line)
-    if holds(lines, at, ["await_barrier", "arrive", "signal", "await_signal", "init_barriers"]):
+    if holds(lines, at, ["await_barrier", "arrive", "arrive_at", "advance", "signal", "await_signal", "init_barriers"]):
         yield from altered_control(line)
 
 
@@ -96,7 +99,9 @@ def postponed(lines, at):
     after = at + 1
     while indent(lines[after]) == indent(lines[at]) and opcode(lines[after]) not in ("yield", "role"):
         end = end_of(lines, after)
-        if holds(lines, after, [*ACCESSES, "arrive", "arrive_after_copies", "signal", "bulk_load"]):
+        if holds(
+            lines, after, [*ACCESSES, "arrive", "arrive_at", "arrive_after_copies", "signal", "bulk_load", "multicast"]
+        ):
             return lines[:at] + lines[at + 1 : end] + [lines[at]] + lines[end:]
         after = end
     return None

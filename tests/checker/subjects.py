@@ -188,11 +188,18 @@ def subjects():
     for name in "attention_sm_80", "work_queue_sm_80":
         portable[name] = replace(portable[name], trips=1)
     wide_matmul, wide_attention = (each.replace_hints(schedule=two_groups) for each in (matmul, attention))
+    ping_pong, cluster, ping_pong_cluster = (
+        matmul.replace_hints(schedule=ct.Schedule(depth=2, ping_pong=alternates, cluster=blocks))
+        for alternates, blocks in ((True, 1), (False, 2), (True, 2))
+    )
     return {
         **both,
         **portable,
         "wide_matmul": Subject(wide_matmul, (3,), (a, b, zeros(384, 32), 128), 16),
         "wide_attention": Subject(wide_attention, (3,), (q, k, v, zeros(384, 16), 128), 32, trips=1),
+        "ping_pong": Subject(ping_pong, (5,), (a, b, zeros(320, 32), 64), 16),
+        "cluster": Subject(cluster, (5,), (a, b, zeros(320, 32), 64), 16, trips=1),
+        "ping_pong_cluster": Subject(ping_pong_cluster, (5,), (a, b, zeros(320, 32), 64), 16, trips=0),
         "gathered": Subject(gathered, (3,), (a, rows, b, zeros(192, 16)), 16),
         "rewritten": Subject(rewritten, (1,), (a, b, zeros(64, 16), zeros(64, 16)), 16),
         "plain": Subject(plain, (1,), (integers((96, 32), np.float32), zeros(96, 32)), 32),

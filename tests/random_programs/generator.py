@@ -14,11 +14,15 @@ from .products import ProductLoop, surroundings
 SHARE_WITH_PRODUCT_LOOPS = 0.5
 HINTS = ("occupancy=2", "num_worker_warps=4", "num_worker_warps=8", "num_ctas=2")
 
+SCHEDULES = ("ping_pong=True", "cluster=2", "ping_pong=True, cluster=2")
+
 
 def generate(seed):
     draft = Draft(seed)
     draft.program.hints = draft.maybe(0.15, draft.choose(HINTS))
     if draft.chance(SHARE_WITH_PRODUCT_LOOPS):
+        if seed % 3 == 0:
+            draft.program.hints = f"schedule=ct.Schedule({SCHEDULES[seed // 3 % len(SCHEDULES)]})"
         draft.statements(draft.choose((0, 0, 0, 1)))
         with surroundings(draft) as (row, rows):
             known = len(draft.values)

@@ -79,6 +79,11 @@ PROTOCOL = [
         + "    y = ring.get().transpose()\n    f = ct.mma_async(y, y, acc)\n    ring.consumed()  # here\n    f.wait()",
         "reading",
     ),
+    (FILL + "    ring.get()\nwith ct.role('d'):\n    ring.skip()", "role `d` never gets one"),
+    (
+        FILL + "    ring.get()\n    ring.skip()\nwith ct.role('d', 2):\n    ring.skip()  # here\n    ring.get()",
+        "another number of warps",
+    ),
     ("ct.take_turn()", "without passing on"),
     ("ct.pass_turn()", "has not taken"),
     ("with ct.turn():\n    ct.take_turn()", "takes a turn while"),
@@ -108,6 +113,7 @@ VALUE = [
     ("with ct.role('p'):\n    pass\nwith ct.role('p'):  # here\n    pass", "already a role `p`"),
     ("with ct.role('p'):\n    pass\nwith ct.role('c', warps=1):  # here\n    pass", "whole warp groups"),
     ("for b in ct.blocks(ct.BlockOrder(band_axis=1)):  # here\n    pass", "must differ"),
+    ("for b in ct.blocks(ct.BlockOrder(cluster=4)):  # here\n    pass", "cluster must be from 1 to 2, not 4"),
     (
         "with ct.role('p'):\n    for b in ct.blocks():\n        pass\n"
         "with ct.role('c'):\n    for b in ct.blocks(ct.BlockOrder(band=2)):  # here\n        pass",
@@ -142,6 +148,12 @@ RUN_TIME = [
         FILL + "    y = ring.get()\n    f = ct.mma_async(y, y, acc)\n    acc.wait()\n    ring.consumed()  # here\n"
         "    f.wait()",
         "may still be reading",
+    ),
+    (FILL + "    ring.get()\n    ring.skip()", "skips a slot of channel `ring` while that of the get"),
+    (
+        FILL + "    if n > 0:\n        ring.get()\n    else:\n        ring.skip()\n"
+        "with ct.role('d'):\n    ring.get()  # here\n    ring.skip()",
+        "another role has got this slot",
     ),
     ("if n > 0:\n    ct.take_turn()", "without passing on"),
     ("if n < 0:\n    ct.take_turn()\nct.pass_turn()", "has not taken"),

@@ -37,7 +37,7 @@ def _range(op: Op) -> ast.expr:
 _SPELLINGS: dict[str, Callable[[Op], ast.expr]] = {
     **arithmetic.SPELLINGS,
     **dict.fromkeys(("load", "load_async", "store", "atomic"), lambda op: Access(op).spelling()),
-    **dict.fromkeys(("put", "get", "consumed", "wait"), _method),
+    **dict.fromkeys(("put", "get", "skip", "consumed", "wait"), _method),
     **dict.fromkeys(("channel", "copy", "take_turn", "pass_turn"), _function),
     **dict.fromkeys(("bid", "num_blocks"), lambda op: call(f"ct.{op.name}", op.attributes["axis"])),
     "role": _role,

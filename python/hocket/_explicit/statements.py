@@ -16,7 +16,7 @@ from hocket._explicit.graph import Op, Region, Value
 from hocket._explicit.names import wished_names
 from hocket._explicit.parameters import Parameters
 from hocket._explicit.spelling import spell
-from hocket._explicit.syntax import RESERVED, Mention, code, mentions, wrapped
+from hocket._explicit.syntax import RESERVED, Mention, call, code, mentions, wrapped
 from hocket._explicit.variables import Variables, inlined_values, takes_time
 
 _INDENT = "    "
@@ -177,10 +177,12 @@ class Writer:
         self._region(op.regions[0], indent)
 
     def _blocks_statement(self, op: Op, indent: str) -> None:
-        place = op.regions[0].arguments
-        self._header(
-            f"for {self._bind(self._targets(place, op, op.position), place)} in ", self._expressions[op][0], indent
-        )
+        *place, number = op.regions[0].arguments
+        names = self._targets([*place, number], op, op.position)
+        target, blocks = self._bind(names[:-1], place), self._expressions[op][0]
+        if self._variables.is_read(number):
+            target, blocks = f"{self._bind(names[-1:], [number])}, ({target})", call("enumerate", blocks)
+        self._header(f"for {target} in ", blocks, indent)
         self._region(op.regions[0], indent)
 
     def _if_statement(self, op: Op, indent: str) -> None:

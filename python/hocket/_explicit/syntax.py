@@ -19,7 +19,7 @@ from hocket._language.values import Number
 LINE_LENGTH = 120
 
 # What the printed module itself needs.
-RESERVED = frozenset({"ct", "range", "len", "Annotated", "_"})
+RESERVED = frozenset({"ct", "range", "enumerate", "len", "Annotated", "_"})
 
 
 class Mention(ast.expr):

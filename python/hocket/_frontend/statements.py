@@ -145,6 +145,10 @@ def _for(frame: Frame, node: ast.For) -> Paths | None:
     if not isinstance(node.iter, ast.Call):
         return _for_range(frame, node, expressions.evaluate(frame, node.iter))
     callee = expressions.evaluate(frame, node.iter.func)
+    if callee is enumerate and len(node.iter.args) == 1 and not node.iter.keywords:
+        counted = expressions.evaluate(frame, node.iter.args[0])
+        if isinstance(counted, roles.Blocks):
+            return _for_range(frame, node, roles.Blocks(counted.attributes, is_enumerated=True))
     if callee is not static_iter:
         return _for_range(frame, node, expressions.finish_call(frame, node.iter, callee))
     for item in static.items(frame, node.iter):

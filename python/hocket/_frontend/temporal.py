@@ -61,7 +61,8 @@ def over_blocks(frame: Frame, blocks: roles.Blocks, names: Iterable[str], body: 
     )
     builder().enter(op, 0)
     frame.scope.begin()
-    paths = body(tuple(Tile(op.argument(axis)) for axis in range(3)))
+    place = tuple(Tile(op.argument(axis)) for axis in range(3))
+    paths = body((Tile(op.argument(3)), place) if blocks.is_enumerated else place)
     frame.scope.roll_back()
     builder().leave()
     if Exit.BREAK in paths:

@@ -56,6 +56,11 @@ class Channel:
         return items if len(items) > 1 else next(iter(items), None)
 
     @operation
+    def skip(self) -> None:
+        """Leaves the next slot to another role. Of the roles that skip, exactly one gets each slot."""
+        builder().skip(typed(self._symbol))
+
+    @operation
     def consumed(self) -> None:
         """Returns the oldest slot that this role has borrowed. Its tiles are then dead."""
         builder().consumed(typed(self._symbol))

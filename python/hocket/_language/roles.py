@@ -53,8 +53,8 @@ class Turn(_Section):
 class Blocks(Keyword):
     usage = "for block in ct.blocks():"
 
-    def __init__(self, attributes: dict[str, int]) -> None:
-        self.attributes = attributes
+    def __init__(self, attributes: dict[str, int], is_enumerated: bool = False) -> None:
+        self.attributes, self.is_enumerated = attributes, is_enumerated
 
     def __iter__(self) -> Iterator[tuple[Tile, Tile, Tile]]:
         self.refuse()
@@ -74,6 +74,9 @@ class BlockOrder:
         sweep_axis: The axis along which it is swept; 1 by default.
         grows_along: An axis along which the work of a block grows, so that the longest blocks can go first.
         shrinks_along: The same, for work that shrinks.
+        cluster: With 2, neighbours run side by side, and share the loads that they have in common. Where the grid is
+            odd, a block may then run past its end, and must store nothing.
+        cluster_axis: The axis along which they are neighbours; 0 by default.
     """
 
     band: int | None = None
@@ -81,6 +84,8 @@ class BlockOrder:
     sweep_axis: int | None = None
     grows_along: int | None = None
     shrinks_along: int | None = None
+    cluster: int | None = None
+    cluster_axis: int | None = None
 
 
 @operation
@@ -104,7 +109,8 @@ def role(name: str, warp_groups: int = 1, *, warps: int | None = None, registers
 def blocks(order: BlockOrder | None = None) -> Blocks:
     """`for x, y, z in ct.blocks():` runs its body for each block of the grid that falls to this resident block.
 
-    It makes the kernel persistent. Every role has the loop, and sees the same blocks. `ct.bid` works inside it.
+    It makes the kernel persistent. Every role has the loop, and sees the same blocks. `ct.bid` works inside it, and
+    `enumerate(ct.blocks())` also counts the blocks of this resident one.
     """
     if order is None:
         return Blocks({})

@@ -59,6 +59,8 @@ class Schedule:
         rotate: Whether, where one product feeds another, a step's last product is delayed into the next step.
         turns: Whether warp groups take turns at the tensor cores, where steps have arithmetic between products.
         defer_stores: Whether a tile is held in registers, and stored during the first products of the next.
+        ping_pong: Whether two warp groups take alternate blocks, so that one stores while the other multiplies.
+        cluster: With 2, neighbouring blocks run side by side, and make the loads that they have in common once.
         blocks_per_sm: How many blocks should fit an SM.
     """
 
@@ -70,6 +72,8 @@ class Schedule:
     rotate: bool | None = _field()
     turns: bool | None = _field()
     defer_stores: bool | None = _field()
+    ping_pong: bool | None = _field()
+    cluster: int | None = _field((1, 2))
     blocks_per_sm: int | None = _field(range(1, 33))
 
     def __post_init__(self) -> None:

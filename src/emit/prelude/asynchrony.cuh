@@ -98,6 +98,18 @@ HK_FN void arrive(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+// A release at the cluster's scope would become a fence of all memory. This arrival only says that reads are over.
+HK_FN void arrive_at(u32 barrier, i32 rank) {
+  asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
+               :
+               : "r"(barrier), "r"(rank)
+               : "memory");
+}
+
+HK_FN void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 template <int kBarrier, int kWarps>
 HK_FN void sync() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(32 * kWarps) : "memory");
@@ -136,7 +148,8 @@ HK_FN void prefetch(const TensorMap& map) {
     asm volatile("{ .reg .b64 policy; mov.b64 policy, %8; " head ".async.bulk.tensor." #rank "d" modifiers "%9" before \
                  " [%0, {" list "}]" after "%10; }" ::"l"(&map),                                                       \
                  "r"(tile), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),                  \
-                 "l"(cache_policy<kFlags>()), HK_IF(kFlags & kEvicts, kCacheHint), HK_IF(kFlags & kEvicts, kPolicy)    \
+                 "l"(cache_policy<kFlags>()), HK_IF(kFlags & kEvicts, kCacheHint), HK_IF(kFlags & kEvicts, kPolicy),   \
+                 "h"(blocks)                                                                                           \
                  : "memory");
 #define HK_BULK(head, modifiers, before, after)                     \
   const i32 at[5] = {coordinates...};                               \
@@ -149,13 +162,22 @@ HK_FN void prefetch(const TensorMap& map) {
 template <int kFlags, class... Coordinates>
 HK_FN void bulk_load(const TensorMap& map, u32 slot, i32 offset, u32 barrier, Coordinates... coordinates) {
   const u32 tile = slot + offset;
+  const u16 blocks = 0;
   HK_BULK("cp", ".shared::cluster.global.mbarrier::complete_tx::bytes", " [%1],", ", [%2]")
+}
+
+template <int kBlocks, int kFlags, class... Coordinates>
+HK_FN void multicast(const TensorMap& map, u32 slot, i32 offset, u32 barrier, Coordinates... coordinates) {
+  const u32 tile = slot + offset;
+  const u16 blocks = (1 << kBlocks) - 1;
+  HK_BULK("cp", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster", " [%1],", ", [%2], %11")
 }
 
 template <int kFlags, class... Coordinates>
 HK_FN void bulk_store(const TensorMap& map, u32 slot, i32 offset, Coordinates... coordinates) {
   const u32 tile = slot + offset;
   const u32 barrier = 0;
+  const u16 blocks = 0;
   if constexpr (kFlags & kAdd) {
     HK_BULK("cp.reduce", ".global.shared::cta.add.bulk_group", "", ", [%1]")
   } else {

@@ -148,6 +148,7 @@ Op& block_loop(Builder& b, const Attributes& order);
 Value* channel(Builder& b, std::int64_t depth);
 void put(Builder& b, Value* channel, const Values& items);
 Values get(Builder& b, Value* channel, const Types& items);
+void skip(Builder& b, Value* channel);
 void consumed(Builder& b, Value* channel);
 Value* copy(Builder& b, Value* x);
 

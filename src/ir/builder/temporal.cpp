@@ -12,6 +12,7 @@ constexpr std::int64_t kMostSlots = 1024;
 constexpr std::int64_t kFewestRegisters = 24;  // these two are setmaxnreg's limits
 constexpr std::int64_t kMostRegisters = 256;
 constexpr std::int64_t kTallestBand = 1024;
+constexpr std::int64_t kLargestCluster = 2;  // clusters of 4 leave SMs of an H100 idle
 
 // The innermost op around `op` of which `test` holds, or null.
 template <class Test>
@@ -51,6 +52,7 @@ Op& role(Builder& b, const std::string& name, std::int64_t warps, std::optional<
 Op& block_loop(Builder& b, const Attributes& order) {
   for (const auto& [name, value] : order) {
     if (name == "band") require_range(b, name, order.integer(name), 1, kTallestBand);
+    if (name == "cluster") require_range(b, name, order.integer(name), 1, kLargestCluster);
     if (name.ends_with("_axis") || name.ends_with("_along")) require_range(b, name, order.integer(name), 0, 2);
   }
   if (order.integer("band_axis", 0) == order.integer("sweep_axis", 1)) {
@@ -62,7 +64,7 @@ Op& block_loop(Builder& b, const Attributes& order) {
            "it must be a role's outermost loop");
   }
   Region& body = b.add_region(op);
-  for (int axis = 0; axis < 3; ++axis) body.add_argument(Type::scalar(DType::I32));
+  for (int i = 0; i < 4; ++i) body.add_argument(Type::scalar(DType::I32));
   return op;
 }
 
@@ -85,6 +87,8 @@ void put(Builder& b, Value* channel, const Values& items) {
 }
 
 Values get(Builder& b, Value* channel, const Types& items) { return b.op(Opcode::Get, {channel}, items).results.all(); }
+
+void skip(Builder& b, Value* channel) { b.op(Opcode::Skip, {channel}); }
 
 void consumed(Builder& b, Value* channel) { b.op(Opcode::Consumed, {channel}); }
 

@@ -59,7 +59,7 @@ TEST(Channels, APipelineRunsOnAcrossBlocks) {
     %v = view %p, i32(0), i32(0), i32(2), i32(3), i32(3), i32(1) : view<f32>
     %ring = channel {depth = 2} : channel
     role {name = "load", warps = 4} {
-      blocks (%x: i32, %y: i32, %z: i32) {
+      blocks (%x: i32, %y: i32, %z: i32, %round: i32) {
         for i32(0), i32(3), i32(1) (%k: i32) {
           %t = load_async %v, %y, %k, bool(1), f32(0) {axes = [0, 1]} : future<f32[1, 1]>
           put %ring, %t
@@ -67,7 +67,7 @@ TEST(Channels, APipelineRunsOnAcrossBlocks) {
       }
     }
     role {name = "math", warps = 4} {
-      blocks (%x: i32, %y: i32, %z: i32) {
+      blocks (%x: i32, %y: i32, %z: i32, %round: i32) {
         %zero = ready f32[1, 1](0) : future<f32[1, 1]>
         %last = for i32(0), i32(3), i32(1), %zero : future<f32[1, 1]> (%k: i32, %before: future<f32[1, 1]>) {
           %t = get %ring : f32[1, 1]

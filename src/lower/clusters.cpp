@@ -1,0 +1,56 @@
+#include "lower/clusters.hpp"
+
+#include <fmt/format.h>
+
+#include "analysis/dependence.hpp"
+#include "analysis/neighbours.hpp"
+#include "lower/bulk_copy.hpp"
+
+namespace hocket {
+
+void plan_multicast(KernelContext& kernel, const Op& channel, Ring& ring) {
+  const std::vector<Op*> loops = all_ops(*kernel.source.body, Opcode::Blocks);
+  const std::int64_t blocks = loops.empty() ? 1 : loops[0]->attributes.integer("cluster", 1);
+  if (blocks == 1) return;
+  const std::int64_t axis = loops[0]->attributes.integer("cluster_axis");
+
+  std::vector<const Op*> loads;
+  std::string obstacle;
+  for (const Use& use : kernel.uses.of(channel.result())) {
+    const Op& put = *use.op;
+    if (!put.is(Opcode::Put)) continue;
+    std::string own = "another put to its channel has no such load";
+    for (std::size_t i = 0; i < ring.entries.size(); ++i) {
+      Value* item = put.operands[i + 1];
+      if (item->made_by(Opcode::LoadAsync) == nullptr || !neighbours_agree({item}, axis, kernel.memory)) continue;
+      const char* reason = ring.puts.at(&put)[i] != Ring::Way::Bulk         ? "it does not use TMA"
+                           : !can_multicast(ring.entries[i].layout, blocks) ? "its rows do not divide into parts of 8"
+                                                                            : nullptr;
+      if (reason == nullptr) {
+        loads.push_back(item->op);
+        own.clear();
+      } else {
+        kernel.remarks.fell_back(item->op->location, fmt::format("the load from {} is not multicast: {}",
+                                                                 array_name(kernel.source, *item->op), reason));
+      }
+    }
+    if (!neighbours_agree(controls_of(put), axis, kernel.memory)) own = "neighbouring blocks may take different steps";
+    if (obstacle.empty()) obstacle = own;
+  }
+
+  for (const Op* load : loads) {
+    const std::string what = "the load from " + array_name(kernel.source, *load);
+    if (!obstacle.empty()) {
+      kernel.remarks.fell_back(load->location, fmt::format("{} is not multicast: {}", what, obstacle));
+      continue;
+    }
+    kernel.remarks.chose(load->location,
+                         fmt::format("{} is multicast to {} blocks along grid axis {}", what, blocks, axis));
+    kernel.machine.attributes.set("cluster", blocks);
+    kernel.machine.attributes.set("cluster_axis", axis);
+    ring.multicast.insert(load);
+    ring.blocks = blocks;
+  }
+}
+
+}  // namespace hocket
