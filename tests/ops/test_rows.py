@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from hocket import ops
+from hocket.ops import _rows, _sums
 
 TOLERANCE = {ml_dtypes.bfloat16: 2**-7, np.float16: 2**-10, np.float32: 1e-5, np.float64: 1e-12}
 ROWS = [((37, 100), np.float32), ((2, 3, 4096), ml_dtypes.bfloat16), ((2, 40001), np.float16), ((3, 1), np.float64)]
@@ -74,6 +75,39 @@ def test_layer_norm(call, shape, dtype):
     wide = x.astype(np.float64)
     scaled = (wide - wide.mean(-1, keepdims=True)) / np.sqrt(wide.var(-1, keepdims=True) + 1e-5)
     check(call(ops.layer_norm, x, shape[-1], weight, bias), scaled * weight.astype(float) + bias.astype(float), dtype)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), ROWS, ids=str)
+def test_softmax_gradient(launched, shape, dtype):
+    out, outer = softmax(normal(shape, dtype), -1).astype(dtype), normal(shape, dtype, 1)
+    weighed = out.astype(float) * outer.astype(float)
+    check(_rows.softmax_gradient(outer, out, -1), weighed - out.astype(float) * weighed.sum(-1, keepdims=True), dtype)
+
+
+@pytest.mark.parametrize("is_centred", [False, True])
+@pytest.mark.parametrize(("shape", "dtype"), [*ROWS[:3], ((300, 130), np.float64)], ids=str)
+def test_norm_gradients(launched, shape, dtype, is_centred):
+    arrays = normal(shape, dtype), normal(shape, dtype, 1) + dtype(2), normal(shape[-1], dtype, 2)
+    outer, x, weight = (array.astype(float) for array in arrays)
+
+    def centred(rows):
+        return rows - is_centred * rows.mean(-1, keepdims=True)
+
+    scale = ((centred(x) ** 2).mean(-1, keepdims=True) + 1e-5) ** -0.5
+    normalized, inner = centred(x) * scale, outer * weight
+    d_x, d_weight = _rows.norm_gradients(*arrays[:2], 1, arrays[2], 1e-5, is_centred, True)
+    check(d_x, scale * (centred(inner) - normalized * (inner * normalized).mean(-1, keepdims=True)), dtype)
+    check(d_weight, (outer * normalized).reshape(-1, shape[-1]).sum(0), dtype)
+
+
+@pytest.mark.parametrize("axes", [(0,), (2,), (0, 2), (0, 1, 2)], ids=str)
+def test_sums_over_axes(launched, axes):
+    x = normal((130, 9, 31), np.float16)
+    check(_sums.sum_over(x, axes, "float32"), x.astype(float).sum(axes, keepdims=True), np.float32)
+
+
+def test_a_sum_of_no_rows(launched):
+    assert _sums.sum_over(np.ones((0, 3), np.float32), [0]).tolist() == [[0, 0, 0]]
 
 
 def test_a_norm_over_several_axes_without_weights(call):

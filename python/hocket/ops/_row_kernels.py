@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import hocket as ct
+from hocket.ops._elementwise import widened
 
 TileShape = ct.Constant[tuple[int, int, int]]
 Flag = ct.Constant[bool]
@@ -32,34 +33,36 @@ class Rows:
     def load(self, chunk: Any) -> ct.Tile:
         return ct.load(self.x, self.index(chunk), self.shape, padding_mode=self.padding)
 
-    def widened(self, tile: ct.Tile) -> ct.Tile:
-        return tile.astype(ct.float64 if self.x.dtype == ct.float64 else ct.float32)
+    def tile(self, chunk: Any) -> ct.Tile:
+        return widened(self.load(chunk) if self.held is None else self.held)
 
     def columns(self, chunk: int | ct.Tile) -> ct.Tile:
         return (chunk * self.shape[1] + ct.arange(self.shape[1], dtype=ct.int32))[None, :, None]
 
     def along(self, vector: ct.Array, chunk: Any) -> ct.Tile:
         """A chunk of a vector that has an element for each column."""
-        return self.widened(ct.load(vector, chunk, self.shape[1], padding_mode=ct.PaddingMode.ZERO))[None, :, None]
+        values = ct.load(vector, chunk, self.shape[1], padding_mode=ct.PaddingMode.ZERO)
+        return values.astype(ct.float64 if self.x.dtype == ct.float64 else ct.float32)[None, :, None]
 
     def fold(self, summarize: Callable[..., Any], merge: Callable[..., Any]) -> Any:
         """Merges the summaries of all chunks."""
-        if self.held is not None:
-            return summarize(self.widened(self.held), 0)
-        summary = summarize(self.widened(self.load(0)), 0)
-        for chunk in range(1, ct.num_tiles(self.x, 1, self.shape)):
-            summary = merge(summary, summarize(self.widened(self.load(chunk)), chunk))
+        summary = summarize(self.tile(0), 0)
+        if self.held is None:
+            for chunk in range(1, ct.num_tiles(self.x, 1, self.shape)):
+                summary = merge(summary, summarize(self.tile(chunk), chunk))
         return summary
 
     def write(self, out: ct.Array, function: Callable[..., ct.Tile]) -> None:
         if self.held is not None:
-            ct.store(out, self.index(0), function(self.widened(self.held), 0).astype(out.dtype))
+            ct.store(out, self.index(0), function(self.tile(0), 0).astype(out.dtype))
         else:
             for chunk in range(ct.num_tiles(self.x, 1, self.shape)):
-                ct.store(out, self.index(chunk), function(self.widened(self.load(chunk)), chunk).astype(out.dtype))
+                ct.store(out, self.index(chunk), function(self.tile(chunk), chunk).astype(out.dtype))
 
 
-def rows_of(x: ct.Array, shape: tuple[int, int, int], whole: bool, padding: ct.PaddingMode) -> Rows:
+def rows_of(
+    x: ct.Array, shape: tuple[int, int, int], whole: bool, padding: ct.PaddingMode = ct.PaddingMode.ZERO
+) -> Rows:
     rows = Rows(x, shape, padding)
     return dataclasses.replace(rows, held=rows.load(0)) if whole else rows
 
@@ -98,31 +101,97 @@ def affine(rows: Rows, tile: ct.Tile, chunk: Any, weight: ct.Array | None, bias:
     return tile if bias is None else tile + rows.along(bias, chunk)
 
 
+def rms_scale(rows: Rows, eps: float) -> ct.Tile:
+    return ct.rsqrt(rows.fold(lambda tile, _: total(tile * tile), ct.add) / rows.x.shape[1] + eps)
+
+
 @ct.kernel
 def rms_norm(x: ct.Array, out: ct.Array, weight: ct.Array | None, eps: float, TILE: TileShape, WHOLE: Flag) -> None:
-    rows = rows_of(x, TILE, WHOLE, ct.PaddingMode.ZERO)
-    scale = ct.rsqrt(rows.fold(lambda tile, _: total(tile * tile), ct.add) / x.shape[1] + eps)
+    rows = rows_of(x, TILE, WHOLE)
+    scale = rms_scale(rows, eps)
     rows.write(out, lambda tile, chunk: affine(rows, tile * scale, chunk, weight, None))
 
 
 Moments = tuple[ct.Tile, ct.Tile, ct.Tile]  # a count, a mean, and a sum of squared deviations
 
 
+def mean_and_scale(rows: Rows, eps: float) -> tuple[ct.Tile, ct.Tile]:
+    length, step = rows.x.shape[1], rows.shape[1]
+
+    def summarize(tile: ct.Tile, chunk: Any) -> Moments:
+        count = ct.minimum(length - chunk * step, step).astype(tile.dtype)
+        mean = total(tile) / count
+        deviation = ct.where(rows.columns(chunk) < length, tile - mean, 0)
+        return count, mean, total(deviation * deviation)
+
+    def merge(a: Moments, b: Moments) -> Moments:
+        count, gap = a[0] + b[0], b[1] - a[1]
+        return count, a[1] + gap * (b[0] / count), a[2] + b[2] + gap * gap * (a[0] * b[0] / count)
+
+    count, mean, squares = rows.fold(summarize, merge)
+    return mean, ct.rsqrt(squares / count + eps)
+
+
 @ct.kernel
 def layer_norm(
     x: ct.Array, out: ct.Array, weight: ct.Array | None, bias: ct.Array | None, eps: float, TILE: TileShape, WHOLE: Flag
 ) -> None:
-    def summarize(tile: ct.Tile, chunk: Any) -> Moments:
-        count = ct.minimum(x.shape[1] - chunk * TILE[1], TILE[1]).astype(tile.dtype)
-        mean = total(tile) / count
-        deviation = ct.where(rows.columns(chunk) < x.shape[1], tile - mean, 0)
-        return count, mean, total(deviation * deviation)
-
-    def merge(a: Moments, b: Moments) -> Moments:
-        count, step = a[0] + b[0], b[1] - a[1]
-        return count, a[1] + step * (b[0] / count), a[2] + b[2] + step * step * (a[0] * b[0] / count)
-
-    rows = rows_of(x, TILE, WHOLE, ct.PaddingMode.ZERO)
-    count, mean, squares = rows.fold(summarize, merge)
-    scale = ct.rsqrt(squares / count + eps)
+    rows = rows_of(x, TILE, WHOLE)
+    mean, scale = mean_and_scale(rows, eps)
     rows.write(out, lambda tile, chunk: affine(rows, (tile - mean) * scale, chunk, weight, bias))
+
+
+@ct.kernel
+def softmax_backward(out: ct.Array, d_out: ct.Array, d_x: ct.Array, TILE: TileShape, WHOLE: Flag) -> None:
+    rows, gradients = rows_of(out, TILE, WHOLE), rows_of(d_out, TILE, WHOLE)
+    expected = rows.fold(lambda tile, chunk: total(tile * gradients.tile(chunk)), ct.add)
+    rows.write(d_x, lambda tile, chunk: tile * (gradients.tile(chunk) - expected))
+
+
+@ct.kernel
+def norm_backward(
+    x: ct.Array,
+    d_out: ct.Array,
+    d_x: ct.Array,
+    weight: ct.Array | None,
+    means: ct.Array | None,
+    scales: ct.Array,
+    eps: float,
+    TILE: TileShape,
+    WHOLE: Flag,
+) -> None:
+    """Of `layer_norm` if there are `means` to fill, or else of `rms_norm`. It finds the rows' moments anew."""
+    rows, gradients = rows_of(x, TILE, WHOLE), rows_of(d_out, TILE, WHOLE)
+    mean, scale = (0, rms_scale(rows, eps)) if means is None else mean_and_scale(rows, eps)
+    ct.store(scales, rows.index(0), scale)
+    if means is not None:
+        ct.store(means, rows.index(0), mean)
+
+    def summarize(tile: ct.Tile, chunk: Any) -> tuple[Any, ct.Tile]:
+        inner = affine(rows, gradients.tile(chunk), chunk, weight, None)
+        return 0 if means is None else total(inner), total(inner * (tile - mean))
+
+    shifts, stretches = rows.fold(summarize, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+    shift, stretch = shifts / x.shape[1], stretches / x.shape[1] * scale * scale
+
+    def gradient(tile: ct.Tile, chunk: Any) -> Any:
+        inner = affine(rows, gradients.tile(chunk), chunk, weight, None)
+        return (inner - shift - (tile - mean) * stretch) * scale
+
+    rows.write(d_x, gradient)
+
+
+@dataclasses.dataclass(frozen=True)
+class Normalized:
+    """The rows of a matrix before they were weighted, from the columns of moments that `norm_backward` left."""
+
+    x: ct.Array
+    means: ct.Array | None
+    scales: ct.Array
+
+    def load(self, index: tuple[Any, Any], shape: tuple[int, int]) -> ct.Tile:
+        def column(array: ct.Array) -> ct.Tile:
+            return ct.load(array, (index[0], 0), (shape[0], 1), padding_mode=ct.PaddingMode.ZERO)
+
+        tile = widened(ct.load(self.x, index, shape, padding_mode=ct.PaddingMode.ZERO))
+        return (tile if self.means is None else tile - column(self.means)) * column(self.scales)

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import hocket as ct
 from hocket.ops import _row_kernels as kernels
-from hocket.ops._arrays import empty, require, stream_of
+from hocket.ops._arrays import dtype_name, empty, require, stream_of
+from hocket.ops._sums import add_rows
 
 _Array = TypeVar("_Array")
 
@@ -22,21 +23,32 @@ def _round_up(extent: int) -> int:
     return 1 << (extent - 1).bit_length()
 
 
-def _normalize(kernel: ct.kernel, x: Any, first: int, stop: int, *arguments: object) -> Any:
-    """Runs a kernel over the axes of x from `first` up to `stop`."""
+def _normalize(kernel: ct.kernel, inputs: tuple[Any, ...], first: int, stop: int, *arguments: object) -> Any:
+    """Runs a kernel over the axes from `first` up to `stop`. The result is like the first input."""
+    x = inputs[0]
     out = empty(x)
     outer, length, inner = shape = tuple(map(math.prod, (x.shape[:first], x.shape[first:stop], x.shape[stop:])))
     if 0 in shape:
         return out
     across = min(_round_up(inner), max(_SECTOR_BYTES // x.itemsize, _SMALLEST_TILE // _round_up(length)))
-    whole = _round_up(length) * across <= _LONGEST_HELD * 4 // max(x.itemsize, 4)
+    whole = _round_up(length) * across * len(inputs) ** 2 <= _LONGEST_HELD * 4 // max(x.itemsize, 4)
     along = _round_up(length) if whole else _CHUNK // across
     down = max(1, _SMALLEST_TILE // (along * across))
     grid = ct.cdiv(outer, down), ct.cdiv(inner, across)
-    ct.launch(
-        stream_of(x), grid, kernel, (x.reshape(shape), out.reshape(shape), *arguments, (down, along, across), whole)
-    )
+    arrays = (array.reshape(shape) for array in (*inputs, out))
+    ct.launch(stream_of(x), grid, kernel, (*arrays, *arguments, (down, along, across), whole))
     return out
+
+
+def _only(dim: int, x: Any) -> tuple[int, int]:
+    rank = max(x.ndim, 1)
+    if not -rank <= dim < rank:
+        raise IndexError(f"softmax: dim {dim} is out of range for an input of shape {tuple(x.shape)}")
+    return dim % rank, dim % rank + 1
+
+
+def _eps(eps: float | None, x: Any) -> float:
+    return (2.0**-52 if x.itemsize == 8 else 2.0**-23) if eps is None else float(eps)
 
 
 def _norm(kernel: ct.kernel, x: Any, shape: int | Sequence[int], eps: float, **vectors: Any) -> Any:
@@ -50,17 +62,13 @@ def _norm(kernel: ct.kernel, x: Any, shape: int | Sequence[int], eps: float, **v
             if tuple(vector.shape) != shape:
                 raise ValueError(f"{op}: {name} has shape {tuple(vector.shape)}, but normalized_shape is {shape}")
     flat = [None if vector is None else vector.reshape(math.prod(shape)) for vector in vectors.values()]
-    return _normalize(kernel, x, x.ndim - len(shape), x.ndim, *flat, float(eps))
+    return _normalize(kernel, (x,), x.ndim - len(shape), x.ndim, *flat, float(eps))
 
 
 def softmax(input: _Array, dim: int = -1) -> _Array:
     """exp(input) over its sum along `dim`, as `torch.softmax`."""
-    x: Any = input
-    require("softmax", "input", x)
-    rank = max(x.ndim, 1)
-    if not -rank <= dim < rank:
-        raise IndexError(f"softmax: dim {dim} is out of range for an input of shape {tuple(x.shape)}")
-    result: _Array = _normalize(kernels.softmax, x, dim % rank, dim % rank + 1)
+    require("softmax", "input", input)
+    result: _Array = _normalize(kernels.softmax, (input,), *_only(dim, input))
     return result
 
 
@@ -71,10 +79,8 @@ def rms_norm(
 
     `eps` is added to the mean square. Its default is the machine epsilon of the dtype that the sum is made in.
     """
-    x: Any = input
-    require("rms_norm", "input", x)
-    default = 2.0**-52 if x.itemsize == 8 else 2.0**-23
-    result: _Array = _norm(kernels.rms_norm, x, normalized_shape, default if eps is None else eps, weight=weight)
+    require("rms_norm", "input", input)
+    result: _Array = _norm(kernels.rms_norm, input, normalized_shape, _eps(eps, input), weight=weight)
     return result
 
 
@@ -92,3 +98,25 @@ def layer_norm(
     require("layer_norm", "input", input)
     result: _Array = _norm(kernels.layer_norm, input, normalized_shape, eps, weight=weight, bias=bias)
     return result
+
+
+def softmax_gradient(d_out: Any, out: Any, dim: int) -> Any:
+    return _normalize(kernels.softmax_backward, (out, d_out), *_only(dim, out))
+
+
+def norm_gradients(
+    d_out: Any, x: Any, rank: int, weight: Any, eps: float | None, is_centred: bool, wants_weight: bool
+) -> list[Any]:
+    """That of the input of a norm over the last `rank` axes, and if wanted that of the weight."""
+    first = x.ndim - rank
+    rows, columns = math.prod(x.shape[:first]), math.prod(x.shape[first:])
+    moments = empty(x, (2, rows, 1, 1), "float64" if dtype_name(x.dtype) == "float64" else "float32")
+    means, scales = moments[0] if is_centred else None, moments[1]
+    vector = None if weight is None else weight.reshape(columns)
+    d_x = _normalize(kernels.norm_backward, (x, d_out), first, x.ndim, vector, means, scales, _eps(eps, x))
+    if not wants_weight:
+        return [d_x]
+    d_weight = empty(weight)
+    normalized = kernels.Normalized(x.reshape(rows, columns), None if means is None else means[:, 0], scales[:, 0])
+    add_rows(d_out.reshape(rows, columns), d_weight.reshape(1, columns), normalized)
+    return [d_x, d_weight]
