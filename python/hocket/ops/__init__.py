@@ -1,21 +1,24 @@
 """Ready-made kernels, written in Hocket's public language.
 
-They take PyTorch tensors or NumPy arrays, and return the kind that they were given.
+They take PyTorch tensors or NumPy arrays, and return the kind that they were given. To PyTorch they are custom ops.
 """
 
-from hocket.ops._attention import attention
-from hocket.ops._products import (
-    Extra,
-    grouped_mm,
-    linear,
-    matmul,
-    quantize,
-    scaled_grouped_mm,
-    scaled_mm,
-    swiglu,
-    swizzle_scales,
-)
-from hocket.ops._rows import layer_norm, rms_norm, softmax
+from hocket.ops import _attention, _products, _rows
+from hocket.ops._dispatch import dispatched as _dispatched
+from hocket.ops._products import Extra
+
+attention = _dispatched(_attention.attention)
+grouped_mm = _dispatched(_products.grouped_mm)
+layer_norm = _dispatched(_rows.layer_norm)
+linear = _dispatched(_products.linear)
+matmul = _dispatched(_products.matmul)
+quantize = _dispatched(_products.quantize)
+rms_norm = _dispatched(_rows.rms_norm)
+scaled_grouped_mm = _dispatched(_products.scaled_grouped_mm)
+scaled_mm = _dispatched(_products.scaled_mm)
+softmax = _dispatched(_rows.softmax)
+swiglu = _dispatched(_products.swiglu)
+swizzle_scales = _dispatched(_products.swizzle_scales)
 
 __all__ = [
     "Extra",

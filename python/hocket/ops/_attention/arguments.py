@@ -1,0 +1,138 @@
+"""Attention's arguments: checked, and brought into the one form that the kernels take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from hocket.ops._arrays import FP8, broadcast_to, dtype_name, require
+from hocket.ops._attention import launches
+from hocket.ops._attention.scores import ScoreFunction, Scoring
+from hocket.ops._attention.sequences import Batch
+
+_DTYPES = ("float16", "bfloat16", "float32", *FP8)
+_LARGEST_HEAD = 256
+_WIDEST_WINDOW = 1 << 30
+
+
+def _check(holds: object, problem: str, error: type[Exception] = ValueError) -> None:
+    if not holds:
+        raise error(f"attention: {problem}")
+
+
+def _refuse_together(**arguments: object) -> None:
+    given = [name for name, value in arguments.items() if value is not None]
+    _check(len(given) < 2, f"{' and '.join(given)} cannot be used together", NotImplementedError)
+
+
+def _check_indices(name: str, x: Any, rank: int, rows: int) -> None:
+    if x is not None:
+        require("attention", name, x, ("int32",))
+        _check(x.ndim == rank and len(x) == rows, f"{name} needs {rank} axes and {rows} rows, not {tuple(x.shape)}")
+
+
+def _check_heads(q: Any, k: Any, v: Any, enable_gqa: bool) -> None:
+    shapes = f"query is {tuple(q.shape)}, key {tuple(k.shape)} and value {tuple(v.shape)}"
+    _check(q.shape[-1] == k.shape[-1], f"query and key need one head size, but {shapes}")
+    _check(k.shape[-3:-1] == v.shape[-3:-1], f"key and value need the same heads and length, but {shapes}")
+    fits = 0 < q.shape[-1] <= _LARGEST_HEAD and 0 < v.shape[-1] <= _LARGEST_HEAD
+    _check(fits, f"head sizes must be from 1 to {_LARGEST_HEAD}, but {shapes}", NotImplementedError)
+    if k.shape[-3] not in (1, q.shape[-3]):
+        _check(enable_gqa, f"pass enable_gqa=True if query heads share keys: {shapes}")
+        _check(k.shape[-3] and q.shape[-3] % k.shape[-3] == 0, f"key heads must divide query heads, but {shapes}")
+
+
+def _in_four_axes(name: str, x: Any, batch: Sequence[int], inner: Sequence[int]) -> Any:
+    shape = (*batch, *inner)
+    fits = x.ndim <= len(shape) and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False))
+    _check(fits, f"{name} of shape {tuple(x.shape)} does not broadcast to {shape}")
+    return x if tuple(x.shape) == shape and x.ndim == 4 else broadcast_to(x, shape).reshape(math.prod(batch), *inner)
+
+
+def arranged(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    scale: float | None,
+    enable_gqa: bool,
+    align: Literal["start", "end"],
+    window: int | None,
+    softcap: float | None,
+    score_mod: ScoreFunction | None,
+    score_args: Sequence[Any],
+    key_lengths: Any,
+    page_table: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+) -> tuple[Any, Any, Any, launches.Problem]:
+    require("attention", "query", query, _DTYPES)
+    for name, x in (("key", key), ("value", value)):
+        require("attention", name, x, (dtype_name(query.dtype),))
+    _check(min(query.ndim, key.ndim, value.ndim) >= 2, "query, key and value need at least two axes")
+    _check(dropout_p == 0, "dropout_p is not supported; pass 0", NotImplementedError)
+    _check(align in ("start", "end"), f"align must be 'start' or 'end', not {align!r}")
+    _check(
+        window is None or (isinstance(window, int | np.integer) and window > 0),
+        f"window must be a positive integer, not {window!r}",
+    )
+    _check(softcap is None or 0 < softcap < math.inf, f"softcap must be positive and finite, not {softcap}")
+    _check(page_table is None or key_lengths is not None, "page_table needs key_lengths")
+    _check(cu_seqlens_k is None or cu_seqlens_q is not None, "cu_seqlens_k needs cu_seqlens_q")
+    _check(score_mod is not None or not score_args, "score_args needs score_mod")
+    _refuse_together(cu_seqlens_q=cu_seqlens_q, attn_mask=attn_mask)
+    _refuse_together(cu_seqlens_q=cu_seqlens_q, page_table=page_table)
+    _refuse_together(cu_seqlens_q=cu_seqlens_q, key_lengths=key_lengths)
+
+    if cu_seqlens_q is not None:
+        _check(query.ndim == key.ndim == value.ndim == 3, "with cu_seqlens_q, arrays are (position, head, size)")
+        q, k, v = (x.swapaxes(0, 1) for x in (query, key, value))
+        if cu_seqlens_k is None:
+            cu_seqlens_k, max_seqlen_k = cu_seqlens_q, max_seqlen_q
+        require("attention", "cu_seqlens_q", cu_seqlens_q, ("int32",))
+        sequences = max(math.prod(cu_seqlens_q.shape), 1) - 1
+        _check_indices("cu_seqlens_q", cu_seqlens_q, 1, sequences + 1)
+        _check_indices("cu_seqlens_k", cu_seqlens_k, 1, sequences + 1)
+        queries, keys = max_seqlen_q or len(query), max_seqlen_k or len(key)
+    else:
+        q, k, v = (x[None] if x.ndim == 2 else x for x in (query, key, value))
+        batch = q.shape[:-3]
+        q = _in_four_axes("query", q, batch, q.shape[-3:])
+        if page_table is None:
+            k, v = _in_four_axes("key", k, batch, k.shape[-3:]), _in_four_axes("value", v, batch, v.shape[-3:])
+        sequences, queries, keys = len(q), q.shape[2], k.shape[-2]
+        _check_indices("key_lengths", key_lengths, 1, sequences)
+        _check_indices("page_table", page_table, 2, sequences)
+        if page_table is not None:
+            _check(
+                k.ndim == v.ndim == 4 and keys > 0, "with page_table, key and value are (page, head, position, size)"
+            )
+            keys *= page_table.shape[1]
+        if attn_mask is not None:
+            require("attention", "attn_mask", attn_mask, ("bool", "float16", "bfloat16", "float32"))
+            attn_mask = _in_four_axes("attn_mask", attn_mask, batch, (*q.shape[1:3], keys))
+    _check_heads(q, k, v, enable_gqa)
+
+    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
+    adds = attn_mask is not None and dtype_name(attn_mask.dtype) != "bool"
+    scoring = Scoring(
+        scale=scale,
+        is_plain=scale > 1e-30 and softcap is None and score_mod is None and not adds,
+        softcap=None if softcap is None else float(softcap),
+        causal=bool(is_causal),
+        window=None if window is None else min(int(window), _WIDEST_WINDOW),
+        at_end=align == "end",
+        mask=attn_mask,
+        extras=tuple(score_args),
+        group=q.shape[-3] // max(k.shape[-3], 1),
+    )
+    batches = Batch(cu_seqlens_q), Batch(cu_seqlens_k, key_lengths, page_table)
+    return q, k, v, launches.Problem(sequences, queries, keys, *batches, scoring, score_mod)

@@ -1,0 +1,63 @@
+"""Decides whether a call goes straight to the kernels, or through PyTorch's dispatcher.
+
+The dispatcher costs more than a launch, and a call needs it only if something in PyTorch has to see the call: autograd,
+autocast, a tracer, or a subclass of Tensor. The custom ops are registered by the first such call, so the order in which
+torch and Hocket are imported does not matter. `torch.compile` traces this file, imports included.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def _tensors(torch: Any, arguments: Iterable[object]) -> list[Any]:
+    found = []
+    for x in arguments:
+        if isinstance(x, torch.Tensor):
+            found.append(x)
+        elif type(x) is tuple or type(x) is list:
+            found += _tensors(torch, x)
+    return found
+
+
+def _is_watched(torch: Any, tensors: list[Any]) -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    for x in tensors:
+        is_ordinary = (type(x) is torch.Tensor or type(x) is torch.nn.Parameter) and not x.is_meta
+        if not is_ordinary or (x.requires_grad and torch.is_grad_enabled()):
+            return True
+    state = torch._C
+    return bool(
+        state._is_any_autocast_enabled()
+        or state._len_torch_dispatch_stack()
+        or state._are_functorch_transforms_active()
+        or state._is_tracing()
+    )
+
+
+def dispatched(direct: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """`direct`, or its namesake in `hocket.torch._ops` where PyTorch watches."""
+    name = direct.__name__
+
+    def op(*args: Any, **kwargs: Any) -> Any:
+        torch = sys.modules.get("torch")
+        tensors = _tensors(torch, (*args, *kwargs.values())) if torch is not None else None
+        if not tensors or not _is_watched(torch, tensors):
+            return direct(*args, **kwargs)
+        from hocket.torch import _ops
+
+        if "torch.distributed.tensor" in sys.modules:  # which takes seconds to import
+            import hocket.torch._sharding  # noqa: F401
+        return getattr(_ops, name)(*args, **kwargs)
+
+    op.__code__ = op.__code__.replace(co_name=name)  # torch.compile limits the compilations of each code object
+    functools.update_wrapper(op, direct)
+    op.__module__ = "hocket.ops"  # where pickle finds it
+    return op

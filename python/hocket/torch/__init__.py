@@ -1,0 +1,13 @@
+"""Hocket in PyTorch. Importing this imports torch. `hocket.ops` works with PyTorch without it."""
+
+from hocket.torch._library import custom_op
+from hocket.torch._ring import ring_attention
+
+__all__ = ["custom_op", "register_with_transformers", "ring_attention"]
+
+
+def register_with_transformers() -> None:
+    """Lets Hugging Face Transformers take `attn_implementation="hocket"`."""
+    from hocket.torch import _transformers
+
+    _transformers.register()

@@ -1,0 +1,167 @@
+"""Makes custom ops: a fake implementation, gradients and autocast, for the library's functions and for users'."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace as Named
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from hocket._runtime import kernel as launching
+
+Function = Callable[..., Any]
+
+_LIBRARY = torch.library.Library("hocket", "FRAGMENT")
+_AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
+_dry_run_lock = threading.RLock()
+
+
+def without_launches(function: Function) -> Function:
+    """A fake implementation: on tensors that have no memory, a function does all but launch."""
+
+    def dry_run(*args: Any, **kwargs: Any) -> Any:
+        with _dry_run_lock:
+            thread, previous = threading.get_ident(), launching.interceptor
+            launching.interceptor = lambda *launch: (
+                threading.get_ident() == thread or (previous is not None and previous(*launch))
+            )
+            try:
+                return function(*args, **kwargs)
+            finally:
+                launching.interceptor = previous
+
+    return dry_run
+
+
+def _names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def autocast_input(x: Any) -> Any:
+    is_eligible = x is not None and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    if is_eligible and x.device.type in _AUTOCAST_KEYS and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
+
+
+def _cast_under_autocast(library: Any, op: Any, names: Sequence[str]) -> None:
+    """Unlike `torch.library.register_autocast`, this casts to the dtype of the region that the call is in."""
+    places = {_names(op).index(name) for name in names}
+
+    def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        cast = [autocast_input(x) if i in places else x for i, x in enumerate(args)]
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return op(*cast, **kwargs)
+
+    for key in _AUTOCAST_KEYS.values() if places else ():
+        library.impl(op, functools.partial(call, torch._C.DispatchKeySet(key)), key.name)
+
+
+def _differentiate(op: Any, gradients: Function, keeps: Function | None = None, *, with_zeros: bool = False) -> None:
+    """See `define`. With `with_zeros`, the gradient of an unused result is zeros, and not None."""
+    names = _names(op)
+
+    def setup_context(ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None) -> None:
+        values = dict(zip(names, inputs, strict=False)) | (keyword_only_inputs or {})
+        if keeps is not None:
+            values["kept"] = keeps(Named(**values), output)
+        leaves, ctx.structure = pytree.tree_flatten(values)
+        ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in leaves))
+        ctx.others = [None if isinstance(x, torch.Tensor) else x for x in leaves]
+        ctx.set_materialize_grads(with_zeros)
+
+    def backward(ctx: Any, *outer: Any) -> tuple[Any, ...]:
+        leaves = [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+        call, needs = pytree.tree_unflatten(leaves, ctx.structure), dict(zip(names, ctx.needs_input_grad, strict=False))
+        is_used = any(x is not None for x in pytree.tree_leaves(outer))
+        found = gradients(Named(**call), Named(**needs), *outer) if is_used else {}
+        return tuple(found.get(name, [None] * len(x) if isinstance(x, list) else None) for name, x in needs.items())
+
+    torch.library.register_autograd(op, backward, setup_context=setup_context)
+
+
+def define(
+    schema: str,
+    run: Function,
+    fake: Function,
+    *,
+    gradients: Function | None = None,
+    keeps: Function | None = None,
+    trains_as: Function | None = None,
+    autocast: Sequence[str] = (),
+) -> Any:
+    """An op of the library. Unless it has `gradients` or `trains_as`, its backward pass raises.
+
+    Args:
+        gradients: `gradients(call, needs, *gradients_of_results)` gives those of the arguments, by their names. `call`
+            has each argument as an attribute, and `needs` whether it needs a gradient. An unused result has None.
+        keeps: `keeps(call, returned)` gives what `gradients` finds as `call.kept`.
+        trains_as: Stands in for a call that needs gradients, with other ops. It gives None to have `run` refuse it.
+        autocast: The arguments that autocast casts.
+    """
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.hocket, name).default
+    _LIBRARY.impl(op, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake)
+    _cast_under_autocast(_LIBRARY, op, autocast)
+
+    def refuse(*_: Any) -> None:
+        raise NotImplementedError(f"{name} has no backward pass; detach its inputs")
+
+    def with_autograd(*args: Any) -> Any:
+        is_trained = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        if trains_as is not None and is_trained and (result := trains_as(*args)) is not None:
+            return result
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args)
+
+    if trains_as is not None:
+        _LIBRARY.impl(op, with_autograd, "Autograd")
+    else:
+        _differentiate(op, gradients or refuse, keeps)
+    return op
+
+
+def custom_op(
+    name: str, *, backward: Function | None = None, autocast: Sequence[str] = (), mutates_args: Sequence[str] = ()
+) -> Callable[[Function], Any]:
+    """Makes a PyTorch custom op of a function that allocates tensors and launches kernels.
+
+    The function is annotated as for `torch.library.custom_op`, and the result is what that gives. Its fake
+    implementation is the function itself, with `ct.launch` doing nothing.
+
+    Args:
+        name: "namespace::name".
+        backward: `backward(*gradients_of_results, *arguments)` gives a gradient or None for each argument. Trailing
+            Nones may be left out. It computes with torch's ops, `hocket.ops` or other custom ops.
+        autocast: The names of the tensors that autocast casts.
+        mutates_args: The names of the tensors that the function writes to.
+    """
+
+    def decorate(function: Function) -> Any:
+        definition = torch.library.custom_op(name, function, mutates_args=mutates_args)
+        definition.register_fake(without_launches(function))
+        op = definition._opoverload
+        positional = [argument for argument in op._schema.arguments if not argument.kwarg_only]
+        tensors = [x.name for x in positional if str(x.type) in ("Tensor", "Optional[Tensor]") and not x.is_write]
+        if isinstance(autocast, str) or not set(autocast) <= set(tensors):
+            raise ValueError(f"{name}: autocast must list some of the tensors {tensors}, not {autocast!r}")
+        _cast_under_autocast(definition._lib, op, autocast)
+
+        def gradients(call: Named, _: Named, *outer: Any) -> dict[str, Any]:
+            keywords = {key: getattr(call, key) for key in _names(op)[len(positional) :]}
+            found = backward(*outer, *(getattr(call, x.name) for x in positional), **keywords) if backward else ()
+            found = found if isinstance(found, tuple) else (found,)
+            if len(found) > len(positional):
+                raise ValueError(f"{name}: backward gave {len(found)} gradients for {len(positional)} arguments")
+            return dict(zip(_names(op), found, strict=False))
+
+        if backward is not None:
+            _differentiate(op, gradients, with_zeros=True)
+        return definition
+
+    return decorate

@@ -1,0 +1,27 @@
+"""The functions of `hocket.ops`, in terms of custom ops.
+
+Each function here has the signature of its namesake, and only turns the arguments into what a schema can hold.
+`torch.compile` traces that much. The ops run the namesakes, which check the arguments, and their gradients are made of
+ops again, so that they can be traced and sharded too.
+"""
+
+from hocket.torch._ops.attending import attention
+from hocket.torch._ops.fused import linear, matmul, swiglu
+from hocket.torch._ops.grouped import grouped_mm
+from hocket.torch._ops.quantized import quantize, scaled_grouped_mm, scaled_mm, swizzle_scales
+from hocket.torch._ops.rows import layer_norm, rms_norm, softmax
+
+__all__ = [
+    "attention",
+    "grouped_mm",
+    "layer_norm",
+    "linear",
+    "matmul",
+    "quantize",
+    "rms_norm",
+    "scaled_grouped_mm",
+    "scaled_mm",
+    "softmax",
+    "swiglu",
+    "swizzle_scales",
+]

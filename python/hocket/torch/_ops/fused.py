@@ -1,0 +1,183 @@
+"""Products with an epilogue.
+
+One rule gives all their gradients: the chain rule of the epilogue, element by element, then that of a plain product.
+It needs the sums that the epilogue saw. A user's epilogue has them computed again, since it may need them in float32.
+The library's activations store them beside the result, in its dtype, which is cheaper than another product.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import hocket as ct
+from hocket.ops import _elementwise, _products
+from hocket.ops._arrays import dtype_name
+from hocket.ops._products import epilogues
+from hocket.torch._library import Function, define
+from hocket.torch._ops.arguments import function_named, joined, name_of, register, split, torch_dtype
+from hocket.torch._ops.products import fake_linear, plain_linear, plain_matmul, product_gradients, product_shape
+from hocket.torch._ops.sums import broadcast_axes, summed_to
+
+_EPILOGUE = "Tensor[] tensors, Scalar[] scalars, str kinds, str function"
+
+
+def _dtypes(names: str, default: Any) -> list[Any]:
+    return [getattr(torch, name) if name else default for name in names.split(",")]
+
+
+def _chain_rule(
+    outer: list[Any],
+    sums: Any,
+    tensors: list[Any],
+    scalars: list[Any],
+    kinds: str,
+    function: str,
+    used: str,
+    wanted: list[int],
+    dtypes: str,
+) -> list[Any]:
+    inputs = sums, *joined(tensors, scalars, kinds)
+    rule = _elementwise.chain_rule(function_named(function), len(inputs), tuple(wanted))
+    return _elementwise.elementwise(rule, (*inputs, *joined(outer, (), used)), dtypes.split(","))
+
+
+# The gradients of the wanted inputs of an epilogue, where the sums are input 0. Each has the shape of the sums.
+chain_rule = define(
+    f"chain_rule(Tensor[] outer, Tensor sums, {_EPILOGUE}, str used, int[] wanted, str dtypes) -> Tensor[]",
+    _chain_rule,
+    lambda outer, sums, *rest: [sums.new_empty(sums.shape, dtype=dtype) for dtype in _dtypes(rest[-1], None)],
+)
+
+
+def _fused_gradients(call: Any, needs: Any, outer: list[Any]) -> dict[str, Any]:
+    a, b, sums = call.a, call.b, call.kept
+    if sums is None:
+        sums = plain_matmul(a, b, torch.promote_types(a.dtype, torch.float32))
+    places = [i + 1 for i, kind in enumerate(call.kinds) if kind == "t"]
+    extras = {i: x for i, x, is_needed in zip(places, call.tensors, needs.tensors, strict=True) if is_needed}
+    wanted = {0: a.dtype} if needs.a or needs.b else {}
+    wanted |= {i: sums.dtype if broadcast_axes(sums.shape, x.shape) else x.dtype for i, x in extras.items()}
+
+    outer, _, used = split("gradients", outer[:-1] if call.keeps_sums else outer)
+    epilogue = call.tensors, call.scalars, call.kinds, call.function
+    results = chain_rule(outer, sums, *epilogue, used, list(wanted), ",".join(map(dtype_name, wanted.values())))
+    found = dict(zip(wanted, results, strict=True))
+    d_a, d_b = product_gradients(found[0], a, b, needs.a, needs.b) if 0 in found else (None, None)
+    return {"a": d_a, "b": d_b, "tensors": [summed_to(found[i], extras[i]) if i in extras else None for i in places]}
+
+
+@functools.cache
+def _with_sums(function: Function) -> Function:
+    def epilogue(sums: ct.Tile, *extras: Any) -> tuple[Any, ct.Tile]:
+        return function(sums, *extras), sums
+
+    return epilogue
+
+
+def _fused(
+    a: Any, b: Any, tensors: list[Any], scalars: list[Any], kinds: str, function: str, dtypes: str, keeps_sums: bool
+) -> list[Any]:
+    epilogue = _with_sums(function_named(function)) if keeps_sums else function_named(function)
+    extras, out_dtype = joined(tensors, scalars, kinds), tuple(_dtypes(dtypes, None))
+    return list(_products.matmul(a, b, epilogue=epilogue, extras=extras, out_dtype=out_dtype))
+
+
+# `dtypes` has a name for each result, or nothing for that of `a`. With `keeps_sums`, the sums are the second of two.
+fused_matmul = define(
+    f"fused_matmul(Tensor a, Tensor b, {_EPILOGUE}, str dtypes, bool keeps_sums) -> Tensor[]",
+    _fused,
+    lambda a, b, *rest: [a.new_empty(product_shape(a, b), dtype=dtype) for dtype in _dtypes(rest[-2], None)],
+    gradients=_fused_gradients,
+    keeps=lambda call, results: results[-1] if call.keeps_sums else None,
+    autocast=("a", "b"),
+)
+
+
+def _relu(sums: ct.Tile, bias: ct.Tile | None, _: None) -> ct.Tile:
+    """Its slope at 0 is 0, as in PyTorch."""
+    y = sums if bias is None else sums + bias
+    return ct.where(y <= 0, 0, y)
+
+
+def _gated(is_rough: bool) -> Function:
+    gate = epilogues.gate(is_rough)
+    return lambda up, gates: gate(gates.astype(up.dtype), up)
+
+
+def _name(activation: str, itemsize: int) -> str:
+    return f"{activation} of {itemsize} bytes"
+
+
+# A graph that torch.compile finds in its cache calls these by name, without having been traced in this process.
+for _size in 2, 4, 8:
+    register(_name("swiglu", _size), _gated(_size == 2))
+    for _each in epilogues.ACTIVATIONS:
+        register(_name(_each, _size), _relu if _each == "relu" else epilogues.activate(_each, _size == 2))
+
+
+def _trained(activation: str, x: Any, weight: Any, *extras: Any) -> Any:
+    name = _name(activation, x.dtype.itemsize)
+    return fused_matmul(x, weight.mT, *split("linear: bias and alpha", extras), name, ",", True)[0]
+
+
+def _fits(x: Any, weight: Any) -> bool:
+    return bool(weight.ndim == 2 and weight.shape[1:] == x.shape[-1:] and weight.dtype == x.dtype and x.itemsize > 1)
+
+
+def _trained_linear(x: Any, weight: Any, bias: Any, alphas: Any, alpha: Any, activation: str | None) -> Any:
+    alpha = alpha if alphas is None else alphas
+    is_valid = activation in epilogues.ACTIVATIONS and (alpha is None) != (activation == "snake") and _fits(x, weight)
+    return _trained(activation, x, weight, bias, alpha) if activation and is_valid else None
+
+
+activated_linear = define(
+    "activated_linear(Tensor x, Tensor weight, Tensor? bias, Tensor? alphas, float? alpha, str? activation) -> Tensor",
+    lambda x, weight, bias, alphas, alpha, activation: _products.linear(
+        x, weight, bias, activation=activation, alpha=alpha if alphas is None else alphas
+    ),
+    fake_linear,
+    trains_as=_trained_linear,
+    autocast=("x", "weight"),
+)
+
+
+def _trained_swiglu(x: Any, gate: Any, up: Any) -> Any:
+    is_valid = _fits(x, gate) and _fits(x, up) and gate.shape == up.shape
+    return _trained("swiglu", x, up, plain_linear(x, gate, None)) if is_valid else None
+
+
+gated_linear = define(
+    "swiglu(Tensor x, Tensor gate, Tensor up) -> Tensor",
+    _products.swiglu,
+    fake_linear,
+    trains_as=_trained_swiglu,
+    autocast=("x", "gate", "up"),
+)
+
+
+def matmul(
+    a: Any, b: Any, *, epilogue: Function | None = None, extras: Sequence[Any] = (), out_dtype: Any = None
+) -> Any:
+    has_several = isinstance(out_dtype, tuple)
+    if epilogue is None:
+        if len(extras) > 0 or has_several:
+            raise ValueError("matmul: extras and a tuple of dtypes need an epilogue")
+        return plain_matmul(a, b, torch_dtype(out_dtype))
+    dtypes = ",".join(["" if x is None else dtype_name(x) for x in (out_dtype if has_several else (out_dtype,))])
+    results = fused_matmul(a, b, *split("matmul: extras", extras), name_of(epilogue), dtypes, False)
+    return tuple(results) if has_several else results[0]
+
+
+def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = None, alpha: Any = None) -> Any:
+    if activation is None and alpha is None:
+        return plain_linear(x, weight, bias)
+    alphas = (alpha, None) if isinstance(alpha, torch.Tensor) else (None, alpha)
+    return activated_linear(x, weight, bias, *alphas, activation)
+
+
+def swiglu(x: Any, gate: Any, up: Any) -> Any:
+    return gated_linear(x, gate, up)

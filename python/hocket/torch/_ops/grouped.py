@@ -1,0 +1,48 @@
+"""`grouped_mm`. Whichever axis `offs` cuts, it cuts the same one in the products that give the gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hocket.ops import _products
+from hocket.torch._library import define
+from hocket.torch._ops.arguments import torch_dtype
+from hocket.torch._ops.sums import sum_over, summed_to
+
+
+def grouped_shape(a: Any, b: Any, offs: Any) -> tuple[Any, ...]:
+    groups = (a if offs is None else offs).shape[:1] if a.ndim == b.ndim else ()
+    return *groups, *a.shape[-2:-1], *b.shape[-1:]
+
+
+def _sums_of_groups(outer: Any, call: Any) -> Any:
+    """(G, N): the sum of each column within each group."""
+    if call.a.ndim == call.b.ndim:
+        return sum_over(outer, [1], call.bias.dtype).squeeze(1)
+    rows, groups = outer.shape[0], call.offs.shape[0]
+    if call.a.ndim == 2:
+        return product(outer.new_ones(1, rows), outer, call.offs, None, call.bias.dtype).squeeze(1)
+    identity = outer.new_ones(groups, groups).tril().triu().unsqueeze(2)  # unlike torch.eye, of the kind of `outer`
+    return product(identity, sum_over(outer, [0], outer.dtype), call.offs, None, call.bias.dtype)
+
+
+def _gradients(call: Any, needs: Any, outer: Any) -> dict[str, Any]:
+    narrow = outer.to(call.a.dtype)
+    return {
+        "a": product(narrow, call.b.mT, call.offs, None, None) if needs.a else None,
+        "b": product(call.a.mT, narrow, call.offs, None, None) if needs.b else None,
+        "bias": summed_to(_sums_of_groups(outer, call), call.bias) if needs.bias else None,
+    }
+
+
+product = define(
+    "grouped_mm(Tensor a, Tensor b, Tensor? offs, Tensor? bias, ScalarType? dtype) -> Tensor",
+    _products.grouped_mm,
+    lambda a, b, offs, bias, dtype: a.new_empty(grouped_shape(a, b, offs), dtype=dtype),
+    gradients=_gradients,
+    autocast=("a", "b"),
+)
+
+
+def grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    return product(a, b, offs, bias, torch_dtype(out_dtype))

@@ -1,0 +1,218 @@
+"""How DTensor may shard the ops. Importing this registers the rules.
+
+A rule names the axes of an op's arguments and results, as einsum does. Along each axis of the mesh, either all is
+replicated, or one name is sharded: a tensor that has it is split there, an argument that lacks it is replicated, and a
+result that lacks it is a partial sum. An axis with no name stays whole. DTensor picks the choice that moves least.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor._op_schema import OpStrategy, RuntimeSchemaInfo, TupleStrategy
+from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
+
+from hocket.torch._ops import attending, fused, grouped, products, quantized, rows, sums
+
+Names = Sequence[str | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """Attributes:
+    arguments: The names of the axes, for arguments that have any. Those of a list serve each tensor in it. They line up
+        with a tensor's last axes, and skip those along which it is broadcast.
+    whole: Names that may not be sharded in this call.
+    addends: Arguments that are added to the result, and so are partial where it is.
+    even: Names that must split into equal shards.
+    """
+
+    results: Sequence[Names]
+    arguments: dict[str, Names]
+    whole: Sequence[str] = ()
+    addends: Sequence[str] = ()
+    even: Sequence[str] = ()
+
+
+def _tensors(value: Any) -> Sequence[Any]:
+    return value.children if isinstance(value, TupleStrategy) else [value] if isinstance(value, OpStrategy) else []
+
+
+def _strategy(rule: Callable[[Any], Axes], schema: Any) -> Any:
+    call = dict(zip((x.name for x in schema.op._schema.arguments), schema.args_schema, strict=True))
+    axes = rule(SimpleNamespace(**call))
+    inputs = [
+        (argument, {name: axis for axis, name in zip(range(x.ndim)[::-1], names, strict=False) if x.shape[axis] != 1})
+        for argument, value in call.items()
+        for x in _tensors(value)
+        for names in [axes.arguments.get(argument, ())[::-1]]
+    ]
+
+    def sharding(name: str) -> list[Any]:
+        results = [Shard(names.index(name)) if name in names else Partial() for names in axes.results]
+        return results + [
+            Shard(own[name])
+            if name in own
+            else Partial()
+            if argument in axes.addends and results[0].is_partial()
+            else Replicate()
+            for argument, own in inputs
+        ]
+
+    def is_even(specs: list[Any], _: Any) -> bool:
+        return all(
+            spec.shape[own[name]]
+            % math.prod(n for n, at in zip(spec.mesh.shape, spec.placements, strict=True) if at.is_shard(own[name]))
+            == 0
+            for spec, (_, own) in zip(specs, inputs, strict=True)
+            for name in axes.even
+            if name in own
+        )
+
+    free = dict.fromkeys(name for _, own in inputs for name in own if name is not None and name not in axes.whole)
+    choices = [[Replicate()] * (len(axes.results) + len(inputs)), *map(sharding, free)]
+    mesh, count = schema.get_mesh_from_args(validate=False), len(axes.results)
+    found = expand_to_full_mesh_op_strategy(mesh, schema, choices, input_index=count, is_valid_strategy_cb=is_even)
+    for choice in found.strategies if count == 1 and schema.return_type_list_tensor_like() else ():
+        choice.output_specs = (choice.output_specs,)
+    return found
+
+
+def _rule(*ops: Any) -> Callable[[Callable[[Any], Axes]], Callable[[Any], Axes]]:
+    """`register_sharding` would do, but for lists of results, uneven heads, and a cache that ignores options."""
+
+    def register(rule: Callable[[Any], Axes]) -> Callable[[Any], Axes]:
+        for op in ops:
+            DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
+                op, lambda schema: _strategy(rule, schema), RuntimeSchemaInfo(static_argnum=0, needs_pytree=True)
+            )
+        return rule
+
+    return register
+
+
+def _leading(rank: int) -> list[str]:
+    return [f"axis {i}" for i in range(rank)]
+
+
+@_rule(products.plain_matmul)
+def _matmul(call: Any) -> Axes:
+    batch = _leading(max(call.a.ndim, call.b.ndim) - 2)
+    down, across = ["m"] * (call.a.ndim > 1), ["n"] * (call.b.ndim > 1)
+    return Axes([batch + down + across], {"a": [*batch, "m", "k"], "b": [*batch, "k", *across]})
+
+
+@_rule(fused.fused_matmul)
+def _fused_matmul(call: Any) -> Axes:
+    plain = _matmul(call)
+    (result,) = plain.results
+    return Axes([result] * len(call.dtypes.split(",")), plain.arguments | {"tensors": result}, whole=["k"])
+
+
+@_rule(fused.chain_rule)
+def _chain_rule(call: Any) -> Axes:
+    names = _leading(call.sums.ndim)
+    return Axes([names] * len(call.wanted), dict.fromkeys(("outer", "sums", "tensors"), names))
+
+
+@_rule(products.plain_linear)
+def _linear(call: Any) -> Axes:
+    leading = _leading(call.x.ndim - 1)
+    arguments = {"x": [*leading, "k"], **dict.fromkeys(("weight", "gate", "up"), ("n", "k"))}
+    return Axes([[*leading, "n"]], arguments | dict.fromkeys(("bias", "alphas"), (*leading, "n")), addends=["bias"])
+
+
+@_rule(fused.activated_linear, fused.gated_linear)
+def _activated_linear(call: Any) -> Axes:
+    return dataclasses.replace(_linear(call), whole=["k"])
+
+
+@_rule(products.sum_outer_products)
+def _sum_outer_products(call: Any) -> Axes:
+    leading = _leading(call.a.ndim - 1)
+    return Axes([["m", "n"]], {"a": [*leading, "m"], "b": [*leading, "n"]})
+
+
+@_rule(sums.sum_over)
+def _sum_over(call: Any) -> Axes:
+    names = _leading(call.x.ndim)
+    return Axes([[None if axis in call.axes else name for axis, name in enumerate(names)]], {"x": names})
+
+
+@_rule(grouped.product)
+def _grouped_mm(call: Any) -> Axes:
+    """`offs` counts along the whole of the axis that it cuts."""
+    cut = {(2, 3): ["m", "g"], (3, 2): ["n", "g"], (2, 2): ["k", "g"]}.get((call.a.ndim, call.b.ndim), [])
+    arguments: dict[str, Names] = {"a": "gmk", "b": "gkn", "bias": "gn"}
+    return Axes([list("gmn" if call.a.ndim == call.b.ndim else "mn")], arguments, whole=cut, addends=["bias"])
+
+
+@_rule(quantized.scaled_groups)
+def _scaled_grouped_mm(call: Any) -> Axes:
+    plain = _grouped_mm(call)
+    whole = "gmnk" if call.a.ndim == call.b.ndim == 2 else [*plain.whole, "k"]
+    return Axes(plain.results, plain.arguments | {"scale_a": "gm", "scale_b": "gn"}, whole)
+
+
+@_rule(quantized.scaled)
+def _scaled_mm(call: Any) -> Axes:
+    """Scales that rows share, or that may be swizzled, cannot be split as their operand is."""
+    whole = ["k"]
+    for name, x, scale, axis in ("m", call.a, call.scale_a, 0), ("n", call.b, call.scale_b, 1):
+        if scale is not None and math.prod(scale.shape) != 1:
+            is_plain = scale.ndim == 2 and scale.tensor_meta.dtype.itemsize == 4
+            whole += [] if is_plain and scale.shape[axis] == x.shape[axis] else [name]
+    if call.bias is not None and call.bias.shape[-1:] != call.b.shape[-1:]:
+        whole.append("n")
+    return Axes([["m", "n"]], {"a": "mk", "b": "kn", "scale_a": "mk", "scale_b": "kn", "bias": "n"}, whole)
+
+
+@_rule(rows.softmax_forward, rows.softmax_backward)
+def _softmax(call: Any) -> Axes:
+    names = _leading((call.x if hasattr(call, "x") else call.out).ndim)
+    return Axes([names], dict.fromkeys(("x", "out", "outer"), names), whole=names[call.dim :][:1])
+
+
+@_rule(rows.rms_forward, rows.layer_forward)
+def _norm(call: Any) -> Axes:
+    names = _leading(call.x.ndim)
+    return Axes([names], {"x": names}, whole=names[-len(call.shape) :])
+
+
+@_rule(rows.norm_backward)
+def _norm_backward(call: Any) -> Axes:
+    names = _leading(call.x.ndim)
+    return Axes([names] + [[]] * call.wants_weight, {"x": names, "outer": names}, whole=names[-call.rank :])
+
+
+@_rule(attending.forward)
+def _attention(call: Any) -> Axes:
+    """Keys stay whole. So do queries if their positions matter, and everything if a function sees the indices."""
+    batch = _leading(call.query.ndim - 3)
+    queries = ["query", "head"] if call.cu_seqlens_q is not None else [*batch, "head", "query"][1 - call.query.ndim :]
+    keys = [name if name == "head" or (name in batch and call.page_table is None) else None for name in queries]
+    whole = ["query"] if call.is_causal or call.window is not None or call.cu_seqlens_q is not None else []
+    if call.key_lengths is not None and len(batch) > 1:
+        whole += batch
+    arguments: dict[str, Names] = {"lse": queries, "d_lse": queries, "key_lengths": batch, "page_table": [*batch, None]}
+    arguments |= dict.fromkeys(("query", "attn_mask", "out", "d_out"), (*queries, None))
+    arguments |= dict.fromkeys(("key", "value"), (*keys, None))
+    return Axes([queries, queries], arguments, queries if call.score_mod is not None else whole, even=["head"])
+
+
+@_rule(attending.backward)
+def _attention_backward(call: Any) -> Axes:
+    forward = _attention(call)
+    results = [
+        [
+            name if extent != 1 else None
+            for name, extent in zip(forward.arguments[each][-x.ndim :], x.shape, strict=True)
+        ]
+        for each, x in (("query", call.query), ("key", call.key), ("value", call.value))
+    ]
+    return dataclasses.replace(forward, results=results)

@@ -1,0 +1,168 @@
+"""What the processes of test_distributed.py run: `python ranks.py DEVICE FOLDER CHECK...`, in worlds of 2 and of 4.
+
+One process imports PyTorch and forks the others, since the import costs more than the checks.
+"""
+
+import datetime
+import itertools
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from cases import CASES, assert_close, attend, causal, int32, results_and_gradients
+from torch.distributed.tensor import DeviceMesh, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+from hocket import ops
+from hocket.torch import ring_attention
+
+R, S, P = Replicate(), Shard, Partial()
+
+# A case, how its inputs lie, and how its first result must then lie, with no communication.
+LOCAL = [
+    ("matmul", [S(0), R], S(0)),
+    ("matmul", [R, S(1)], S(2)),
+    ("matmul", [S(2), S(0)], P),
+    ("matmul of batches", [S(0), R], S(0)),
+    ("matmul by a vector", [S(2), S(0)], P),
+    ("epilogue", [R, S(1), S(1), R], S(2)),
+    ("linear", [S(1), R, R], S(1)),
+    ("linear", [R, S(0), S(0)], S(2)),
+    ("linear", [S(2), S(1), R], P),
+    ("gelu", [R, S(0), S(0)], S(2)),
+    ("swiglu", [R, S(0), S(0)], S(2)),
+    ("groups of a batch", [S(0), S(0), S(0)], S(0)),
+    ("softmax", [S(2)], S(2)),
+    ("rms_norm", [S(1), R], S(1)),
+    ("layer_norm", [S(0), R, R], S(0)),
+    ("attention", [S(0), S(0), S(0)], S(0)),
+    ("attention to shared keys", [S(2), R, R], S(2)),
+    ("attention to shared keys", [S(3), R, R], S(3)),
+]
+# These cannot be computed as they lie, or not in every world.
+MOVED = [
+    ("gelu", [S(2), S(1), R]),
+    ("softmax", [S(1)]),
+    ("layer_norm", [S(2), S(1), R]),
+    ("attention", [S(1), S(1), S(1)]),
+    ("attention", [S(2), S(2), S(2)]),
+]
+
+
+def line(device):
+    return DeviceMesh.from_group(dist.group.WORLD, device)
+
+
+def spread(x, mesh, *placements):
+    placements = placements or [R] * mesh.ndim
+    return distribute_tensor(x.detach(), mesh, placements, src_data_rank=None).requires_grad_(x.requires_grad)
+
+
+def compare(function, inputs, sharded):
+    found = results_and_gradients(function, sharded, lambda x, like: spread(x, like.device_mesh))
+    assert_close([x.full_tensor() for x in found], results_and_gradients(function, inputs), 1e-5)
+
+
+def dtensors(device):
+    mesh = line(device)
+    for name, placements, *result in LOCAL + MOVED:
+        if name == "groups of a batch" and mesh.size() > 3:
+            continue
+        print(name, placements)
+        inputs = CASES[name].inputs(device)
+        sharded = [spread(x, mesh, placement) for x, placement in zip(inputs, placements, strict=True)]
+        with CommDebugMode() as communication, torch.no_grad():
+            out = CASES[name].ours(*sharded)
+        if result:
+            assert communication.get_total_counts() == 0
+            assert list((out[0] if isinstance(out, tuple) else out).placements) == result
+        compare(CASES[name].ours, inputs, sharded)
+
+
+def groups_and_scales(device):
+    mesh = line(device)
+    offs = int32(torch.empty(0, device=device), 3, 3, 10)
+
+    def grouped(a, b, bias):
+        return ops.grouped_mm(a, b, spread(offs, mesh) if hasattr(a, "placements") else offs, bias)
+
+    for name, placements in [
+        ("groups of rows", [S(1), S(1), R]),
+        ("groups of rows", [S(0), R, R]),
+        ("groups of columns", [S(1), R, R]),
+        ("groups of depth", [R, S(1), S(0)]),
+    ]:
+        inputs = CASES[name].inputs(device)
+        compare(grouped, inputs, [spread(x, mesh, at) for x, at in zip(inputs, placements, strict=True)])
+
+    (a, of_a), (b, of_b) = (ops.quantize(torch.randn(rows, 32, device=device), "fp8_row") for rows in (12, 16))
+    for op, inputs, placements in [
+        (ops.scaled_mm, (a, b.T, of_a, of_b.T, None), [R, S(1), R, S(1)]),
+        (
+            ops.scaled_grouped_mm,
+            (a, b.T.expand(3, -1, -1), of_a[:, 0], of_b.T.expand(3, -1), offs),
+            [R, S(2), R, S(1), R],
+        ),
+    ]:
+        found = op(*(spread(x, mesh, at) for x, at in zip(inputs, placements, strict=False)), out_dtype=torch.float32)
+        assert found.placements == (S(1),)
+        assert_close([found.full_tensor()], [op(*inputs, out_dtype=torch.float32)], 1e-5)
+
+
+def two_axes(device):
+    """Data and tensor parallelism at once. Two key heads can be split along one axis of the mesh, not both."""
+    if dist.get_world_size() == 4:
+        pairs = [[[0, 2], [1, 3]], [[0, 1], [2, 3]]]
+        groups = [dist.new_subgroups_by_enumeration(ranks)[0] for ranks in pairs]
+        mesh = DeviceMesh.from_group(groups, device, [[0, 1], [2, 3]], mesh_dim_names=("data", "tensor"))
+        for name, placements in [
+            ("swiglu", [(S(0), R), (R, S(0)), (R, S(0))]),
+            ("attention", [(S(0), S(1))] * 3),
+            ("attention", [(S(1), S(1))] * 3),
+        ]:
+            inputs = CASES[name].inputs(device)
+            compare(CASES[name].ours, inputs, [spread(x, mesh, *at) for x, at in zip(inputs, placements, strict=True)])
+
+
+def ring(device):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    length, dtype, tolerance = (1024, torch.bfloat16, 8e-3) if device == "cuda" else (24, torch.float32, 1e-5)
+    q, k, v, outer = (torch.randn(2, heads, length, 64).to(device, dtype) for heads in (4, 2, 2, 4))
+    for layout, is_causal in itertools.product(("contiguous", "zigzag"), (False, True)):
+        print(layout, is_causal)
+
+        def shard(x, layout=layout):
+            chunks = x.detach().chunk(2 * size, 2)
+            own = (rank, -1 - rank) if layout == "zigzag" else (2 * rank, 2 * rank + 1)
+            return torch.cat([chunks[i] for i in own], 2).requires_grad_()
+
+        whole, local = [x.double().requires_grad_() for x in (q, k, v)], [shard(x) for x in (q, k, v)]
+        expected = attend(*whole, causal(length) if is_causal else None)[0]
+        out = ring_attention(*local, is_causal=is_causal, layout=layout, enable_gqa=True)
+        found = out, *torch.autograd.grad(out, local, shard(outer))
+        assert out.dtype == dtype
+        assert_close(found, [shard(x) for x in (expected, *torch.autograd.grad(expected, whole, outer))], tolerance)
+
+    with torch.autocast(device, torch.float16):
+        assert ring_attention(*local, enable_gqa=True).dtype == torch.float16
+    with pytest.raises(ValueError, match="is_causal needs as many queries as keys, not 2 and 4"):
+        ring_attention(q[:, :, :2], q[:, :, :4], q[:, :, :4], is_causal=True)
+    with pytest.raises(ValueError, match="zigzag shard needs an even length"):
+        ring_attention(*[q[:, :, :3]] * 3, layout="zigzag")
+
+
+def run(rank, size, device, folder, checks):
+    store = dist.FileStore(f"{folder}/store of {size}", size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=120))
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    for check in checks:
+        globals()[check](device)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    for size in 2, 4:
+        torch.multiprocessing.start_processes(run, (size, *sys.argv[1:3], sys.argv[3:]), size, start_method="fork")

@@ -1,0 +1,245 @@
+"""`hocket.ops` under autograd, autocast, torch.compile and CUDA graphs."""
+
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import hocket as ct
+from hocket import ops
+
+torch = pytest.importorskip("torch")
+
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
+from .cases import CASES, assert_close, exactly, int32, results_and_gradients  # noqa: E402
+
+pytestmark = pytest.mark.backends("interpreter", "gpu")
+MAIN = ["matmul", "epilogue", "linear", "snake", "swiglu", "groups of rows", "softmax", "rms_norm", "layer_norm"]
+MAIN += ["attention", "attention with score_mod", "packed attention"]
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+def compiled(function, device, **options):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager", **options)
+
+
+def quantized_products(x, w):
+    values, scales = ops.quantize(w, "mxfp4")
+    (a, of_a), (b, of_b) = ops.quantize(x, "fp8_row"), ops.quantize(w, "fp8_row")
+    return (
+        ops.scaled_mm(x, values.T, None, ops.swizzle_scales(scales)),
+        ops.scaled_mm(a, b.T, of_a, of_b.T, out_dtype=torch.float32),
+        ops.scaled_grouped_mm(a, b.T[None], of_a[:, 0], of_b.T, int32(x, 5)),
+    )
+
+
+def quantizable(device):
+    return [torch.randn(rows, 64, device=device, dtype=torch.bfloat16) for rows in (8, 16)]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2.5e-2)], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_results_and_gradients(device, name, dtype, tolerance):
+    inputs = CASES[name].inputs(device, dtype)
+    with Recorder() as recorder:
+        found = results_and_gradients(CASES[name].ours, inputs)
+    assert_close(found, exactly(CASES[name], inputs), tolerance)
+    assert not [op for op, _ in recorder.calls if op.namespace == "aten" and op.__name__.startswith(("mm", "sum"))]
+
+
+@pytest.mark.parametrize("name", ["epilogue", "swiglu", "linear", "layer_norm"])
+def test_each_gradient_alone(device, name):
+    inputs = CASES[name].inputs(device)
+    expected = exactly(CASES[name], inputs)[-len(inputs) :]
+    for i, x in enumerate(inputs):
+        others = [each.detach() for each in inputs]
+        found = results_and_gradients(lambda x, i=i, rest=others: CASES[name].ours(*rest[:i], x, *rest[i + 1 :]), [x])
+        assert_close(found[-1:], [expected[i]], 1e-5)
+
+
+def test_second_derivatives_of_plain_products(device):
+    inputs = [
+        torch.randn(shape, device=device, dtype=torch.float64, requires_grad=True) for shape in [(2, 3), (2, 3), 2]
+    ]
+    assert torch.autograd.gradgradcheck(ops.linear, inputs, fast_mode=True)
+
+
+def test_the_gradient_of_the_log_sum_exp_alone(device):
+    case = CASES["attention"]
+    q, k, v = case.inputs(device)
+    found, expected = (torch.autograd.grad(f(q, k, v)[1].sum(), (q, k)) for f in (case.ours, case.theirs))
+    assert_close(found, expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["matmul", "linear", "gelu", "swiglu", "rms_norm"])
+def test_a_result_may_be_changed_in_place(device, name):
+    case = CASES[name]
+    inputs = case.inputs(device)
+    found, expected = (results_and_gradients(lambda *x, f=f: f(*x).mul_(2), inputs) for f in (case.ours, case.theirs))
+    assert_close(found, expected, 1e-5)
+
+
+def test_every_custom_op_passes_opcheck(device):
+    with Recorder() as recorder:
+        for name in MAIN:
+            results_and_gradients(CASES[name].ours, CASES[name].inputs(device, torch.bfloat16))
+            with torch.no_grad():
+                CASES[name].ours(*CASES[name].inputs(device, torch.bfloat16))
+        quantized_products(*quantizable(device))
+    calls = {op: args for op, args in reversed(recorder.calls) if op.namespace == "hocket"}
+    assert {op.name() for op in calls} == {x for x in torch._C._dispatch_get_all_op_names() if x.startswith("hocket::")}
+
+    without_gradients = ("backward", "chain_rule", "scale", "quantize")
+    for op, args in calls.items():
+        is_trained = not any(word in op.name() for word in without_gradients)
+
+        def fresh(x, is_trained=is_trained):
+            return x.detach().requires_grad_(is_trained and x.is_floating_point())
+
+        # PyTorch cannot compare 8-bit floats, as its test of the schema would.
+        has_fp8 = any(word in op.name() for word in ("scale", "quantize"))
+        tests = ["test_autograd_registration", "test_faketensor"] + ["test_schema", "test_aot_dispatch_dynamic"] * (
+            not has_fp8
+        )
+        torch.library.opcheck(op, torch.utils._pytree.tree_map_only(torch.Tensor, fresh, args), test_utils=tests)
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_compiled_whole(device, name):
+    function, inputs = CASES[name].ours, CASES[name].inputs(device, torch.bfloat16)
+    expected = results_and_gradients(function, inputs)
+    assert_close(results_and_gradients(compiled(function, device), inputs), expected, 5e-3)
+
+
+def test_quantized_products_compile_and_refuse_gradients(device):
+    x, w = quantizable(device)
+    assert_close(compiled(quantized_products, device)(x, w), quantized_products(x, w), 0)
+    values, scales = ops.quantize(w, "mxfp4")
+    y = ops.scaled_mm(x.requires_grad_(), values.T, None, scales.T)
+    with pytest.raises(NotImplementedError, match="scaled_mm has no backward pass; detach its inputs"):
+        y.sum().backward()
+
+
+def test_one_graph_serves_every_length(device):
+    def layer(x, w):
+        y = ops.swiglu(ops.rms_norm(x, 16, w[0]), w, w).unflatten(-1, (2, 8)).transpose(1, 2)
+        return ops.attention(y, y, y, is_causal=True)
+
+    function, w = compiled(layer, device, dynamic=True), torch.randn(16, 16, device=device, requires_grad=True)
+    for length, stance in (5, "default"), (9, "fail_on_recompile"):
+        x = torch.randn(3, length, 16, device=device, requires_grad=True)
+        with torch.compiler.set_stance(stance):
+            assert_close(results_and_gradients(function, [x, w]), results_and_gradients(layer, [x, w]), 1e-5)
+
+
+def test_compiled_code_tells_closures_apart(device):
+    def times(factor):
+        return lambda sums: sums * factor
+
+    function = compiled(lambda x, epilogue: ops.matmul(x, x, epilogue=epilogue), device)
+    x = torch.eye(4, device=device)
+    for factor in 2, 3:
+        assert torch.equal(function(x, times(factor)), x * factor)
+    inline = compiled(lambda x: ops.matmul(x, x, epilogue=lambda sums: ct.maximum(sums, 0.5)), device)
+    assert torch.equal(inline(x), x.clamp(0.5))
+
+
+def test_export(device):
+    class Layer(torch.nn.Module):
+        def forward(self, x, w, b):
+            return ops.softmax(ops.linear(x, w, b, activation="gelu"))
+
+    inputs = CASES["gelu"].inputs(device)
+    exported = torch.export.export(Layer(), tuple(inputs)).module()
+    assert_close(results_and_gradients(exported, inputs), results_and_gradients(Layer(), inputs), 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["matmul", "gelu", "swiglu", "groups of rows", "attention", "layer_norm"])
+def test_autocast(device, name, dtype):
+    inputs = CASES[name].inputs(device)
+    found = results_and_gradients(torch.autocast(device, dtype)(CASES[name].ours), inputs)
+    assert found[0].dtype == (torch.float32 if name == "layer_norm" else dtype)
+    assert_close(found, exactly(CASES[name], inputs), 2e-2)
+
+
+@pytest.mark.backends("gpu")
+@pytest.mark.parametrize("name", MAIN)
+def test_a_cuda_graph_holds_both_passes(device, name):
+    def step(inputs):
+        result = CASES[name].ours(*inputs)
+        result = result[0] if isinstance(result, tuple) else result
+        return result, *torch.autograd.grad(result, inputs, result.detach())
+
+    inputs, graph = CASES[name].inputs(device, torch.bfloat16), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = step(inputs)
+    for x in inputs:
+        x.data.normal_()
+    graph.replay()
+    assert_close(found, step([x.detach().requires_grad_() for x in inputs]), 5e-3)
+
+
+def test_only_a_watched_call_meets_the_dispatcher(device):
+    def is_dispatched(x):
+        with torch.autograd.profiler.profile() as profile:
+            ops.softmax(x)
+        return any(event.name == "hocket::softmax" for event in profile.function_events)
+
+    x = torch.nn.Parameter(torch.ones(4, device=device))
+    assert is_dispatched(x) and not is_dispatched(x.detach()) and not torch.no_grad()(is_dispatched)(x)
+    assert ops.linear(torch.empty(2, 3, device="meta"), torch.empty(5, 3, device="meta")).shape == (2, 5)
+
+
+def test_both_routes_take_the_same_arguments():
+    from hocket.torch import _ops
+
+    def parameters(function):
+        return [(x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()]
+
+    for name in set(ops.__all__) - {"Extra", "attention"}:
+        assert parameters(getattr(ops, name)) == parameters(getattr(_ops, name))
+    taken = {name for name, *_ in parameters(_ops.attention)} | {"score_args", *_ops.attending.OPTIONS}
+    assert {name for name, *_ in parameters(ops.attention)} <= taken
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda x: ops.linear(x, x, activation="tanh"), ValueError, "linear: activation must be one of"),
+        (lambda x: ops.linear(x, x, activation="snake"), ValueError, "linear: alpha goes with"),
+        (lambda x: ops.linear(x, x.T, activation="relu"), ValueError, r"linear: x must be \(\.\.\., K\)"),
+        (lambda x: ops.swiglu(x, x, x[:2]), ValueError, "swiglu: gate has the shape"),
+        (lambda x: ops.matmul(x, x.T, epilogue=min, extras=((1, 2),)), TypeError, "tensors, numbers or None"),
+        (lambda x: ops.attention(x, x, x, x @ x.T), NotImplementedError, "attn_mask and score_args get no gradient"),
+        (lambda x: ops.attention(*[x.to(torch.float8_e4m3fn)] * 3), NotImplementedError, "FP8 has no backward pass"),
+        (lambda x: ops.attention(x, x, x, causal=True), TypeError, "unexpected keyword argument 'causal'"),
+    ],
+)
+def test_a_call_with_gradients_says_what_is_wrong(call, error, words):
+    with pytest.raises(error, match=words):
+        call(torch.ones(4, 8, requires_grad=True))
+
+
+def test_hocket_imports_without_torch_and_may_come_first():
+    code = """
+import sys
+from hocket import ops
+assert "torch" not in sys.modules
+import torch
+x = torch.ones(3)
+assert torch.compile(lambda x: ops.softmax(x), fullgraph=True, backend="eager")(x).allclose(x / 3)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

@@ -1,0 +1,141 @@
+"""Models of Hugging Face Transformers with Hocket's attention, beside the same with their own."""
+
+import copy
+import pathlib
+import runpy
+
+import pytest
+
+from hocket import ops
+
+torch = pytest.importorskip("torch")
+
+from hocket.torch import register_with_transformers  # noqa: E402
+
+from .cases import assert_close  # noqa: E402
+
+pytestmark = pytest.mark.backends("interpreter", "gpu")
+SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 50, "pad_token_id": 0}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.2}
+MODELS = {
+    "llama": {},
+    "mistral": {"sliding_window": 4},
+    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 3},
+    "llama4_text": {"attention_chunk_size": 4, "moe_layers": [], "intermediate_size_mlp": 48},
+}
+
+
+@pytest.fixture
+def transformers():
+    module = pytest.importorskip("transformers")
+    register_with_transformers()
+    return module
+
+
+@pytest.fixture
+def pair(transformers, device):
+    """Makes a model with Hocket's attention, and its copy with Transformers' plainest."""
+
+    def make(name, kind=transformers.AutoModelForCausalLM, **settings):
+        config = transformers.AutoConfig.for_model(name, **SMALL | MODELS.get(name, {}) | settings)
+        ours = kind.from_config(config, attn_implementation="hocket").to(device).eval()
+        theirs = copy.deepcopy(ours)
+        theirs.set_attn_implementation("eager")
+        return ours, theirs
+
+    return make
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The keywords of each call of attention."""
+    seen, attention = [], ops.attention
+    monkeypatch.setattr(ops, "attention", lambda *qkv, **options: seen.append(options) or attention(*qkv, **options))
+    return seen
+
+
+def batch(device, padding):
+    mask = torch.ones(2, 11, dtype=torch.long, device=device)
+    mask[0, {"left": slice(3), "right": slice(7, None), "none": slice(0)}[padding]] = 0
+    return {"input_ids": torch.randint(1, 50, mask.shape, device=device) * mask, "attention_mask": mask}
+
+
+def outputs_and_gradients(model, **inputs):
+    """At the positions that are not padding."""
+    outputs = model(**inputs)[0]
+    outputs = outputs[inputs["attention_mask"].bool()] if "attention_mask" in inputs else outputs
+    weights = [x for name, x in model.named_parameters() if name.endswith("weight") and "pooler" not in name]
+    return outputs, *torch.autograd.grad(outputs.sin().sum(), weights)
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize("name", MODELS)
+def test_masks(pair, device, calls, name, padding):
+    inputs = batch(device, padding)
+    assert_close(*(outputs_and_gradients(model, **inputs) for model in pair(name)), 2e-3 if name == "gemma2" else 1e-4)
+    if name != "llama4_text":  # whose chunks need a dense mask
+        assert len(calls) == 2 and all(call["is_causal"] for call in calls)
+        assert all((call.get("attn_mask") is None) == (padding == "none") for call in calls)
+
+
+def test_packed_documents(pair, device):
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4, 0, 1]], device=device)
+    inputs = {"input_ids": batch(device, "none")["input_ids"], "position_ids": positions, "use_cache": False}
+    assert_close(*(outputs_and_gradients(model, **inputs) for model in pair("mistral")), 1e-4)
+
+
+@pytest.mark.parametrize("padding", ["none", "right"])
+def test_an_encoder(transformers, pair, device, padding):
+    inputs = batch(device, padding)
+    assert_close(*(outputs_and_gradients(model, **inputs) for model in pair("bert", transformers.AutoModel)), 1e-4)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(("name", "padding"), [("llama", "none"), ("llama", "left"), ("mistral", "left")])
+def test_generation(pair, device, name, padding, cache):
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"cache_implementation": cache, "disable_compile": True, **batch(device, padding)}
+    found, expected = (model.generate(**options) for model in pair(name))
+    assert torch.equal(found.sequences, expected.sequences)
+    assert_close(found.logits, expected.logits, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_several_queries_after_a_cache(pair, device, name):
+    tokens = batch(device, "none")["input_ids"]
+    ours, theirs = pair(name)
+    found = ours(tokens[:, 6:], past_key_values=ours(tokens[:, :6]).past_key_values).logits
+    assert_close([found], [theirs(tokens).logits[:, 6:]], 1e-4)
+
+
+def test_a_compiled_model_still_skips_the_keys_that_it_cannot_see(pair, device):
+    (ours, theirs), inputs, graphs = pair("mistral", num_hidden_layers=1), batch(device, "left"), []
+    compiled = torch.compile(ours, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_close(outputs_and_gradients(compiled, **inputs), outputs_and_gradients(theirs, **inputs), 1e-4)
+    (node,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.hocket.attention.default)
+    options = dict(zip((x.name for x in node.target._schema.arguments), node.args, strict=True))
+    assert options["is_causal"] and options["window"] == 4
+
+
+def test_what_is_refused_is_named(pair, device):
+    model, _ = pair("llama", attention_dropout=0.1)
+    with pytest.raises(NotImplementedError, match="has no dropout"):
+        model.train()(**batch(device, "none"))
+    with pytest.raises(NotImplementedError, match=r"attention sinks \(s_aux\)"):
+        model.eval()(**batch(device, "none"), s_aux=torch.zeros(4))
+
+
+def test_a_llama_on_hocket_is_as_close_to_float32_as_one_on_pytorch(transformers, device):
+    example = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples" / "llama.py"))
+    large = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "head_dim": 128}
+    sizes, length = (large, 1000) if device == "cuda" else ({}, 20)
+    exact = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL | sizes | {"initializer_range": 0.02}))
+    rough, tokens = copy.deepcopy(exact.to(device)).bfloat16(), torch.randint(1, 50, (2, length), device=device)
+
+    def errors(model):
+        return example["errors"](example["logits_and_gradients"](model, tokens), expected)
+
+    expected = example["logits_and_gradients"](exact, tokens)
+    assert max(errors(example["on_hocket"](exact))) < 1e-4
+    for ours, theirs in zip(errors(example["on_hocket"](rough)), errors(rough), strict=True):
+        assert ours < 1.25 * theirs
