@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import hocket as ct
-from hocket.ops._arrays import broadcast_to, empty, is_array, stream_of
+from hocket.ops._arrays import broadcast_to, empty, is_array, launch
 
 Function = Callable[..., Any]
 
@@ -51,7 +51,7 @@ def elementwise(function: Function, inputs: Sequence[Any], dtypes: Sequence[str]
             tuple(broadcast_to(x, shape).reshape(rows, columns) if is_array(x) else x for x in arrays)
             for arrays in (inputs, outs)
         )
-        ct.launch(stream_of(outs[0]), (blocks,), _kernel(function), (*matrices, (_TILE // width, width)))
+        launch(outs[0], (blocks,), _kernel(function), (*matrices, (_TILE // width, width)))
     return outs
 
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import hocket as ct
 from hocket.ops import _row_kernels as kernels
-from hocket.ops._arrays import dtype_name, empty, require, stream_of
+from hocket.ops._arrays import empty, launch, require
+from hocket.ops._replay import replayed
 from hocket.ops._sums import add_rows
 
 _Array = TypeVar("_Array")
@@ -36,7 +37,7 @@ def _normalize(kernel: ct.kernel, inputs: tuple[Any, ...], first: int, stop: int
     down = max(1, _SMALLEST_TILE // (along * across))
     grid = ct.cdiv(outer, down), ct.cdiv(inner, across)
     arrays = (array.reshape(shape) for array in (*inputs, out))
-    ct.launch(stream_of(x), grid, kernel, (*arrays, *arguments, (down, along, across), whole))
+    launch(x, grid, kernel, (*arrays, *arguments, (down, along, across), whole))
     return out
 
 
@@ -65,6 +66,7 @@ def _norm(kernel: ct.kernel, x: Any, shape: int | Sequence[int], eps: float, **v
     return _normalize(kernel, (x,), x.ndim - len(shape), x.ndim, *flat, float(eps))
 
 
+@replayed
 def softmax(input: _Array, dim: int = -1) -> _Array:
     """exp(input) over its sum along `dim`, as `torch.softmax`."""
     require("softmax", "input", input)
@@ -72,6 +74,7 @@ def softmax(input: _Array, dim: int = -1) -> _Array:
     return result
 
 
+@replayed
 def rms_norm(
     input: _Array, normalized_shape: int | Sequence[int], weight: _Array | None = None, eps: float | None = None
 ) -> _Array:
@@ -84,6 +87,7 @@ def rms_norm(
     return result
 
 
+@replayed
 def layer_norm(
     input: _Array,
     normalized_shape: int | Sequence[int],
@@ -100,23 +104,25 @@ def layer_norm(
     return result
 
 
+@replayed
 def softmax_gradient(d_out: Any, out: Any, dim: int) -> Any:
     return _normalize(kernels.softmax_backward, (out, d_out), *_only(dim, out))
 
 
+@replayed
 def norm_gradients(
     d_out: Any, x: Any, rank: int, weight: Any, eps: float | None, is_centred: bool, wants_weight: bool
-) -> list[Any]:
+) -> tuple[Any, ...]:
     """That of the input of a norm over the last `rank` axes, and if wanted that of the weight."""
     first = x.ndim - rank
     rows, columns = math.prod(x.shape[:first]), math.prod(x.shape[first:])
-    moments = empty(x, (2, rows, 1, 1), "float64" if dtype_name(x.dtype) == "float64" else "float32")
-    means, scales = moments[0] if is_centred else None, moments[1]
+    wide = "float64" if x.itemsize == 8 else "float32"
+    means, scales = empty(x, (rows, 1, 1), wide) if is_centred else None, empty(x, (rows, 1, 1), wide)
     vector = None if weight is None else weight.reshape(columns)
     d_x = _normalize(kernels.norm_backward, (x, d_out), first, x.ndim, vector, means, scales, _eps(eps, x))
     if not wants_weight:
-        return [d_x]
+        return (d_x,)
     d_weight = empty(weight)
     normalized = kernels.Normalized(x.reshape(rows, columns), None if means is None else means[:, 0], scales[:, 0])
     add_rows(d_out.reshape(rows, columns), d_weight.reshape(1, columns), normalized)
-    return [d_x, d_weight]
+    return d_x, d_weight

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import hocket as ct
-from hocket.ops._arrays import empty, permuted, sm_count, stream_of
+from hocket.ops._arrays import empty, launch, permuted, sm_count
 from hocket.ops._elementwise import widened
 
 _TILE = 4096  # elements
@@ -37,9 +37,9 @@ def add_rows(x: Any, out: Any, factor: Any = None) -> None:
     parts = min(_BLOCKS_PER_SM * sm_count(x) // across, rows // (_FEWEST_STEPS * tile[0]))
     if parts > 1:
         shares = empty(x, (parts, columns), "float64" if x.itemsize == 8 else "float32")
-        ct.launch(stream_of(x), (across, parts), _add_rows, (x, factor, shares, tile))
+        launch(x, (across, parts), _add_rows, (x, factor, shares, tile))
         x, factor = shares, None
-    ct.launch(stream_of(x), (across,), _add_rows, (x, factor, out, tile))
+    launch(x, (across,), _add_rows, (x, factor, out, tile))
 
 
 def sum_over(x: Any, axes: Sequence[int], dtype: str | None = None) -> Any:

@@ -13,9 +13,11 @@ from typing import Any, Literal
 from hocket.ops._attention import launches
 from hocket.ops._attention.arguments import arranged
 from hocket.ops._attention.scores import ScoreFunction
+from hocket.ops._replay import replayed
 from hocket.ops._sums import sum_over
 
 
+@replayed
 def attention(
     query: Any,
     key: Any,

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 import hocket as ct
-from hocket.ops._arrays import FP8, dtype_name, empty, sm_count, stream_of
+from hocket.ops._arrays import FP8, dtype_name, empty, launch, sm_count
 from hocket.ops._attention import backward, forward
 from hocket.ops._attention.forward import Tiles
 from hocket.ops._attention.scores import ScoreFunction, Scoring
@@ -78,7 +78,7 @@ def _is_worth_turning(v: Any, problem: Problem, tiles: Tiles) -> bool:
 def _turned(v: Any, width: int) -> Any:
     *outer, keys, size = v.shape
     turned = empty(v, (*outer, size, ct.cdiv(keys, 16) * 16)).swapaxes(2, 3)
-    ct.launch(stream_of(v), (ct.cdiv(keys, 128), *outer[::-1]), forward.turn_values, (v, turned, (128, width)))
+    launch(v, (ct.cdiv(keys, 128), *outer[::-1]), forward.turn_values, (v, turned, (128, width)))
     return turned
 
 
@@ -105,21 +105,21 @@ def attend(q: Any, k: Any, v: Any, problem: Problem, wants_lse: bool) -> tuple[A
     grid = ct.cdiv(rows, tiles.queries), heads, problem.sequences
     idle = sm_count(q) // (grid[0] * grid[1] * grid[2])
     splits = 1 if problem.is_packed else max(1, min(idle, problem.keys // (_FEWEST_STEPS * tiles.keys), _MOST_SPLITS))
-    stream, kernel = stream_of(q), forward.forward_kernel(problem.function, 4 if tiles.queries == 256 else None)
+    kernel = forward.forward_kernel(problem.function, 4 if tiles.queries == 256 else None)
     scoring = dataclasses.replace(scoring, mask=stack(scoring.mask))
     options = problem.query_batch, problem.key_batch, scoring, stacked
     if splits == 1:
-        ct.launch(stream, grid, kernel, (stack(q), k, v, stack(out), stack(lse), *options, None, tiles))
+        launch(q, grid, kernel, (stack(q), k, v, stack(out), stack(lse), *options, None, tiles))
         return out, lse
 
     parts = empty(q, (shape[0] * splits, heads, rows, width), "float32")
     part_lse = empty(q, parts.shape[:3], "float32")
-    ct.launch(stream, (*grid[:2], parts.shape[0]), kernel, (stack(q), k, v, parts, part_lse, *options, splits, tiles))
+    launch(q, (*grid[:2], parts.shape[0]), kernel, (stack(q), k, v, parts, part_lse, *options, splits, tiles))
     flat = shape[0], heads * rows
     inputs = parts.reshape(flat[0], splits, flat[1], width), part_lse.reshape(flat[0], splits, flat[1])
     outputs = out.reshape(*flat, width), None if lse is None else lse.reshape(flat)
     arguments = *inputs, *outputs, 1 << (splits - 1).bit_length(), tiles.width
-    ct.launch(stream, flat[::-1], forward.merge, arguments, programmatic_dependent_launch=True)
+    launch(q, flat[::-1], forward.merge, arguments, early=True)
     return out, lse
 
 
@@ -143,23 +143,23 @@ def gradients(
         d_k[...] = d_v[...] = 0
     positions = q.shape[-2]
     bases, deltas = empty(q, (2, *q.shape[:-2], ct.cdiv(positions, 4) * 4), "float32")[..., :positions]  # aligned rows
-    stream, tiles = stream_of(q), _backward_tiles(q, v, problem)
+    tiles = _backward_tiles(q, v, problem)
     sums = problem.result(q, tiles.depth, dtype="float32")
 
     dense = [
         x[None] if problem.is_packed and x is not None else x for x in (out, d_out, lse, d_lse, bases, deltas, sums)
     ]
     few = dataclasses.replace(tiles, queries=32)
-    ct.launch(stream, (ct.cdiv(positions, few.queries), *dense[0].shape[1::-1]), backward.prepare, (*dense, few))
+    launch(q, (ct.cdiv(positions, few.queries), *dense[0].shape[1::-1]), backward.prepare, (*dense, few))
     grid = ct.cdiv(problem.keys, tiles.keys), k.shape[-3], problem.sequences
     options = problem.query_batch, problem.key_batch, problem.scoring, tiles
-    ct.launch(
-        stream,
+    launch(
+        q,
         grid,
         backward.backward_kernel(problem.function),
         (q, k, v, d_out, bases, deltas, sums, d_k, d_v, *options),
     )
     flat = [(x.swapaxes(0, 1) if problem.is_packed else x).reshape(-1, x.shape[-1]) for x in (sums, d_q)]
     scale = problem.scoring.scale if problem.scoring.is_plain else 1.0
-    ct.launch(stream, (ct.cdiv(len(flat[0]), 32),), backward.round_sums, (*flat, scale, (32, tiles.depth)))
+    launch(q, (ct.cdiv(len(flat[0]), 32),), backward.round_sums, (*flat, scale, (32, tiles.depth)))
     return d_q, d_k, d_v
