@@ -1,7 +1,10 @@
 #include "runtime/device.hpp"
 
+#include <nanobind/stl/vector.h>
+
 #include "bindings.hpp"
 #include "runtime/device_memory.hpp"
+#include "runtime/partitions.hpp"
 #include "runtime/stopwatch.hpp"
 
 namespace hocket {
@@ -17,10 +20,21 @@ void bind_device(nb::module_& module) {
   module.def(
       "is_capturing",
       [](int gpu, Stream stream) {
-        const ContextGuard guard(Device::get(gpu).context());
+        const ContextGuard guard(Device::get(gpu).context(), stream);
         return capturing_graph(stream) != nullptr;
       },
       "gpu"_a, "stream"_a);
+  module.def(
+      "sm_count",
+      [](int gpu, Stream stream) {
+        const Device& device = Device::get(gpu);
+        const ContextGuard guard(device.context(), stream);
+        return sm_count(device, stream);
+      },
+      "gpu"_a, "stream"_a);
+  module.def(
+      "partition", [](int gpu, const std::vector<int>& counts) { return partition(Device::get(gpu), counts); }, "gpu"_a,
+      "counts"_a);
 
   nb::class_<DeviceBuffer>(module, "DeviceBuffer", "Memory on a GPU. Copies take the address of as much host memory.")
       .def(

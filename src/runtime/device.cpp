@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <atomic>
 #include <charconv>
 #include <map>
 #include <mutex>
@@ -11,6 +12,15 @@
 #include "runtime/driver.hpp"
 
 namespace hocket {
+namespace {
+
+CUcontext current_context() {
+  CUcontext current = nullptr;
+  check(driver().cuCtxGetCurrent(&current), "find the current context");
+  return current;
+}
+
+}  // namespace
 
 int gpu_count() {
   // Remembered, since looking for a driver that is not there is slow.
@@ -51,6 +61,7 @@ Device::Device(int ordinal) : ordinal_(ordinal) {
   std::array<char, 256> name{};
   check(driver().cuDeviceGetName(name.data(), name.size() - 1, handle_), "read the GPU's name");
   name_ = name.data();
+  sms_ = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   capability_ = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                 attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   // The suffix admits the instructions that only this generation has. Hocket uses those of Hopper.
@@ -68,10 +79,14 @@ int Device::attribute(CUdevice_attribute which) const {
   return value;
 }
 
-// Each call retains the context, and nothing releases it: compiled kernels stay loaded in it.
+// Nothing releases the context: compiled kernels stay loaded in it.
 CUcontext Device::context() const {
-  CUcontext context = nullptr;
-  check(driver().cuDevicePrimaryCtxRetain(&context, handle_), "create a context on the GPU");
+  const std::atomic_ref retained(context_);
+  CUcontext context = retained.load();
+  if (context == nullptr) {
+    check(driver().cuDevicePrimaryCtxRetain(&context, handle_), "create a context on the GPU");
+    retained.store(context);
+  }
   return context;
 }
 
@@ -85,9 +100,19 @@ bool Device::can_run(const std::string& target) const {
 }
 
 ContextGuard::ContextGuard(CUcontext context) {
-  CUcontext current = nullptr;
-  check(driver().cuCtxGetCurrent(&current), "find the current context");
+  if (current_context() != context) push(context);
+}
+
+ContextGuard::ContextGuard(CUcontext context, Stream stream) {
+  CUcontext current = current_context();
   if (current == context) return;
+  CUgreenCtx part = nullptr;
+  if (current != nullptr && (stream == 0 || handle_of(stream) == CU_STREAM_LEGACY))
+    check(driver().cuStreamGetCtx_v2(nullptr, &current, &part), "find the current context");
+  if (current != context) push(context);
+}
+
+void ContextGuard::push(CUcontext context) {
   check(driver().cuCtxPushCurrent(context), "switch to the arrays' GPU");
   pushed_ = true;
 }

@@ -20,6 +20,8 @@ class Device {
   static const Device& get(int ordinal);
 
   [[nodiscard]] int ordinal() const { return ordinal_; }
+  [[nodiscard]] CUdevice handle() const { return handle_; }
+  [[nodiscard]] int sms() const { return sms_; }
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const std::string& architecture() const { return architecture_; }  // "sm_90a"
   [[nodiscard]] int attribute(CUdevice_attribute which) const;
@@ -34,6 +36,8 @@ class Device {
   int ordinal_;
   CUdevice handle_ = 0;
   int capability_ = 0;  // 90 for 9.0
+  int sms_ = 0;
+  mutable CUcontext context_ = nullptr;  // set atomically, on first use
   std::string name_;
   std::string architecture_;
 };
@@ -42,11 +46,18 @@ class Device {
 class ContextGuard {
  public:
   explicit ContextGuard(CUcontext context);
+
+  // For work on a stream. The default stream is that of the current context, so if that is a part of this one (see
+  // partitions.hpp), it stays current.
+  ContextGuard(CUcontext context, Stream stream);
+
   ~ContextGuard();
   ContextGuard(const ContextGuard&) = delete;
   ContextGuard& operator=(const ContextGuard&) = delete;
 
  private:
+  void push(CUcontext context);
+
   bool pushed_ = false;
 };
 

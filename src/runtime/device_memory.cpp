@@ -23,6 +23,7 @@ class Pool {
   }
 
   explicit Pool(const Device& device) {
+    const ContextGuard guard(device.context());  // its stream must outlive any part of the GPU
     CUmemPoolProps properties{};
     properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device.ordinal()};

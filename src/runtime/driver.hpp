@@ -47,6 +47,14 @@ namespace hocket {
   F(cuThreadExchangeStreamCaptureMode)           \
   F(cuUserObjectCreate)                          \
   F(cuGraphRetainUserObject)                     \
+  F(cuStreamGetCtx_v2)                           \
+  F(cuDeviceGetDevResource)                      \
+  F(cuDevSmResourceSplitByCount)                 \
+  F(cuDevResourceGenerateDesc)                   \
+  F(cuGreenCtxCreate)                            \
+  F(cuGreenCtxDestroy)                           \
+  F(cuGreenCtxGetDevResource)                    \
+  F(cuGreenCtxStreamCreate)                      \
   F(cuEventCreate)                               \
   F(cuEventDestroy)                              \
   F(cuEventRecord)                               \

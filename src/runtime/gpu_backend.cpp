@@ -12,6 +12,7 @@
 #include "runtime/device_memory.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/geometry.hpp"
+#include "runtime/partitions.hpp"
 
 namespace hocket {
 namespace {
@@ -82,7 +83,6 @@ class Loaded final : public Executable {
         context_(device.context()),
         plan_(compiled.generated.plan),
         action_(fmt::format("launch {}", kernel.name)),
-        sms_(device.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)),
         can_overlap_launches_(device.can_run("sm_90")) {
     const int most = device.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
     if (plan_.shared_bytes > most) {
@@ -110,7 +110,7 @@ class Loaded final : public Executable {
 
  private:
   void run(Arguments& arguments, const Launch& launch) const override {
-    const ContextGuard guard(context_);
+    const ContextGuard guard(context_, launch.stream);
     wait_for_producers(arguments, launch.stream);
     std::optional<LaunchMemory> records;
     if (!arguments.records().empty())
@@ -131,11 +131,12 @@ class Loaded final : public Executable {
       parameters[words.size()] = &blocks;
       launch_grid(grid, launch, parameters);
     };
-    for_each_launch(plan_, launch.grid, resident_blocks(sms_), std::cref(enqueue));
+    for_each_launch(plan_, launch.grid, plan_.persistent ? resident_blocks(launch.stream) : 0, std::cref(enqueue));
   }
 
   // The blocks of a cluster must lie in one group of SMs, so some SMs may be left over.
-  [[nodiscard]] std::int64_t resident_blocks(std::int64_t sms) const {
+  [[nodiscard]] std::int64_t resident_blocks(Stream stream) const {
+    const std::int64_t sms = sm_count(device_, stream);
     return std::min(sms * blocks_per_sm_, std::int64_t{most_clusters_} * plan_.cluster);
   }
 
@@ -165,7 +166,6 @@ class Loaded final : public Executable {
   CUcontext context_;
   LaunchPlan plan_;
   std::string action_;
-  int sms_;
   bool can_overlap_launches_;
   CUfunction function_ = nullptr;
   int blocks_per_sm_ = 0;

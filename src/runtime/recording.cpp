@@ -7,7 +7,7 @@ namespace hocket {
 
 bool can_record(const Executor& executor, Stream stream) {
   if (executor.backend != Backend::Gpu) return true;
-  const ContextGuard guard(Device::get(executor.device).context());
+  const ContextGuard guard(Device::get(executor.device).context(), stream);
   return capturing_graph(stream) == nullptr;
 }
 

@@ -7,7 +7,7 @@ namespace hocket {
 namespace {
 
 Stream not_capturing(CUcontext context, Stream stream) {
-  const ContextGuard guard(context);
+  const ContextGuard guard(context, stream);
   if (capturing_graph(stream) == nullptr) return stream;
   throw Error(ErrorKind::Runtime, {}, "kernels cannot be timed while their stream is being captured",
               "tune before the capture begins");
@@ -25,7 +25,7 @@ Stopwatch::Stopwatch(const Device& device, Stream stream)
 // Clearing the scratch memory empties L2. It also keeps the GPU busy while the host launches, so that the time between
 // the events is the kernel's alone.
 double Stopwatch::time(const std::function<void()>& launch) const {
-  const ContextGuard guard(context_);
+  const ContextGuard guard(context_, stream_);
   const Event start(/*timed=*/true);
   const Event end(/*timed=*/true);
   check(driver().cuMemsetD8Async(scratch_.address(), 0, scratch_.size(), handle_of(stream_)), "clear the L2 cache");

@@ -5,6 +5,7 @@ memory. Work is done at once, or recorded while its stream is captured.
 """
 
 import ctypes
+import functools
 import inspect
 import os
 import re
@@ -27,6 +28,8 @@ OutInt = POINTER(c_int)
 INVALID_VALUE, NOT_INITIALIZED, INVALID_DEVICE, INVALID_CONTEXT, LAUNCH_FAILED = 1, 3, 101, 201, 719
 RELAXED = 2
 FIRST_CONTEXT = 1000
+SM_RESOURCE = 1
+SM_GRANULE = 2
 
 
 class Attribute(ctypes.Structure):
@@ -44,6 +47,30 @@ class Config(ctypes.Structure):
     )
 
 
+class Resource(ctypes.Structure):
+    """The driver's own bytes hold where its SMs start, and whether a split made it."""
+
+    _fields_ = (
+        ("type", c_int),
+        ("gpu", c_int),
+        ("first", c_int),
+        ("is_split", c_int),
+        ("padding", c_int * 20),
+        ("count", c_uint),
+    )
+
+
+@dataclass(frozen=True)
+class Part:
+    """A green context."""
+
+    gpu: int
+    sms: range
+
+    def resource(self, is_split=False):
+        return Resource(SM_RESOURCE, self.gpu, self.sms.start, is_split, count=len(self.sms))
+
+
 @dataclass
 class Function:
     gpu: int
@@ -51,6 +78,7 @@ class Function:
     ptx: str
     max_shared_bytes: int = 48 << 10
 
+    @functools.cached_property
     def parameter_sizes(self):
         declarations = re.search(rf"\.entry {self.name}\((.*?)\)", self.ptx, re.DOTALL)[1]
         found = re.findall(r"\.[bfsu](\d+) [^,\[]*(?:\[(\d+)\])?", declarations)
@@ -110,6 +138,8 @@ class MockDriver:
         self.launches = []
         self.waits = []  # (the stream that waits, the stream that it waits for)
         self.memory = {}  # (bytes, GPU) by address
+        self.parts = {}  # those that are alive, by handle
+        self.confined = {}  # the handle of a part, by stream; that of stream 0 is current
         self.broken_rules = []
 
         self._objects = [None]  # a handle is an index
@@ -225,7 +255,7 @@ class MockDriver:
         context[0] = FIRST_CONTEXT + device
 
     def cuCtxGetCurrent(self, context: Out):
-        context[0] = FIRST_CONTEXT + self.contexts[-1] if self.contexts else 0
+        context[0] = self.confined.get(0) or (FIRST_CONTEXT + self.contexts[-1] if self.contexts else 0)
 
     def cuCtxGetDevice(self, device: OutInt):
         device[0] = self.contexts[-1] if self.contexts else -1
@@ -294,7 +324,7 @@ class MockDriver:
         assert function.gpu == self._gpu() and config.shared_bytes <= function.max_shared_bytes and not extra
         assert min(config.grid) > 0 and max(config.grid[1:]) <= 65535
         attributes = {config.attributes[i].id: config.attributes[i].value[0] for i in range(config.attribute_count)}
-        values = [ctypes.string_at(parameters[i], size) for i, size in enumerate(function.parameter_sizes())]
+        values = [ctypes.string_at(parameters[i], size) for i, size in enumerate(function.parameter_sizes)]
         geometry = tuple(config.grid), tuple(config.block), config.shared_bytes
         launch = Launch(function, *geometry, config.stream, attributes, values)
         self.launches.append(launch)
@@ -364,6 +394,50 @@ class MockDriver:
     def cuGraphRetainUserObject(self, graph: Word, user_object: Word, count: c_uint, flags: c_uint):
         assert count == flags == 1
         self._objects[graph].destructors.append(self._objects[user_object])
+
+    def cuStreamGetCtx_v2(self, stream: Word, context: Out, part: Out):
+        context[0], part[0] = FIRST_CONTEXT + self._gpu(), self.confined.get(stream, 0)
+
+    def cuDeviceGetDevResource(self, device: c_int, resource: POINTER(Resource), kind: c_int):
+        assert kind == SM_RESOURCE
+        resource[0] = Part(device, range(self.sms)).resource()
+
+    def cuDevSmResourceSplitByCount(
+        self,
+        cut: POINTER(Resource),
+        groups: POINTER(c_uint),
+        whole: POINTER(Resource),
+        rest: POINTER(Resource),
+        flags: c_uint,
+        least: c_uint,
+    ):
+        whole, count = whole[0], least + -least % SM_GRANULE
+        assert groups[0] == 1 and flags == 0 and least <= whole.count and not whole.is_split
+        sms = range(whole.first, whole.first + whole.count)
+        groups[0] = count <= whole.count
+        cut[0], rest[0] = (Part(whole.gpu, some).resource(is_split=True) for some in (sms[:count], sms[count:]))
+
+    def cuDevResourceGenerateDesc(self, description: Out, resource: POINTER(Resource), count: c_uint):
+        resource = resource[0]
+        assert count == 1 and resource.count > 0
+        description[0] = self._handle(Part(resource.gpu, range(resource.first, resource.first + resource.count)))
+
+    def cuGreenCtxCreate(self, part: Out, description: Word, device: c_int, flags: c_uint):
+        self._unsafe_in_capture()
+        assert flags == 1 and self._objects[description].gpu == device
+        part[0] = description
+        self.parts[description] = self._objects[description]
+
+    def cuGreenCtxDestroy(self, part: Word):
+        del self.parts[part]
+
+    def cuGreenCtxGetDevResource(self, part: Word, resource: POINTER(Resource), kind: c_int):
+        assert kind == SM_RESOURCE
+        resource[0] = self.parts[part].resource()
+
+    def cuGreenCtxStreamCreate(self, stream: Out, part: Word, flags: c_uint, priority: c_int):
+        self.cuStreamCreate(stream, flags)
+        self.confined[stream[0]] = part
 
     def cuEventCreate(self, event: Out, flags: c_uint):
         self._gpu()

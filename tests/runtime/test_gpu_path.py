@@ -104,6 +104,77 @@ def test_a_persistent_grid_fills_the_gpu_once(driver):
 
 
 @on_mock_gpu
+def test_a_persistent_grid_fills_the_part_that_its_stream_is_confined_to(driver):
+    driver.sms = 9
+    streams = ct.gpu.partition(1, 4, gpu=1)
+    assert [driver.parts[driver.confined[stream]].sms for stream in streams] == [range(2), range(2, 6), range(6, 9)]
+    assert [ct.gpu.sm_count(stream, gpu=1) for stream in (*streams, None, 7)] == [2, 4, 3, 9, 9]
+    assert ct.gpu.partition(1, 4, gpu=1) == streams and len(driver.parts) == 3
+    driver.contexts.append(1)
+    for stream in *streams[:2], None:
+        operands, expected = product_operands(0)
+        ct.launch(stream, (4, 3), matmul, operands)
+        np.testing.assert_array_equal(operands[2].numpy(), expected)
+    assert [launch.grid[0] for launch in driver.launches] == [2, 4, 9]
+
+
+@on_mock_gpu
+def test_the_default_stream_of_a_part_that_is_current_stays_in_it(driver):
+    driver.execute, (operands, _) = False, product_operands(0)
+    ct.launch(None, (4, 3), matmul, operands)
+    driver.contexts.append(0)
+    driver.confined[0] = driver.confined[ct.gpu.partition(2)[0]]
+    driver.calls.clear()
+    ct.launch(None, (4, 3), matmul, operands)
+    assert driver.launches[-1].grid[0] == ct.gpu.sm_count() == 2 and not driver.calls["cuCtxPushCurrent_v2"]
+
+
+@on_mock_gpu
+def test_a_partition_that_cannot_be_made_leaves_nothing(driver):
+    driver.sms = 6
+    for counts, reason in [
+        ((), "at least one"),
+        ((2, 0), "must be positive"),
+        ((6,), "left for the last stream"),
+        ((2, 3), r"parts of \(2, 3\) SMs from the 6 of GPU 0: .* rounds each count up"),
+    ]:
+        with pytest.raises(ValueError, match=reason):
+            ct.gpu.partition(*counts)
+    assert not driver.parts
+
+
+def overwrite(array, values):
+    array._buffer.copy_from(np.ascontiguousarray(values, array.dtype).ctypes.data)
+
+
+@on_mock_gpu
+def test_a_replay_sees_new_contents(driver):
+    x, y = DeviceArray(VALUES), DeviceArray(VALUES)
+    ct.launch(None, (3,), scale, (x, y, 1.0, 16))
+    driver.begin_capture(7)
+    ct.launch(7, (3,), scale, (x, y, 2.0, 16))
+    graph = driver.end_capture()
+    for values in VALUES + 1, -VALUES:
+        overwrite(x, values)
+        driver.replay(graph)
+        np.testing.assert_array_equal(y.numpy(), 2 * values)
+
+
+@on_mock_gpu
+def test_a_persistent_kernel_keeps_no_count_for_replays_or_streams_to_share(driver):
+    operands, expected = product_operands(0)
+    allocations = len(driver.memory)
+    driver.begin_capture(7)
+    ct.launch(7, (4, 3), matmul, operands)
+    graph = driver.end_capture()
+    for run in [lambda: driver.replay(graph)] * 2 + [lambda: ct.launch(8, (4, 3), matmul, operands)]:
+        overwrite(operands[2], np.full(expected.shape, np.nan))
+        run()
+        np.testing.assert_array_equal(operands[2].numpy(), expected)
+    assert len(driver.memory) == allocations
+
+
+@on_mock_gpu
 def test_captured_launches_keep_their_own_tensor_maps(driver):
     cases = [product_operands(seed, m=64, n=64) for seed in range(2)]
     driver.begin_capture(7)
@@ -193,10 +264,10 @@ def test_the_cuda_array_interface(driver):
 
 @on_mock_gpu
 def test_threads_make_the_first_launch_together(driver):
-    driver.execute = False
-    arguments = DeviceArray(VALUES), DeviceArray(VALUES), 2.0, 16
+    x, outputs = DeviceArray(VALUES), {stream: DeviceArray(VALUES) for stream in range(10, 14)}
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(lambda stream: ct.launch(stream, (3,), scale, arguments), range(10, 14)))
+        list(threads.map(lambda stream: ct.launch(stream, (3,), scale, (x, outputs[stream], 2.0, 16)), outputs))
+    assert all((y.numpy() == 2 * VALUES).all() for y in outputs.values())
     assert sorted(launch.stream for launch in driver.launches) == [10, 11, 12, 13]
     assert driver.calls["cuModuleLoadData"] == 1
 

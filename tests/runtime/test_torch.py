@@ -4,7 +4,7 @@ import pytest
 
 import hocket as ct
 
-from .kernels import copy, fresh, matmul, scale
+from .kernels import copy, fresh, matmul, scale, sum_list
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -46,6 +46,65 @@ def test_a_graph_sees_new_contents_and_may_hold_the_first_launch():
     graph.replay()
     for a, b, c in operands:
         assert torch.equal(c, a.float() @ b.float())
+
+
+def test_a_persistent_kernel_is_replayed_while_it_runs_on_other_streams():
+    operands = [(integers(4096, 512), integers(512, 4096), torch.empty(4096, 4096, device="cuda")) for _ in range(3)]
+    graph, streams = torch.cuda.CUDAGraph(), [torch.cuda.Stream() for _ in range(2)]
+    with torch.cuda.graph(graph):
+        multiply(*operands[0])
+    for _ in range(2):
+        for a, _, c in operands:
+            a.copy_(integers(*a.shape))
+            c.fill_(torch.nan)
+        torch.cuda.synchronize()
+        graph.replay()
+        for stream, each in zip(streams, operands[1:], strict=True):
+            with torch.cuda.stream(stream):
+                multiply(*each)
+        torch.cuda.synchronize()
+        assert all(torch.equal(c, a.float() @ b.float()) for a, b, c in operands)
+
+
+def test_the_first_call_of_a_tuned_kernel_leaves_a_capture_valid(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOCKET_CACHE_DIR", str(tmp_path))
+    tuned, graph = ct.autotune(ct.tune.space(TILE=[64, 128]), quiet=True)(scale), torch.cuda.CUDAGraph()
+    x = torch.ones(64, device="cuda")
+    with pytest.warns(ct.tune.TuningWarning, match="default configuration"), torch.cuda.graph(graph):
+        tuned.launch(torch.cuda.current_stream(), (1,), (x, x, 2.0))
+    graph.replay()
+    tuned.launch(torch.cuda.current_stream(), (1,), (x, x, 2.0))
+    assert x.tolist() == [4] * 64
+
+
+def test_each_part_of_the_gpu_runs_tunes_and_captures(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOCKET_CACHE_DIR", str(tmp_path))
+    streams = [torch.cuda.ExternalStream(handle) for handle in ct.gpu.partition(8, 16)]
+    counts = [ct.gpu.sm_count(stream) for stream in streams]
+    assert counts[:2] == [8, 16] and sum(counts) == ct.gpu.sm_count()
+    tuned = ct.autotune(ct.tune.space(TILE=[64, 128]), quiet=True)(scale)
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            a, b, c = integers(1000, 200), integers(200, 1000), torch.zeros(1000, 1000, device="cuda")
+            graph, x = torch.cuda.CUDAGraph(), torch.ones(64, device="cuda")
+            with torch.cuda.graph(graph, stream=stream):
+                multiply(a, b, c)
+            graph.replay()
+            tuned.launch(stream, (1,), (x, x, 2.0))
+            ct.launch(stream, (1,), sum_list, ([x, x], x))
+            assert torch.equal(c, a.float() @ b.float()) and x.tolist() == [4] * 16 + [2] * 48
+
+
+def test_pytorchs_own_green_context_is_kept():
+    a, b, c = integers(1000, 200), integers(200, 1000), torch.zeros(1000, 1000, device="cuda")
+    part = torch.cuda.green_contexts.GreenContext.create(16, 0)
+    part.set_context()
+    try:
+        assert ct.gpu.sm_count(torch.cuda.current_stream()) == 16
+        multiply(a, b, c)
+    finally:
+        part.pop_context()
+    assert torch.equal(c, a.float() @ b.float())
 
 
 def test_a_tensor_left_on_the_host_is_named():
