@@ -60,14 +60,6 @@ def compare(shape, layout, tiles):
     print(f"{'x'.join(map(str, shape)):>16} {layout:>6} {rate['hocket']:8.0f} {rate['cublas']:8.0f} {ratio:6.3f}")
 
 
-def compare_launch_cost(tiles):
-    a, b, c = make_inputs(256, 256, 64, "[N,K]")
-    stream, grid, args = torch.cuda.current_stream(), grid_of(c, tiles), (a, b, c, *tiles)
-    ours = timing.host_seconds(lambda: ct.launch(stream, grid, matmul, args))
-    theirs = timing.host_seconds(lambda: torch.mm(a, b, out=c))
-    print(f"host time for a call: ct.launch {1e6 * ours:.1f} us, torch.mm {1e6 * theirs:.1f} us")
-
-
 def triple(text):
     m, n, k = map(int, text.split("x"))
     return m, n, k
@@ -84,7 +76,6 @@ def main():
     for shape in options.shapes:
         for layout in ("[N,K]", "[K,N]"):
             compare(shape, layout, options.tiles)
-    compare_launch_cost(options.tiles)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
 #include "argument_reader.hpp"
 
 #include <fmt/format.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
+#include <nanobind/stl/string_view.h>
 
 #include <bit>
 #include <stdexcept>
@@ -14,25 +12,22 @@ namespace hocket {
 namespace {
 
 constexpr int kMaxNesting = 64;
+constexpr int kUsualNodes = 32;
 
 // These start the entries that this file adds to a key. Those of Arguments start with a word that is not negative.
-enum Tag : std::int8_t { kNone = -8, kBool, kInteger, kFloat, kTuple, kObject, kDataclass };
+enum Tag : std::int8_t { kNone = -8, kBool, kInteger, kFloat, kTuple, kText, kObject, kDataclass };
 
 nb::object python(const char* module, const char* name) { return nb::module_::import_(module).attr(name); }
-nb::object signature(const char* name) { return python("hocket._frontend.signature", name); }
+nb::object description(const char* name) { return python("hocket._frontend.signature", name); }
 nb::object python_dtype(DType dtype) { return python("hocket._dtypes", "dtype_from_core")(dtype); }
-
-ArrayOptions array_options(nb::handle annotation) {
-  if (annotation.is_none()) return {};
-  return {nb::cast<DType>(annotation.attr("index_dtype").attr("core")),
-          nb::cast<Ints>(annotation.attr("static_shape_dims")), nb::cast<Ints>(annotation.attr("static_stride_dims"))};
-}
 
 std::optional<std::int64_t> as_int64(nb::handle integer) {
   int overflow = 0;
   const std::int64_t value = PyLong_AsLongLongAndOverflow(integer.ptr(), &overflow);
   return overflow == 0 ? std::optional(value) : std::nullopt;
 }
+
+std::int64_t word_of(const void* address) { return reinterpret_cast<std::intptr_t>(address); }
 
 void check_nesting(int depth) {
   if (depth > kMaxNesting) throw nb::type_error(fmt::format("it nests more than {} deep", kMaxNesting).c_str());
@@ -44,62 +39,40 @@ nb::object describe_array(const ArrayArgument& argument) {
     for (const ArrayArgument::Axis& axis : argument.axes) {
       const Dimension& dimension = axis.*which;
       all.append(dimension.constant
-                     ? signature("Dimension")(*dimension.constant)
-                     : signature("Dimension")(nb::none(), dimension.divisible_by, dimension.nonnegative));
+                     ? description("Dimension")(*dimension.constant)
+                     : description("Dimension")(nb::none(), dimension.divisible_by, dimension.nonnegative));
     }
     return nb::tuple(all);
   };
   const nb::object array =
-      signature("ArrayArgument")(python_dtype(argument.arrays.front().dtype), python_dtype(argument.index_dtype),
-                                 dimensions(&ArrayArgument::Axis::extent), dimensions(&ArrayArgument::Axis::stride),
-                                 argument.alignment, argument.alias);
-  return argument.is_list ? signature("ListArgument")(array) : array;
+      description("ArrayArgument")(python_dtype(argument.arrays.front().dtype), python_dtype(argument.index_dtype),
+                                   dimensions(&ArrayArgument::Axis::extent), dimensions(&ArrayArgument::Axis::stride),
+                                   argument.alignment, argument.alias);
+  return argument.is_list ? description("ListArgument")(array) : array;
 }
 
 }  // namespace
 
-Annotation Annotation::from_python(nb::handle annotation) {
-  Annotation result{.constant = nb::cast<bool>(annotation.attr("constant")),
-                    .array = array_options(annotation.attr("array")),
-                    .list_element = array_options(annotation.attr("list_element"))};
-  if (const nb::object dtype = annotation.attr("scalar_dtype"); !dtype.is_none())
-    result.integer_dtype = nb::cast<DType>(dtype.attr("core"));
-  if (const nb::object each = annotation.attr("each"); !each.is_none()) result.each.push_back(from_python(each));
-  if (const nb::object items = annotation.attr("items"); !items.is_none()) {
-    result.items.emplace();
-    for (const nb::handle item : items) result.items->push_back(from_python(item));
-  }
-  return result;
-}
-
-std::vector<Parameter> Parameter::from_python(nb::handle parameters) {
-  std::vector<Parameter> result;
-  for (const nb::handle parameter : parameters) {
-    result.push_back(
-        {nb::cast<std::string>(parameter.attr("name")), Annotation::from_python(parameter.attr("annotation"))});
-  }
-  return result;
-}
-
-ArgumentReader::ArgumentReader(nb::handle kernel, const std::vector<Parameter>& parameters, nb::handle values,
-                               Stream stream)
-    : kernel_(kernel), stream_(stream), count_(parameters.size()) {
+ArgumentReader::ArgumentReader(nb::handle kernel, KernelSignature& signature, nb::handle values, Stream stream)
+    : kernel_(kernel), signature_(signature), stream_(stream) {
+  const std::vector<Parameter>& parameters = signature.parameters;
+  const std::size_t count = parameters.size();
   if (!PyTuple_Check(values.ptr()) && !PyList_Check(values.ptr())) {
     throw nb::type_error(
         fmt::format("a kernel's arguments must be in a tuple, not {}", nb::inst_name(values).c_str()).c_str());
   }
   const nb::tuple tuple(values);
-  if (tuple.size() != count_) {
-    throw nb::type_error(fmt::format("{} takes {} argument{}, but was given {}", nb::str(kernel).c_str(), count_,
-                                     count_ == 1 ? "" : "s", tuple.size())
+  if (tuple.size() != count) {
+    throw nb::type_error(fmt::format("{} takes {} argument{}, but was given {}", nb::str(kernel).c_str(), count,
+                                     count == 1 ? "" : "s", tuple.size())
                              .c_str());
   }
-  nodes_.reserve(count_);
+  nodes_.reserve(kUsualNodes);
   const auto refuse = [&](const char* reason) {
     return nb::type_error(fmt::format("argument `{}`: {}", name_, reason).c_str());
   };
   try {
-    for (std::size_t i = 0; i < count_; ++i) {
+    for (std::size_t i = 0; i < count; ++i) {
       name_ = parameters[i].name;
       read(PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(i)), parameters[i].annotation, 0);
     }
@@ -132,6 +105,8 @@ void ArgumentReader::read(nb::handle value, const Annotation& annotation, int de
     read_list(value, annotation.list_element);
   } else if (std::optional<Array> array = array_by_exchange(value)) {
     add_array(std::move(*array), annotation.array);
+  } else if (Dataclass* dataclass = Dataclass::of(value)) {
+    read_dataclass(value, *dataclass, depth);
   } else {
     read_other(value, annotation, depth);
   }
@@ -168,8 +143,8 @@ void ArgumentReader::read_list(nb::handle list, const ArrayOptions& options) {
       arrays.push_back(std::move(*array));
       continue;
     }
-    const bool is_plain =
-        item.is_none() || PyLong_Check(item.ptr()) || PyTuple_Check(item.ptr()) || PyList_Check(item.ptr());
+    const bool is_plain = item.is_none() || PyLong_Check(item.ptr()) || PyTuple_Check(item.ptr()) ||
+                          PyList_Check(item.ptr()) || Dataclass::of(item) != nullptr;
     const nb::handle converted = is_plain ? item : convert(item);
     if (!nb::isinstance<Array>(converted)) {
       throw nb::type_error(
@@ -186,19 +161,18 @@ void ArgumentReader::read_other(nb::handle value, const Annotation& annotation, 
   const nb::handle converted = convert(value);
   if (nb::isinstance<Array>(converted)) {
     add_array(nb::cast<const Array&>(converted), annotation.array);
-  } else if (nb::isinstance<Fields>(converted)) {
-    read_dataclass(value, nb::cast<const Fields&>(converted), depth);
   } else {
     read(converted, annotation, depth + 1);
   }
 }
 
-void ArgumentReader::read_dataclass(nb::handle value, const Fields& fields, int depth) {
+void ArgumentReader::read_dataclass(nb::handle value, Dataclass& dataclass, int depth) {
+  const std::vector<Parameter>& fields = dataclass.fields();
   arguments_.add_to_key(kDataclass);
-  add_constant_to_key(value.type(), depth);
-  nodes_.push_back({Node::Kind::Dataclass, nb::borrow(value.type()), std::ssize(fields.fields)});
-  for (const Parameter& field : fields.fields)
-    read(converted_.emplace_back(value.attr(field.name.c_str())), field.annotation, depth + 1);
+  arguments_.add_to_key(word_of(&dataclass));
+  nodes_.push_back({Node::Kind::Dataclass, nb::borrow(value.type()), std::ssize(fields)});
+  for (std::size_t i = 0; i < fields.size(); ++i)
+    read(nb::getattr(value, dataclass.names()[i]), fields[i].annotation, depth + 1);
 }
 
 void ArgumentReader::add_array(Array array, const ArrayOptions& options) {
@@ -222,24 +196,38 @@ void ArgumentReader::add_constant_to_key(nb::handle value, int depth) {
     add(kInteger, *number);
   } else if (PyFloat_CheckExact(object)) {
     add(kFloat, std::bit_cast<std::int64_t>(PyFloat_AsDouble(object)));
-  } else if (PyTuple_CheckExact(object)) {
+  } else if (std::string_view text; PyUnicode_CheckExact(object) && nb::try_cast(value, text)) {
+    arguments_.add_to_key(kText);
+    arguments_.add_to_key(text);
+  } else if (PyTuple_Check(object)) {
     add(kTuple, PyTuple_Size(object));
+    add_object_to_key(value.type());
     for (const nb::handle item : nb::borrow<nb::tuple>(value)) add_constant_to_key(item, depth + 1);
+  } else if (const Dataclass* dataclass = Dataclass::of(value)) {
+    add(kDataclass, word_of(dataclass));
+    for (const nb::object& name : dataclass->names()) add_constant_to_key(nb::getattr(value, name), depth + 1);
   } else {
-    add(kObject, nb::cast<std::int64_t>(kernel_.attr("_constants").attr("number_of")(value)));
+    add_object_to_key(value);
   }
 }
 
+void ArgumentReader::add_object_to_key(nb::handle value) {
+  const PyObject* representative = value.ptr();
+  if (!signature_.representatives.contains(representative)) {
+    representative = kernel_.attr("_constants").attr("representative_of")(value).ptr();
+    signature_.representatives.insert(representative);
+  }
+  arguments_.add_to_key(kObject);
+  arguments_.add_to_key(word_of(representative));
+}
+
 nb::handle ArgumentReader::convert(nb::handle value) {
-  converted_.push_back(python("hocket._runtime.arguments", "convert")(value, stream_));
-  const nb::handle converted = converted_.back();
-  if (!PyCapsule_CheckExact(converted.ptr())) return converted;
-  return converted_.emplace_back(nb::cast(array_in_capsule(nb::borrow<nb::capsule>(converted))));
+  return held_.emplace_back(python("hocket._runtime.arguments", "convert")(value, stream_));
 }
 
 nb::tuple ArgumentReader::describe() const {
   std::size_t next = 0;
-  return describe(next, static_cast<std::int64_t>(count_));
+  return describe(next, std::ssize(signature_.parameters));
 }
 
 nb::tuple ArgumentReader::describe(std::size_t& next, std::int64_t count) const {
@@ -252,12 +240,12 @@ nb::object ArgumentReader::describe(std::size_t& next) const {
   const Node& node = nodes_[next++];
   switch (node.kind) {
     case Node::Kind::Constant: return python("hocket._runtime.arguments", "describe_constant")(node.value);
-    case Node::Kind::Scalar: return signature("ScalarArgument")(python_dtype(node.dtype), node.number);
+    case Node::Kind::Scalar: return description("ScalarArgument")(python_dtype(node.dtype), node.number);
     case Node::Kind::Array: return describe_array(arguments_.arrays()[node.number]);
-    case Node::Kind::Tuple: return signature("TupleArgument")(describe(next, node.number));
+    case Node::Kind::Tuple: return description("TupleArgument")(describe(next, node.number));
     case Node::Kind::Dataclass: break;
   }
-  return signature("DataclassArgument")(node.value, describe(next, node.number));
+  return description("DataclassArgument")(node.value, describe(next, node.number));
 }
 
 }  // namespace hocket

@@ -1,46 +1,32 @@
 // Reads the Python arguments of a launch.
 //
-// Every launch pays for this, so the usual cases (numbers, tuples, lists and torch tensors) make no Python call. Any
-// other value is handed to hocket._runtime.arguments, which turns it into one of those or into a class of this file.
+// Every launch pays for this, so the usual cases make no Python call: numbers, strings, tuples, lists, dataclasses,
+// torch tensors, and the enums, dtypes and functions that the kernel has met before. Any other value is handed to
+// hocket._runtime.arguments, which turns it into one of those or into an Array.
 #pragma once
 
-#include <optional>
-#include <string>
+#include <string_view>
+#include <unordered_set>
 #include <vector>
 
 #include "bindings.hpp"
 #include "runtime/arguments.hpp"
+#include "signature.hpp"
 
 namespace hocket {
 
-// The C++ form of signature.Annotation.
-struct Annotation {
-  static Annotation from_python(nb::handle annotation);
+// What a kernel keeps for the reading of its arguments. The GIL guards it.
+struct KernelSignature {
+  std::vector<Parameter> parameters;
 
-  bool constant = false;
-  DType integer_dtype = DType::I32;
-  ArrayOptions array;
-  ArrayOptions list_element;
-  std::optional<std::vector<Annotation>> items;
-  std::vector<Annotation> each;  // at most one
-};
-
-struct Parameter {
-  static std::vector<Parameter> from_python(nb::handle parameters);
-
-  std::string name;
-  Annotation annotation;
-};
-
-// The fields of a dataclass whose instances are passed to kernels.
-struct Fields {
-  std::vector<Parameter> fields;
+  // The objects that the kernel's ConstantTable keeps alive, each of which stands for all that equal it.
+  std::unordered_set<const PyObject*> representatives;
 };
 
 class ArgumentReader {
  public:
   // `kernel` is a ct.kernel. `stream` is that of the launch, which producers of DLPack arrays are told.
-  ArgumentReader(nb::handle kernel, const std::vector<Parameter>& parameters, nb::handle values, Stream stream);
+  ArgumentReader(nb::handle kernel, KernelSignature& signature, nb::handle values, Stream stream);
 
   Arguments& arguments() { return arguments_; }
 
@@ -63,21 +49,22 @@ class ArgumentReader {
   void read_tuple(nb::handle tuple, const Annotation& annotation, int depth);
   void read_list(nb::handle list, const ArrayOptions& options);
   void read_other(nb::handle value, const Annotation& annotation, int depth);
-  void read_dataclass(nb::handle value, const Fields& fields, int depth);
+  void read_dataclass(nb::handle value, Dataclass& dataclass, int depth);
   void add_array(Array array, const ArrayOptions& options);
   void add_constant_to_key(nb::handle value, int depth);
+  void add_object_to_key(nb::handle value);
   nb::handle convert(nb::handle value);
 
   nb::tuple describe(std::size_t& next, std::int64_t count) const;
   nb::object describe(std::size_t& next) const;
 
   nb::handle kernel_;
+  KernelSignature& signature_;
   Stream stream_;
-  std::size_t count_;
   std::string_view name_;  // of the parameter that is being read
   Arguments arguments_;
   std::vector<Node> nodes_;
-  std::vector<nb::object> converted_;  // DLPack capsules must outlive the launch
+  std::vector<nb::object> held_;  // what the arrays were read from must outlive the launch
 };
 
 }  // namespace hocket

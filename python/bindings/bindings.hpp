@@ -12,6 +12,7 @@ void bind_ir(nb::module_& module);
 void bind_emulate(nb::module_& module);
 
 void bind_builder(nb::module_& module);
+void bind_cache(nb::module_& module);
 void bind_check(nb::module_& module);
 void bind_compile(nb::module_& module);
 void bind_device(nb::module_& module);

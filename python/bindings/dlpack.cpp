@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <cstdint>
+#include <unordered_map>
 
 namespace hocket {
 namespace {
@@ -117,16 +118,12 @@ const dl::ExchangeApi* look_up_exchange_api(nb::handle type) {
   return api != nullptr && api->borrow != nullptr ? api : nullptr;
 }
 
-// Remembers the last type that had the API, and keeps it alive so that its address stays its own. The GIL guards this.
+// Keeps each type alive, so that its address stays its own. The GIL guards this.
 const dl::ExchangeApi* exchange_api_of(nb::handle type) {
-  static nb::handle last_type;
-  static const dl::ExchangeApi* last_api = nullptr;
-  if (type.is(last_type)) return last_api;
+  static auto& known = *new std::unordered_map<PyObject*, const dl::ExchangeApi*>;
+  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
   const dl::ExchangeApi* api = look_up_exchange_api(type);
-  if (api != nullptr) {
-    last_api = api;
-    std::exchange(last_type, type.inc_ref()).dec_ref();
-  }
+  known.emplace(type.inc_ref().ptr(), api);
   return api;
 }
 

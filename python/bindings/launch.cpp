@@ -10,7 +10,7 @@
 #include <stdexcept>
 
 #include "argument_reader.hpp"
-#include "compile/disk_cache.hpp"
+#include "dlpack.hpp"
 #include "recording.hpp"
 #include "runtime/executable.hpp"
 
@@ -74,7 +74,7 @@ using CountersByRole = std::vector<std::pair<std::optional<std::string>, emulate
 // The part of a ct.kernel that every launch goes through. It holds no Python object, and is given the kernel each time.
 class Dispatcher {
  public:
-  explicit Dispatcher(nb::handle parameters) : parameters_(Parameter::from_python(parameters)) {}
+  explicit Dispatcher(nb::handle parameters) : signature_{Parameter::from_python(parameters)} {}
 
   void launch(nb::handle kernel, nb::handle stream, nb::handle grid, nb::handle values, bool dependent) {
     const Launch launch{.grid = read_grid(grid),
@@ -82,14 +82,14 @@ class Dispatcher {
                         .dependent = dependent,
                         .print = print_to_stdout,
                         .poll = handle_signals};
-    ArgumentReader reader(kernel, parameters_, values, launch.stream);
+    ArgumentReader reader(kernel, signature_, values, launch.stream);
     run(kernel, reader, executor_for(reader.arguments().device()), launch);
   }
 
   CountersByRole emulate(nb::handle kernel, nb::handle grid, nb::handle values,
                          const std::optional<std::string>& target, std::optional<std::uint32_t> sms,
                          std::optional<std::uint64_t> seed) {
-    ArgumentReader reader(kernel, parameters_, values, 0);
+    ArgumentReader reader(kernel, signature_, values, 0);
     if (reader.arguments().device() >= 0)
       throw std::invalid_argument("the emulator takes host arrays, but these are on a GPU");
     CountersByRole counted;
@@ -112,7 +112,7 @@ class Dispatcher {
   nb::object record(nb::handle kernel, nb::handle stream, nb::handle grid, nb::handle values, int events) const {
     const Launch launch{
         .grid = read_grid(grid), .stream = read_stream(stream), .print = print_to_stdout, .poll = handle_signals};
-    ArgumentReader reader(kernel, parameters_, values, launch.stream);
+    ArgumentReader reader(kernel, signature_, values, launch.stream);
     Executor executor = executor_for(reader.arguments().device());
     if (executor.backend == Backend::Interpreter) executor.backend = Backend::Emulator;
     if (!can_record(executor, launch.stream)) return nb::none();
@@ -126,23 +126,24 @@ class Dispatcher {
   }
 
   [[nodiscard]] nb::bytes key_of(nb::handle kernel, nb::handle stream, nb::handle values) const {
-    ArgumentReader reader(kernel, parameters_, values, read_stream(stream));
+    ArgumentReader reader(kernel, signature_, values, read_stream(stream));
     const std::string& key = reader.arguments().key();
     return nb::bytes(key.data(), key.size());
   }
 
   [[nodiscard]] std::pair<nb::typed<nb::tuple, nb::any, nb::ellipsis>, int> describe(nb::handle kernel,
-                                                                                     nb::handle values) const {
-    ArgumentReader reader(kernel, parameters_, values, 0);
+                                                                                     nb::handle values,
+                                                                                     nb::handle stream) const {
+    ArgumentReader reader(kernel, signature_, values, read_stream(stream));
     return {reader.describe(), reader.arguments().device()};
   }
 
   [[nodiscard]] int device_of(nb::handle kernel, nb::handle stream, nb::handle values) const {
-    return executor_for(ArgumentReader(kernel, parameters_, values, read_stream(stream)).arguments().device()).device;
+    return executor_for(ArgumentReader(kernel, signature_, values, read_stream(stream)).arguments().device()).device;
   }
 
   [[nodiscard]] std::vector<Array> arrays_of(nb::handle kernel, nb::handle stream, nb::handle values) const {
-    ArgumentReader reader(kernel, parameters_, values, read_stream(stream));
+    ArgumentReader reader(kernel, signature_, values, read_stream(stream));
     std::vector<Array> all;
     for (const ArrayArgument& argument : reader.arguments().arrays())
       all.insert(all.end(), argument.arrays.begin(), argument.arrays.end());
@@ -151,7 +152,7 @@ class Dispatcher {
 
   [[nodiscard]] std::vector<std::pair<bool, bool>> accesses_of(nb::handle kernel, nb::handle stream, nb::handle values,
                                                                const Kernel& traced) const {
-    ArgumentReader reader(kernel, parameters_, values, read_stream(stream));
+    ArgumentReader reader(kernel, signature_, values, read_stream(stream));
     const Accessed read(traced, kReads);
     const Accessed written(traced, kWrites);
     std::vector<std::pair<bool, bool>> all;
@@ -186,7 +187,7 @@ class Dispatcher {
     return executable;
   }
 
-  std::vector<Parameter> parameters_;
+  mutable KernelSignature signature_;
   ExecutableCache cache_;
 };
 
@@ -195,6 +196,12 @@ Array make_array(std::uint64_t address, DType dtype, const Ints& extents, const 
   if (extents.size() != strides.size()) throw std::invalid_argument("an array needs one stride for each extent");
   Array array{.address = address, .dtype = dtype, .device = device, .writable = writable, .producer = producer};
   for (std::size_t axis = 0; axis < extents.size(); ++axis) array.axes.push_back({extents[axis], strides[axis]});
+  return array;
+}
+
+Array view_capsule(const nb::capsule& capsule, bool writable) {
+  Array array = array_in_capsule(capsule);
+  array.writable = array.writable && writable;
   return array;
 }
 
@@ -210,12 +217,13 @@ Ints along_axes(const Array& array) {
 void bind_launch(nb::module_& module) {
   module.attr("HOST") = kHost;
   module.attr("ANY_DEVICE") = kAnyDevice;
-  module.def("cache_folder", [] { return nb::bytes(DiskCache::from_environment().folder().c_str()); });
   module.def("read_stream", read_stream, "stream"_a.none());
 
   nb::class_<Array>(module, "Array", "Memory that a kernel takes as an array. Strides are in elements.")
       .def(nb::new_(&make_array), "address"_a, "dtype"_a, "extents"_a, "strides"_a, "device"_a, "writable"_a = true,
            "producer"_a = nb::none())
+      .def_static("in_capsule", view_capsule, "capsule"_a, "writable"_a, nb::keep_alive<0, 1>(),
+                  nb::sig("def in_capsule(capsule: object, writable: bool) -> Array"))
       .def_ro("address", &Array::address)
       .def_ro("dtype", &Array::dtype)
       .def_prop_ro("extents", along_axes<&Array::Axis::extent>)
@@ -223,9 +231,6 @@ void bind_launch(nb::module_& module) {
       .def_prop_ro(
           "bounds", [](const Array& self) { return std::pair(self.bounds().begin, self.bounds().end); },
           "From the address of its lowest element to the end of its highest.");
-
-  nb::class_<Fields>(module, "Fields", "The fields of a dataclass, from a tuple of signature.Parameter.")
-      .def(nb::new_([](nb::handle fields) { return Fields{Parameter::from_python(fields)}; }), "fields"_a);
 
   nb::class_<Dispatcher>(module, "Dispatcher",
                          "The specializations of one kernel, from a tuple of signature.Parameter.")
@@ -240,7 +245,7 @@ void bind_launch(nb::module_& module) {
                    "typing.Any"))
       .def("key_of", &Dispatcher::key_of, "kernel"_a, "stream"_a.none(), "arguments"_a.none(),
            "Equal for the launches of this kernel that share a specialization.")
-      .def("describe", &Dispatcher::describe, "kernel"_a, "arguments"_a.none(),
+      .def("describe", &Dispatcher::describe, "kernel"_a, "arguments"_a.none(), "stream"_a = nb::none(),
            "What is known of the arguments, and their device.")
       .def("device_of", &Dispatcher::device_of, "kernel"_a, "stream"_a.none(), "arguments"_a.none(),
            "Where such a launch would run.")

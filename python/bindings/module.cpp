@@ -54,6 +54,7 @@ NB_MODULE(_core, module) {
   bind_builder(module);
   bind_emulate(module);
   bind_compile(module);
+  bind_cache(module);
   bind_check(module);
   bind_device(module);
   bind_recording(module);

@@ -1,10 +1,6 @@
 #include "runtime/executor.hpp"
 
-#include <fmt/format.h>
-
-#include <charconv>
 #include <limits>
-#include <stdexcept>
 
 #include "compile/environment.hpp"
 #include "runtime/device.hpp"
@@ -14,28 +10,13 @@ namespace {
 
 constexpr std::uint32_t kDefaultEmulatedSms = 4;
 
-[[noreturn]] void refuse(const char* name, std::string_view expected) {
-  throw std::invalid_argument(fmt::format("{} is {:?}, but must be {}", name, variable(name), expected));
-}
-
-std::uint64_t number(const char* name, std::uint64_t absent, std::uint64_t least, std::uint64_t most) {
-  const std::string_view text = variable(name);
-  if (text.empty()) return absent;
-  std::uint64_t value = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  if (error != std::errc() || end != text.end() || value < least || value > most) {
-    refuse(name, fmt::format("an integer from {} to {}", least, most));
-  }
-  return value;
-}
-
-bool flag(const char* name) { return number(name, 0, 0, 1) == 1; }
+bool flag(const char* name) { return integer_variable(name, 0, 0, 1) == 1; }
 
 Backend host_backend() {
   const std::string_view name = variable("HOCKET_BACKEND");
   if (name.empty() || name == "interpreter") return Backend::Interpreter;
   if (name == "emulator") return Backend::Emulator;
-  refuse("HOCKET_BACKEND", "interpreter or emulator; device arrays always run on their GPU");
+  refuse_variable("HOCKET_BACKEND", "interpreter or emulator; device arrays always run on their GPU");
 }
 
 std::optional<std::string> forced_target(const std::optional<std::string>& target) {
@@ -79,11 +60,11 @@ CompileOptions compile_options_for(int device, const std::optional<std::string>&
 }
 
 std::uint32_t emulated_sms() {
-  return number("HOCKET_EMULATED_SMS", kDefaultEmulatedSms, 1, std::numeric_limits<std::int32_t>::max());
+  return integer_variable("HOCKET_EMULATED_SMS", kDefaultEmulatedSms, 1, std::numeric_limits<std::int32_t>::max());
 }
 
 std::uint64_t emulator_seed() {
-  return number("HOCKET_EMULATOR_SEED", 0, 0, std::numeric_limits<std::uint64_t>::max());
+  return integer_variable("HOCKET_EMULATOR_SEED", 0, 0, std::numeric_limits<std::uint64_t>::max());
 }
 
 bool interpreter_is_strict() { return flag("HOCKET_STRICT"); }

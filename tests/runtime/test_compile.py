@@ -4,18 +4,23 @@ import contextlib
 import ctypes
 import os
 import resource
+import shutil
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hocket as ct
 from hocket import _core
+from hocket._runtime import compiler
 from hocket._runtime.compiler import compile_cuda
 
 from . import processes
-from .kernels import matmul, scale
+from .kernels import fresh, matmul, scale
 from .mock_driver import build_library
 
 X = np.arange(16, dtype=np.float32)
@@ -132,6 +137,85 @@ def test_a_folder_that_cannot_be_made_is_no_error(tmp_path, monkeypatch):
     assert [compile_cuda(SOURCE).from_cache for _ in range(2)] == [False, False]
 
 
+def numbered(number):
+    return SOURCE.replace("1", str(number))
+
+
+def test_past_its_limit_the_cache_drops_what_was_used_longest_ago(cache, monkeypatch):
+    monkeypatch.setenv("HOCKET_CACHE_MIB", "1")
+    padded = [f"{numbered(i)}\n// {'x' * 300_000}" for i in range(4)]
+    cache.mkdir(parents=True)
+    foreign, abandoned = cache / "my.kernel", cache / f"{0:016}.kernel.{0:08}.draft"
+    for file in foreign, abandoned:
+        file.write_bytes(bytes(500_000))
+    hits = [compile_cuda(padded[i]).from_cache for i in (0, 1, 2, 0, 3, 0, 2, 3, 1)]
+    assert hits == [False, False, False, True, False, True, True, True, False]
+    assert foreign.exists() and not abandoned.exists() and _core.DiskCache().usage()[1] <= 2**20
+
+
+def test_a_limit_of_nothing_and_one_of_nonsense(cache, monkeypatch):
+    monkeypatch.setenv("HOCKET_CACHE_MIB", "0")
+    assert compile_cuda(SOURCE).cubin and not cache.exists()
+    monkeypatch.setenv("HOCKET_CACHE_MIB", "2G")
+    with pytest.raises(ValueError, match='HOCKET_CACHE_MIB is "2G", but must be an integer'):
+        compile_cuda(SOURCE)
+
+
+def test_a_folder_in_an_entrys_place_is_no_error(cache):
+    compile_cuda(SOURCE)
+    (entry,) = cache.iterdir()
+    entry.unlink()
+    entry.mkdir()
+    assert not compile_cuda(SOURCE).from_cache and list(cache.iterdir()) == [entry]
+
+
+def test_a_warm_cache_tells_constants_and_alignments_apart(cache):
+    @ct.kernel
+    def halve(x, out, C: ct.Constant):
+        ct.store(out, 0, (ct.load(x, 0, 1024) * C // 2 + (C is True)).astype(out.dtype))
+
+    storage = np.arange(2**24 + 1, 2**24 + 1100, dtype=np.int32)
+    aligned = storage[-storage.ctypes.data % 16 // 4 :]
+    for x, constant in [(aligned, 1), (aligned, 1.0), (aligned, True), (aligned[1:], 1)] * 2:
+        out, x = np.zeros(1024, np.int32), x[:1024]
+        ct.emulate((1,), fresh(halve), (x, out, constant))
+        np.testing.assert_array_equal(
+            out, x.astype(np.float32 if type(constant) is float else int) // 2 + (constant is True)
+        )
+    assert len(list(cache.iterdir())) == 4
+
+
+def compile_with_another_nvrtc():
+    compiler._load_nvrtc = lambda: None
+    with pytest.raises(ct.TileCompilerExecutionError, match="the other NVRTC was asked"):
+        compile_cuda(SOURCE)
+
+
+def test_another_nvrtc_does_not_hit(cache, tmp_path):
+    outputs = [f"nvrtcGet{what}{size}" for what in ("PTX", "CUBIN", "ProgramLog") for size in ("", "Size")]
+    failing = "nvrtcCreateProgram", "nvrtcCompileProgram", "nvrtcDestroyProgram", *outputs
+    source = """int nvrtcVersion(int* major, int* minor) { *major = 13; return *minor = 0; }
+    const char* nvrtcGetErrorString(int error) { return "the other NVRTC was asked"; }"""
+    build_library(tmp_path / "libnvrtc.so.13", source + "".join(f"int {name}() {{ return 1; }}" for name in failing))
+    compile_cuda(SOURCE)
+    processes.run(compile_with_another_nvrtc, LD_LIBRARY_PATH=str(tmp_path))
+
+
+def test_another_hocket_does_not_hit(cache, tmp_path):
+    """The other is a copy of the extension, with its version overwritten."""
+    compile_cuda(SOURCE)
+    version, core = ct.__version__.encode(), Path(_core.__file__)
+    shutil.copytree(Path(ct.__file__).parent, tmp_path / "hocket")
+    (tmp_path / "hocket" / core.name).write_bytes(
+        core.read_bytes().replace(version + b"\0", b"9" + version[1:] + b"\0")
+    )
+    program = (
+        "import sys, hocket._runtime.compiler as c; print(c._core.VERSION, c.compile_cuda(sys.argv[1]).from_cache)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program, SOURCE], cwd=tmp_path, text=True)
+    assert output == f"9{ct.__version__[1:]} False\n"
+
+
 def compile_on_a_full_disk():
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
@@ -159,6 +243,26 @@ def test_processes_fill_one_cache_together(cache):
     processes.run(compile_in_eight_processes)
     assert [entry.suffix for entry in cache.iterdir()] == [".kernel"] * 2
     assert compile_cuda(SOURCE).from_cache
+
+
+def churn_in_four_processes():
+    compile_cuda(SOURCE)
+    children = []
+    for child in range(4):
+        children.append(os.fork())
+        if children[-1] == 0:
+            with contextlib.suppress(Exception):
+                numbers = [10 + (child + i) % 4 for i in range(5)]
+                texts = [compile_cuda(f"{numbered(i)} // {'x' * 400_000}").ptx for i in numbers]
+                bits = [str(np.float32(i).view(np.uint32)) for i in numbers]
+                os._exit(0 if all(map(str.__contains__, texts, bits)) else 1)
+            os._exit(1)
+    assert [os.waitpid(child, 0)[1] for child in children] == [0] * 4
+
+
+def test_processes_evict_each_others_entries_and_stay_right(cache):
+    processes.run(churn_in_four_processes, HOCKET_CACHE_MIB="1")
+    assert 0 < sum(entry.stat().st_size for entry in cache.iterdir()) <= 2**20
 
 
 def print_scaled_by_a_global(factor):
@@ -197,8 +301,6 @@ def test_another_nvrtc_in_the_process_is_not_used(tmp_path, cache):
 
 
 def compile_with_a_broken_nvrtc():
-    from hocket._runtime import compiler
-
     compiler._load_nvrtc = lambda: None
     ct.launch(None, (1,), scale, (X, X.copy(), 2.0, 16))
     with pytest.raises(ct.TileRuntimeError, match=r"(?s)cannot load NVRTC 13.*pip install"):

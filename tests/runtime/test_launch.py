@@ -2,7 +2,9 @@
 
 import dataclasses
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -157,6 +159,15 @@ def test_dlpack(wrap):
     y.flags.writeable = False
     with pytest.raises((ValueError, TypeError), match=r"`y`.*read-?only"):
         ct.launch(None, (2,), scale, (X, wrap(y), 2.0, 16))
+
+
+def test_a_jax_array_is_never_written(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(Array=OldDLPackOnly))
+    y = np.zeros_like(X)
+    ct.launch(None, (3,), scale, (OldDLPackOnly(X), y, 2.0, 16))
+    np.testing.assert_array_equal(y, 2 * X)
+    with pytest.raises(ValueError, match="`y` is read-only"):
+        ct.launch(None, (3,), scale, (X, OldDLPackOnly(y), 2.0, 16))
 
 
 def test_torch_tensors_on_the_host():

@@ -2,7 +2,8 @@
 
 import dataclasses
 import enum
-from typing import Annotated
+import sys
+from typing import Annotated, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -67,10 +68,51 @@ class Layer:
     tile: ct.Constant[int]
 
 
+class Pair(NamedTuple):
+    first: object
+    second: object
+
+
+def len_of(x):
+    return len(x)
+
+
 def test_constants_differ_by_type_and_bits():
     numbers = [1, 1.0, True, Mode.ONE, 0, 0.0, -0.0, False, None, float("nan"), 2**70, 2**70 + 1, "1", ct.int8]
     values = [*numbers, *((number,) for number in numbers), *map(Options, numbers), (), ((), ()), (((),),)]
     assert specializations(values * 2, takes_a_constant) == len(values)
+
+
+def test_constants_of_other_classes_differ_and_equal_ones_do_not():
+    def values():
+        twin = dataclasses.make_dataclass("Options", ["scale"], frozen=True)
+        texts = "a" * 9, "a" * 8, "", "é", "\ud800"
+        yield from (Options(1), Pair(1, 2), (1, 2), Options(Pair(1, 2)), np.float32(0.5), 2**80, len_of, *texts)
+        yield twin(1)
+
+    once = list(values())
+    assert specializations([*once, *values()], takes_a_constant) == len(once) + 1  # the second twin is another class
+
+
+def test_a_known_launch_calls_no_python():
+    kernel = takes_anything.replace_hints()
+    constant = Options((Mode.ONE, ct.int8, len_of, "text", Pair(1, 2.0), None))
+    arguments = ((Layer((1, 2.0), 3, constant), Options(None)),)
+    kernel._dispatcher.key_of(kernel, None, arguments)
+    events = []
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    try:
+        kernel._dispatcher.key_of(kernel, None, arguments)
+    finally:
+        sys.setprofile(None)
+    assert "call" not in events
+
+
+def test_a_constants_annotations_are_not_evaluated():
+    value = dataclasses.make_dataclass("Local", [("size", "NoSuchName")], frozen=True)(3)
+    assert describe(value, takes_a_constant) == ConstantArgument(value)
+    with pytest.raises(TypeError, match="argument `value`: cannot evaluate the annotation 'NoSuchName'"):
+        describe(value)
 
 
 def test_numpy_scalars_are_python_numbers():

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import functools
-import itertools
 import struct
+import sys
 import types
 from typing import Any
 
@@ -14,13 +13,15 @@ import numpy as np
 
 from hocket import _core
 from hocket._dtypes import find_dtype
-from hocket._frontend.signature import ConstantArgument, fields_of
-from hocket._runtime.arrays import array_like, dlpack_capsule, interface_array
+from hocket._frontend.signature import ConstantArgument
+from hocket._runtime.arrays import array_like, dlpack_array, interface_array
 from hocket.gpu import DeviceArray
+
+_ARRAY_PROTOCOLS = "__dlpack__", "__cuda_array_interface__"
 
 
 def convert(value: Any, stream: int) -> object:
-    """An argument as a Python number, a `_core.Array`, a DLPack capsule, or the `_core.Fields` of its dataclass."""
+    """An argument as a Python number or a `_core.Array`."""
     if isinstance(value, _core.Array):
         return value
     if isinstance(value, DeviceArray):
@@ -32,28 +33,24 @@ def convert(value: Any, stream: int) -> object:
     if isinstance(value, np.generic) and find_dtype(value.dtype) is not None:
         return value.item()
     if hasattr(value, "__dlpack__"):
-        return dlpack_capsule(value, stream)
+        return dlpack_array(value, stream)
     if hasattr(value, "__cuda_array_interface__"):
         return interface_array(value.__cuda_array_interface__)
-    if _is_frozen_dataclass(value):
-        return _fields(value.__class__)
     if isinstance(value, str | enum.Enum) or find_dtype(value) is not None:
         raise TypeError(f"{value!r} has no form at run time; annotate the parameter as ct.Constant")
     raise TypeError(f"a kernel takes arrays, numbers, tuples and frozen dataclasses, not {type(value).__name__}")
 
 
 def is_array(value: object) -> bool:
-    protocols = "__dlpack__", "__cuda_array_interface__"
-    return isinstance(value, _core.Array | DeviceArray) or any(hasattr(value, name) for name in protocols)
+    return isinstance(value, _core.Array | DeviceArray) or any(hasattr(value, name) for name in _ARRAY_PROTOCOLS)
 
 
-def _is_frozen_dataclass(value: Any) -> bool:
-    return hasattr(type(value), "__dataclass_params__") and value.__dataclass_params__.frozen
-
-
-@functools.cache
-def _fields(cls: type) -> _core.Fields:
-    return _core.Fields(fields_of(cls))
+def field_names(cls: Any) -> tuple[str, ...] | None:
+    """Those of a frozen dataclass, unless it is an array. They are interned, which makes them quick to look up."""
+    if not (hasattr(cls, "__dataclass_params__") and cls.__dataclass_params__.frozen):
+        return None
+    names = tuple(sys.intern(field.name) for field in dataclasses.fields(cls))
+    return None if any(hasattr(cls, name) or name in names for name in _ARRAY_PROTOCOLS) else names
 
 
 def stream_handle(stream: Any) -> int:
@@ -73,27 +70,22 @@ def stream_handle(stream: Any) -> int:
 
 
 class ConstantTable:
-    """Gives a number to each distinct constant that `_core` cannot put in a key by itself."""
+    """Keeps one of each distinct constant that `_core` cannot take apart. Its address stands for them all in a key."""
 
     def __init__(self) -> None:
-        self._numbers: dict[object, int] = {}
-        self._unused = itertools.count()
+        self._representatives: dict[object, object] = {}
 
-    def number_of(self, value: object) -> int:
-        return self._numbers.setdefault(_identity(value), next(self._unused))
+    def representative_of(self, value: object) -> object:
+        return self._representatives.setdefault(_identity(value), value)
 
 
 def _identity(value: Any) -> object:
-    """Stricter than `==`: it tells 1 from 1.0 and True, and 0.0 from -0.0, at any depth."""
+    """Stricter than `==`: it tells 1 from 1.0 and True, and 0.0 from -0.0."""
     if isinstance(value, np.generic):
         return _identity(value.item())
     if isinstance(value, float):
         return type(value), struct.pack("d", value)
-    if isinstance(value, tuple):
-        return type(value), *map(_identity, value)
-    if _is_frozen_dataclass(value):
-        return type(value), *(_identity(getattr(value, field.name)) for field in dataclasses.fields(value))
-    if value is None or isinstance(value, int | str | enum.Enum | type | types.FunctionType) or find_dtype(value):
+    if isinstance(value, int | str | enum.Enum | type | types.FunctionType) or find_dtype(value):
         return type(value), value
     raise TypeError(
         "a constant is a number, None, a string, an enum, a dtype, a function, a tuple or a frozen dataclass, "

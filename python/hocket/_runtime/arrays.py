@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +36,13 @@ def _in_elements(strides: Sequence[int], extents: Sequence[int], size: int) -> l
     return [stride // size for stride in strides]
 
 
-def dlpack_capsule(value: Any, stream: int) -> object:
+def dlpack_array(value: Any, stream: int) -> _core.Array:
+    # JAX's arrays are immutable, and their capsules do not say so.
+    is_immutable = isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+    return _core.Array.in_capsule(_capsule(value, stream), writable=not is_immutable)
+
+
+def _capsule(value: Any, stream: int) -> object:
     if getattr(value, "requires_grad", False):
         value = value.detach()
     # Given the launch's stream, the producer makes it wait for the array's contents.
