@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import hocket as ct
-from hocket import _core
 from hocket.gpu import DeviceArray
 from hocket.tune import exhaustive_search, space
 
@@ -110,16 +109,22 @@ def test_winners_are_kept_for_each_program_shape_and_specialization(folder, monk
     [
         lambda text: text[:50],
         lambda text: "[]",
-        lambda text: text.replace('"format": 1', '"format": 0'),
-        lambda text: text.replace(f'"{ct.__version__}"', '"0.0.0-other"'),
-        lambda text: text.replace('"choice": 1', '"choice": 7'),
+        lambda text: text.replace('"format": 1', '"format": "one"'),
     ],
-    ids=["truncated", "not_ours", "format", "version", "choice"],
+    ids=["truncated", "not_ours", "format"],
 )
-def test_a_file_that_cannot_be_trusted_is_replaced(folder, damage):
+def test_a_damaged_file_is_set_aside(folder, damage):
     assert searches(tuned_double())
     file = folder / "host.json"
-    file.write_text(damage(file.read_text()))
+    file.write_text(damaged := damage(file.read_text()))
+    assert searches(tuned_double()) and not searches(tuned_double())
+    assert [aside.read_text() for aside in folder.glob("*.damaged")] == [damaged]
+
+
+def test_a_winner_that_is_no_configuration_is_searched_for_again(folder):
+    assert searches(tuned_double())
+    file = folder / "host.json"
+    file.write_text(file.read_text().replace('"choice": 1', '"choice": 7'))
     assert searches(tuned_double()) and not searches(tuned_double())
 
 
@@ -218,4 +223,6 @@ def test_autotune_on_a_gpu(driver):
         assert launch() == 1 and total.numpy()[0] == 1
         np.testing.assert_array_equal(x.numpy(), 2 * X)
         (file,) = Path(cache, "tuning").glob("*.json")
-        assert json.loads(file.read_text())["gpu"] == _core.gpu_name(0)
+        assert file.name == "Mock-GPU.json" and len(json.loads(file.read_text())["entries"]) == 1
+        tuned.launch(ct.gpu.partition(2)[0], (1,), (x, total))
+        assert len(json.loads(file.read_text())["entries"]) == 2

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import inspect
 import itertools
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from hocket import _core
+from hocket._dtypes import dtype_from_core
 from hocket._runtime.kernel import Grid, dispatcher_of, kernel, launch
-from hocket.tune._results import TuningResult, TuningWarning
+from hocket.tune._digests import digest
+from hocket.tune._results import Measurement, TuningResult, TuningWarning
 from hocket.tune._search import Search
 from hocket.tune._store import Store
 
 Config = Mapping[str, Any]
+
+
+class _Place(NamedTuple):
+    """Where a launch runs. A part of a GPU has its own winners."""
+
+    device: int
+    sms: int
 
 
 def space(**choices: Iterable[Any]) -> list[dict[str, Any]]:
@@ -97,11 +105,12 @@ class TunedKernel:
         else:
             shapes = self._key(*args)
         device = dispatcher.device_of(first, stream, arguments)
-        known = device, dispatcher.key_of(first, stream, arguments), shapes
+        place = _Place(device, 0 if device == _core.HOST else _core.sm_count(device, _core.read_stream(stream)))
+        known = place, dispatcher.key_of(first, stream, arguments), shapes
         if (choice := self._choices.get(known)) is None:
             with self._lock:
                 if (choice := self._choices.get(known)) is None:
-                    choice = self._choose(stream, device, grid_fn, args, shapes)
+                    choice = self._choose(stream, place, grid_fn, args, shapes)
                 if choice is not None:
                     self._choices[known] = choice
         choice = choice or 0
@@ -113,30 +122,66 @@ class TunedKernel:
         return tuple(values[name] for name in self._parameters)
 
     def _choose(
-        self, stream: object, device: int, grid_fn: Callable[[Config], Grid], args: Sequence[object], shapes: Hashable
+        self, stream: object, place: _Place, grid_fn: Callable[[Config], Grid], args: Sequence[object], shapes: Hashable
     ) -> int | None:
-        numbers = {id(config): i for i, config in enumerate(self._configs)}
-        search: Search[Config] = Search(
-            self._configs,
-            stream,
-            lambda config: self._kernels[numbers[id(config)]],
-            lambda config: self._arguments(numbers[id(config)], args),
-        )
-        # A value that the kernel gets at run time is in no program, but may still be one that is being tuned.
-        values = [[x for x in config.values() if isinstance(x, int | float)] for config in self._configs]
-        facts = search.programs(), values, shapes, self._tolerance, _core.CompileOptions(device, None).target
-        store, key = Store(device), hashlib.sha256(repr(facts).encode()).hexdigest()
-        if type(stored := store.find(key)) is int and 0 <= stored < len(self._configs):
-            return stored
-        if device != _core.HOST and _core.is_capturing(device, _core.read_stream(stream)):
+        """An entry's key covers the programs as this release traces them, and so proves that its winner still holds.
+
+        Another release may trace the same source otherwise. So an entry also has the digest of its *question*: what
+        the user wrote and passed. That finds the winners of other releases, which are taken over if they are right.
+        """
+        search = self._search(range(len(self._configs)), stream, args)
+        arrays = dispatcher_of(self.kernel).arrays_of(self.kernel, stream, self._arguments(0, args))
+        dtypes = [dtype_from_core(array.dtype) for array in arrays]
+        setting = repr(shapes), self._tolerance, _core.CompileOptions(place.device, None).target, place.sms
+        key = digest(search.programs(), self._configs, setting)
+        question = digest(self.kernel._pyfunc, self.kernel._hints, self._configs, dtypes, setting)
+
+        store = Store.of(place.device)
+        entries = {name: entry for name, entry in store.entries().items() if self._is_choice(entry.get("choice"))}
+        if key in entries:
+            return int(entries[key]["choice"])
+        if place.device != _core.HOST and _core.is_capturing(place.device, _core.read_stream(stream)):
             message = f"{self} is captured in its default configuration; launch it once before the capture begins"
             warnings.warn(message, TuningWarning, stacklevel=3)
             return None
-        self.last_result = search.run(grid_fn, self._quiet, None, self._tolerance)
-        best = self.last_result.best
+
+        others = [entry for entry in entries.values() if entry.get("hocket") != _core.VERSION]
+        inherited = {entry["choice"] for entry in others if entry.get("question") == question}
+        best = self._best_of(inherited, stream, grid_fn, args)
+        if best is None:
+            self.last_result = search.run(grid_fn, self._quiet, None, self._tolerance)
+            best = self.last_result.best
+        choice = self._number_of(best.config)
         notes = {"kernel": self.kernel.__name__, "for": repr(shapes), "config": repr(best.config), "us": best.mean_us}
-        store.keep(key, numbers[id(best.config)], **notes)
-        return numbers[id(best.config)]
+        store.keep(key, {"choice": choice, "question": question, "hocket": _core.VERSION, **notes})
+        return choice
+
+    def _best_of(
+        self, choices: set[int], stream: object, grid_fn: Callable[[Config], Grid], args: Sequence[object]
+    ) -> Measurement[Config] | None:
+        """The fastest of these that still agrees with the first configuration, if any does."""
+        if not choices:
+            return None
+        try:
+            result = self._search(sorted({0, *choices}), stream, args).run(grid_fn, True, None, self._tolerance)
+        except ValueError:  # none of them runs
+            return None
+        right = [measured for measured in result.successes if self._number_of(measured.config) in choices]
+        return min(right, key=lambda measured: measured.mean_us, default=None)
+
+    def _search(self, choices: Iterable[int], stream: object, args: Sequence[object]) -> Search[Config]:
+        return Search(
+            [self._configs[choice] for choice in choices],
+            stream,
+            lambda config: self._kernels[self._number_of(config)],
+            lambda config: self._arguments(self._number_of(config), args),
+        )
+
+    def _number_of(self, config: Config) -> int:
+        return next(number for number, each in enumerate(self._configs) if each is config)
+
+    def _is_choice(self, stored: object) -> bool:
+        return type(stored) is int and 0 <= stored < len(self._configs)
 
     def __repr__(self) -> str:
         return f"<tuned kernel {self.kernel.__name__}>"

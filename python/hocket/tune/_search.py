@@ -17,7 +17,6 @@ import numpy.typing as npt
 
 from hocket import _core
 from hocket._runtime import compiler
-from hocket._runtime.hints import Hint
 from hocket._runtime.kernel import Grid, dispatcher_of, launch
 from hocket._runtime.kernel import kernel as Kernel
 from hocket.tune._results import (
@@ -47,7 +46,7 @@ def exhaustive_search(
     grid_fn: Callable[[_Config], Grid],
     kernel: Kernel | Callable[[_Config], Kernel],
     args_fn: Callable[[_Config], Sequence[object]],
-    hints_fn: Callable[[_Config], Mapping[str, Hint]] | None = None,
+    hints_fn: Callable[[_Config], Mapping[str, Any]] | None = None,
     *,
     quiet: bool = False,
     single_run_timeout_sec: float | None = None,
@@ -140,7 +139,7 @@ class Search(Generic[_Config]):
             kernel, arguments = kernel_fn(config), self._args_fn(config)
             device = dispatcher_of(kernel).device_of(kernel, self._stream, arguments)
             options = _core.CompileOptions(device, None)
-            described, _ = dispatcher_of(kernel).describe(kernel, arguments)
+            described, _ = dispatcher_of(kernel).describe(kernel, arguments, self._stream)
             return _Candidate(kernel, device, options, kernel._trace(described, options.target))
         except Exception as error:
             return error

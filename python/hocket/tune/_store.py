@@ -1,6 +1,9 @@
 """The winners of earlier searches, in a JSON file for each model of GPU.
 
-Like the cache of binaries, it never fails: what cannot be read is a miss, and what cannot be written is forgotten.
+Unlike a binary, a winner can take hours to find again, so nothing here destroys what it does not understand. Every
+release reads and writes the same file, and carries along the fields and entries that it has no use for. A file of a
+later format is left alone, and a damaged one is set aside. No failure is an error: what cannot be read is a miss, and
+what cannot be written is forgotten.
 """
 
 from __future__ import annotations
@@ -10,44 +13,92 @@ import fcntl
 import json
 import os
 import re
+import time
 from pathlib import Path
 from typing import Any
 
 from hocket import _core
 
+# Adding a field needs no new format. A release that raises this must still read every earlier one.
 _FORMAT = 1
 
 
+class _LaterFormat(Exception):
+    pass
+
+
 class Store:
-    def __init__(self, device: int) -> None:
-        self._gpu = "host" if device == _core.HOST else _core.gpu_name(device)
-        folder, name = os.fsdecode(_core.cache_folder()), re.sub(r"\W+", "-", self._gpu)
-        self._path = Path(folder, "tuning", f"{name}.json") if folder else None
+    def __init__(self, name: str) -> None:
+        self.name = name
+        folder = _folder()
+        self._path = folder and folder / f"{name}.json"
 
-    def find(self, key: str) -> object:
-        """The winner's number, unless the file has been damaged."""
-        entry = self._entries().get(key)
-        return entry.get("choice") if isinstance(entry, dict) else None
+    @staticmethod
+    def of(device: int) -> Store:
+        return Store("host" if device == _core.HOST else re.sub(r"\W+", "-", _core.gpu_name(device)))
 
-    def keep(self, key: str, choice: int, **notes: object) -> None:
-        """The notes are for people who read the file. Writers take turns, and readers see a whole file or the last."""
+    @staticmethod
+    def existing() -> list[Store]:
+        """Each that has been written to, which its lock file tells from any other JSON."""
+        folder = _folder()
+        return [Store(lock.stem) for lock in sorted(folder.glob("*.lock"))] if folder else []
+
+    def entries(self) -> dict[str, dict[str, Any]]:
+        with contextlib.suppress(OSError, ValueError, _LaterFormat):
+            if self._path:
+                return {key: entry for key, entry in _read(self._path)["entries"].items() if isinstance(entry, dict)}
+        return {}
+
+    def keep(self, key: str, entry: dict[str, object]) -> None:
+        """Writers take turns, and readers see a whole file or the last."""
         if self._path is None:
             return
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, _LaterFormat):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.with_suffix(".lock").open("w") as lock:
+            with self._path.with_suffix(".lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                entries = self._entries() | {key: {"choice": choice, **notes}}
-                draft = self._path.with_suffix(".new")
-                draft.write_text(json.dumps(self._header() | {"entries": entries}, indent=1))
-                draft.replace(self._path)
+                contents = _read_or_begin(self._path)
+                contents["entries"][key] = entry
+                _write(self._path, contents)
 
-    def _header(self) -> dict[str, object]:
-        return {"format": _FORMAT, "hocket": _core.VERSION, "gpu": self._gpu}
+    def remove(self) -> None:
+        if self._path:
+            self._path.unlink(missing_ok=True)
+            self._path.with_suffix(".lock").unlink(missing_ok=True)
 
-    def _entries(self) -> dict[str, Any]:
-        with contextlib.suppress(OSError, ValueError):
-            match self._path and json.loads(self._path.read_text()):
-                case {"entries": dict(entries), **header} if header == self._header():
-                    return entries
-        return {}
+
+def _folder() -> Path | None:
+    cache = _core.DiskCache().folder
+    return Path(os.fsdecode(cache), "tuning") if cache else None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """Raises ValueError if the file is damaged."""
+    match json.loads(path.read_bytes()):
+        case {"format": int(number)} if number > _FORMAT:
+            raise _LaterFormat
+        case {"format": 1, "entries": dict()} as contents:
+            return dict(contents)
+    raise ValueError(f"{path} holds no winners")
+
+
+def _read_or_begin(path: Path) -> dict[str, Any]:
+    try:
+        return _read(path)
+    except FileNotFoundError:
+        pass
+    except ValueError:
+        path.rename(path.with_suffix(f".{time.time_ns()}.damaged"))
+    return {"format": _FORMAT, "entries": {}}
+
+
+def _write(path: Path, contents: dict[str, Any]) -> None:
+    draft = path.with_suffix(".new")
+    try:
+        with draft.open("w") as file:
+            json.dump(contents, file, indent=1)
+            file.flush()
+            os.fsync(file)  # or a crash could leave the new name on an empty file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
