@@ -29,14 +29,13 @@ def main():
     expected = a.astype(np.float64) @ b.astype(np.float64)
 
     on_gpu = ct.gpu.is_available()
-    if on_gpu:
-        a, b, c = map(ct.gpu.DeviceArray, (a, b, c))
+    arrays: list = [ct.gpu.DeviceArray(x) if on_gpu else x for x in (a, b, c)]
     grid = ct.cdiv(m, tiles[0]), ct.cdiv(n, tiles[1])
-    ct.launch(None, grid, matmul, (a, b, c, *tiles))
+    ct.launch(None, grid, matmul, (*arrays, *tiles))
 
-    np.testing.assert_allclose(c.numpy() if on_gpu else c, expected, rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(arrays[2].numpy() if on_gpu else c, expected, rtol=1e-3, atol=1e-3)
     print(f"The {m}x{n}x{k} product on the {'GPU' if on_gpu else 'CPU'} matches NumPy's.\n")
-    print(ct.compile(matmul, (a, b, c, *tiles)).report)
+    print(ct.compile(matmul, (*arrays, *tiles)).report)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar
 
 _T = TypeVar("_T")
 
@@ -87,7 +87,14 @@ class Schedule:
         return f"Schedule({', '.join(f'{name}={value}' for name, value in self._given().items())})"
 
 
-Hint: TypeAlias = int | Schedule | ByTarget[int] | ByTarget[Schedule] | None
+class Hints(TypedDict, total=False):
+    """The keywords of `ct.kernel`."""
+
+    schedule: Schedule | ByTarget[Schedule] | None
+    num_ctas: int | ByTarget[int] | None
+    occupancy: int | ByTarget[int] | None
+    opt_level: int | ByTarget[int] | None
+    num_worker_warps: int | ByTarget[int] | None
 
 
 def _check(name: str, value: object, allowed: Sequence[int]) -> None:
@@ -100,7 +107,7 @@ def _check(name: str, value: object, allowed: Sequence[int]) -> None:
         raise ValueError(f"{name} must be {rule}, not {value}")
 
 
-def check_hints(hints: Mapping[str, Hint]) -> None:
+def check_hints(hints: Mapping[str, Any]) -> None:
     for name, hint in hints.items():
         if name not in _ALLOWED and name != "schedule":
             raise TypeError(f"{name!r} is not a hint; the hints are schedule, {', '.join(_ALLOWED)}")
@@ -111,7 +118,7 @@ def check_hints(hints: Mapping[str, Hint]) -> None:
                 raise TypeError(f"schedule must be a ct.Schedule, not {value!r}")
 
 
-def hints_for_target(hints: Mapping[str, Hint], target: str) -> dict[str, int]:
+def hints_for_target(hints: Mapping[str, Any], target: str) -> dict[str, int]:
     """The attributes that the hints give a kernel."""
     attributes: dict[str, int] = {}
     for name, hint in hints.items():

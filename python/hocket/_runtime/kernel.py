@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, SupportsIndex, TypeAlias, overload
+from typing import TYPE_CHECKING, NoReturn, SupportsIndex, TypeAlias, Unpack, cast
 
 from hocket import _core, _frontend
 from hocket._frontend.signature import Argument, parameters_of
 from hocket._runtime.arguments import ConstantTable
-from hocket._runtime.hints import Hint, check_hints, hints_for_target
+from hocket._runtime.hints import Hints, check_hints, hints_for_target
 
 Grid: TypeAlias = Sequence[SupportsIndex]
 
@@ -30,28 +30,30 @@ class kernel:
 
     __name__: str
 
-    @overload
-    def __new__(cls, function: Callable[..., object], /, **hints: Hint) -> kernel: ...
-    @overload
-    def __new__(cls, /, **hints: Hint) -> Callable[[Callable[..., object]], kernel]: ...  # type: ignore[misc]
-    def __new__(cls, function: Callable[..., object] | None = None, /, **hints: Hint) -> Any:
+    def __new__(cls, function: Callable[..., object] | None = None, /, **hints: Unpack[Hints]) -> kernel:
         check_hints(hints)
-        return functools.partial(cls, **hints) if function is None else super().__new__(cls)
+        return cast(kernel, functools.partial(cls, **hints)) if function is None else super().__new__(cls)
 
-    def __init__(self, function: Callable[..., object], /, **hints: Hint) -> None:
+    def __init__(self, function: Callable[..., object] | None = None, /, **hints: Unpack[Hints]) -> None:
         if not inspect.isfunction(function):
             raise TypeError(f"ct.kernel takes a Python function, not {function!r}")
         functools.update_wrapper(self, function, updated=())
         self._pyfunc = function
-        self._hints = hints
+        self._hints: Hints = hints
         self._constants = ConstantTable()
 
-    def replace_hints(self, **hints: Hint) -> kernel:
+    def replace_hints(self, **hints: Unpack[Hints]) -> kernel:
         """A new kernel of the same function, with these hints changed. None removes a hint."""
         return kernel(self._pyfunc, **(self._hints | hints))
 
-    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError(f"{self} cannot be called; use ct.launch(stream, grid, {self._pyfunc.__name__}, arguments)")
+    if TYPE_CHECKING:
+        # To a type checker, a call of a class gives an instance. So this is the call of `ct.kernel(occupancy=2)`.
+        def __call__(self, function: Callable[..., object], /) -> kernel: ...
+
+    else:
+
+        def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+            raise TypeError(f"{self} cannot be called; use ct.launch(stream, grid, {self.__name__}, arguments)")
 
     def __repr__(self) -> str:
         return f"<kernel {self._pyfunc.__name__}>"
