@@ -10,6 +10,7 @@ from hocket._annotations import (
     ScalarInt64,
 )
 from hocket._core import VERSION as __version__
+from hocket._cutile import alias_cutile
 from hocket._dtypes import (
     DType,
     bfloat16,
@@ -200,6 +201,7 @@ __all__ = [
     "__version__",
     "abs",
     "add",
+    "alias_cutile",
     "arange",
     "argmax",
     "argmin",

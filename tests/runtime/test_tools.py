@@ -99,6 +99,50 @@ def test_how_a_script_may_end(hocket, options, body, status, message):
     assert message in hocket("explain", *options, body=body, status=status)
 
 
+PROTOCOLS = """
+def relay(extra_gets):
+    @ct.kernel
+    def kernel(x, y, n):
+        ring = ct.channel(2)
+        with ct.role("load"):
+            for k in range(n * n):
+                ring.put(ct.load_async(x, 0, 256))
+        with ct.role("store"):
+            for k in range(abs(n) + extra_gets):
+                for _ in range(abs(n)):
+                    ct.store(y, 0, ring.get())
+                    ring.consumed()
+    return kernel
+
+x, y = np.ones((2, 256), np.float32)
+"""
+
+
+@pytest.mark.as_written
+def test_check_passes_what_is_proved(hocket):
+    output = hocket("check", "--target", "sm_80", body="assert (multiply() == 320).all()\nmultiply()")
+    assert output == "product (a $cript's é.py:5) for sm_80: proved\n1 proved, 0 refuted, 0 unknown\n"
+
+
+@pytest.mark.as_written
+def test_check_goes_on_past_a_kernel_that_is_not_proved(hocket):
+    body = """
+stuck = relay(1)
+for kernel in stuck, stuck, relay(0):
+    ct.launch(None, (1,), kernel, (x, y, 2))
+multiply()"""
+    output = hocket("check", body=PROTOCOLS + body, status=1)
+    assert re.search(r"refuted\n  .*é.py:\d+:\d+: deadlock", output) and "cannot be ruled out" in output
+    assert output.endswith("1 proved, 1 refuted, 1 unknown\n")
+
+
+def test_tools_take_modules_that_import_cutile(hocket, tmp_path):
+    source = SCRIPT.replace("import hocket", "import cuda.tile") + "multiply()\nassert sys.argv[1:] == ['--', '--co']"
+    (tmp_path / "for_cutile.py").write_text(source)
+    assert "1 proved" in hocket("check", "-m", "for_cutile", "--", "--co")
+    assert "No module named absent" in hocket("check", "-m", "absent", status=1)
+
+
 @pytest.mark.as_written
 def test_profile_counts_every_step_and_changes_no_result(hocket):
     output = hocket("profile", body="assert (multiply() == 320).all()")

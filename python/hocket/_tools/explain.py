@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from hocket._runtime.compiler import compile
-from hocket._tools.script import Launch, Tool, add_script_arguments
+from hocket._tools.script import Launch, Tool, add_compiler_arguments, add_script_arguments
 
 SUMMARY = "run a script, and print what the compiler made of each kernel"
 
@@ -23,12 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("cuda", "ptx", "explicit"),
         help="print this form of each kernel too; repeat it for several",
     )
-    parser.add_argument("--target", help="the GPU to compile for, such as sm_80 (default: as for ct.compile)")
-    parser.add_argument(
-        "--no-launch",
-        action="store_true",
-        help="compile kernels but do not run them, so that their outputs stay unwritten",
-    )
+    add_compiler_arguments(parser)
     add_script_arguments(parser)
     parser.set_defaults(run=lambda options: _Explain(options).run())
 
@@ -36,14 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class _Explain(Tool):
     def examine(self, launch: Launch, earlier_launches: int) -> bool:
         compiled = compile(launch.kernel, launch.arguments, target=self.options.target)
-        code = launch.kernel._pyfunc.__code__
-        self.say(f"== {launch.name} ({Path(code.co_filename).name}:{code.co_firstlineno}), grid {_grid_text(launch)}")
+        self.say(f"== {launch.title}, grid {_grid_text(launch)}")
         self.say(f"{compiled.report}\n")
         for form in self.options.show:
             self.say(f"-- {form}\n{getattr(compiled, form)}")
         return True
 
-    def runs(self, examined: bool) -> bool:
+    def runs(self, launch: Launch, examined: bool) -> bool:
         return not self.options.no_launch
 
 

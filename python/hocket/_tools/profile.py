@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_draw_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = DRAW_SUMMARY
+    parser.epilog = "The exit status is 1 for bad input, and 2 for bad usage."
     parser.add_argument("trace", type=Path, metavar="TRACE", help="a KERNEL.json")
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="a .png, .svg or .pdf (default: a .png beside the trace)"
@@ -99,7 +100,7 @@ class _Profile(Tool):
         self.say("")
         return True
 
-    def runs(self, examined: bool) -> bool:
+    def runs(self, launch: Launch, examined: bool) -> bool:
         return not examined
 
     def _write(self, timeline: Timeline) -> None:

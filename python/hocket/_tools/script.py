@@ -9,10 +9,11 @@ import runpy
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hocket._cutile import alias_cutile
 from hocket._errors import TileError
 from hocket._runtime import kernel as launching
 
@@ -31,10 +32,16 @@ class Launch:
     grid: launching.Grid
     kernel: launching.kernel
     arguments: Sequence[object]
+    specialization: Hashable  # equal for launches that run one binary
 
     @property
     def name(self) -> str:
         return self.kernel.__name__
+
+    @property
+    def title(self) -> str:
+        code = self.kernel._pyfunc.__code__
+        return f"{self.name} ({Path(code.co_filename).name}:{code.co_firstlineno})"
 
 
 class Tool(abc.ABC):
@@ -52,7 +59,7 @@ class Tool(abc.ABC):
         """Returns False to pass this launch over, and be offered the next of its specialization."""
 
     @abc.abstractmethod
-    def runs(self, examined: bool) -> bool:
+    def runs(self, launch: Launch, examined: bool) -> bool:
         """Whether a launch is still to run in the ordinary way."""
 
     def say(self, text: str) -> None:
@@ -60,9 +67,10 @@ class Tool(abc.ABC):
 
     def run(self) -> int:
         """Runs the script, and gives the command's exit status."""
+        alias_cutile()
         launching.interceptor = self._intercept
         try:
-            status = _run_as_main(self.options.script, self.options.arguments)
+            status = _run_as_main(self.options.program, self.options.module)
         finally:
             launching.interceptor = None
         if status == 0 and not self._examined:
@@ -72,8 +80,8 @@ class Tool(abc.ABC):
     def _intercept(
         self, stream: object, grid: launching.Grid, kernel: launching.kernel, arguments: Sequence[object]
     ) -> bool:
-        launch = Launch(stream, grid, kernel, arguments)
         key = kernel, launching.dispatcher_of(kernel).key_of(kernel, stream, arguments)
+        launch = Launch(stream, grid, kernel, arguments, key)
         with self._lock:
             wanted = self.options.kernel in (None, launch.name) and key not in self._examined
             examined = wanted and not self._has_enough() and self.examine(launch, self._launches[key])
@@ -82,27 +90,44 @@ class Tool(abc.ABC):
                 self._examined.add(key)
                 if self._has_enough():
                     raise _Enough
-        return not self.runs(examined)
+        return not self.runs(launch, examined)
 
     def _has_enough(self) -> bool:
         count: int | None = self.options.count
         return len(self._examined) == count
 
     def _why_nothing(self) -> str:
-        names = sorted({kernel.__name__ for kernel, _ in self._launches})
+        program, names = self.options.program[0], sorted({kernel.__name__ for kernel, _ in self._launches})
         if not names:
-            return f"{self.options.script} launched no kernel"
+            return f"{program} launched no kernel"
         if self.options.kernel not in (None, *names):
-            return f"{self.options.script} launched no kernel named {self.options.kernel!r}, only {', '.join(names)}"
+            return f"{program} launched no kernel named {self.options.kernel!r}, only {', '.join(names)}"
         return "every launch was skipped, had an empty grid, or was captured into a graph"
+
+
+def add_program_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT names a module, as for `python -m`")
+    parser.add_argument(
+        "program",
+        nargs=argparse.PARSER,
+        metavar="SCRIPT",
+        help="a Python file and its arguments; the options of hocket come before it",
+    )
+
+
+def add_compiler_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", help="the GPU to compile for, such as sm_80 (default: as for ct.compile)")
+    parser.add_argument(
+        "--no-launch",
+        action="store_true",
+        help="compile kernels but do not run them, so that their outputs stay unwritten",
+    )
 
 
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernel", metavar="NAME", help="look only at kernels whose function has this name")
     parser.add_argument("--count", type=Between(1), metavar="N", help="end the script after looking at N kernels")
-    parser.add_argument("script", metavar="SCRIPT", help="a Python file; the options of hocket come before it")
-    rest = parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's arguments")
-    rest.required = False
+    add_program_arguments(parser)
     parser.epilog = (
         "The exit status is the script's own if that is not 0. Otherwise it is 1 for bad input or if no kernel was "
         "looked at, and 2 for bad usage."
@@ -122,12 +147,15 @@ class Between:
         return int(text)
 
 
-def _run_as_main(script: str, arguments: list[str]) -> int:
-    path = Path(script).resolve(strict=True)
+def _run_as_main(program: list[str], is_module: bool) -> int:
+    path = None if is_module else Path(program[0]).resolve(strict=True)
     saved = sys.argv, sys.path
-    sys.argv, sys.path = [script, *arguments], [str(path.parent), *sys.path]
+    sys.argv, sys.path = list(program), [str(path.parent if path else Path.cwd()), *sys.path]
     try:
-        runpy.run_path(str(path), run_name="__main__")
+        if path:
+            runpy.run_path(str(path), run_name="__main__")
+        else:
+            runpy.run_module(program[0], run_name="__main__", alter_sys=True)
     except _Enough:
         pass
     except SystemExit as ending:
@@ -139,7 +167,7 @@ def _run_as_main(script: str, arguments: list[str]) -> int:
         raise
     except Exception as error:
         frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_code.co_filename != str(path):
+        while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         return 1
