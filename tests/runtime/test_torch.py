@@ -95,6 +95,16 @@ def test_each_part_of_the_gpu_runs_tunes_and_captures(tmp_path, monkeypatch):
             assert torch.equal(c, a.float() @ b.float()) and x.tolist() == [4] * 16 + [2] * 48
 
 
+def test_clusters_run_on_each_part():
+    paired = matmul.replace_hints(schedule=ct.Schedule(cluster=2))
+    for handle in ct.gpu.partition(8, 16):
+        with torch.cuda.stream(torch.cuda.ExternalStream(handle)):
+            a, b, c = integers(1000, 200), integers(200, 1000), torch.zeros(1000, 1000, device="cuda")
+            multiply(a, b, c, paired)
+            assert torch.equal(c, a.float() @ b.float())
+    assert "the hint cluster=2 is followed" in str(ct.compile(paired, (a, b, c)).report)
+
+
 def test_pytorchs_own_green_context_is_kept():
     a, b, c = integers(1000, 200), integers(200, 1000), torch.zeros(1000, 1000, device="cuda")
     part = torch.cuda.green_contexts.GreenContext.create(16, 0)
