@@ -60,6 +60,13 @@ def host_seconds(call: Callable[[], object], calls: int = 200, rounds: int = 15)
     return statistics.median(times)
 
 
+def queued_seconds(call: Callable[[], object], calls: int = 4) -> float:
+    """A rough time for a call, for sifting many. The GPU is kept busy while the host queues them."""
+    call()
+    torch.cuda._sleep(1_000_000)
+    return _elapsed(lambda: [call() for _ in range(calls)]) / calls
+
+
 def relative_error(out: torch.Tensor, reference: torch.Tensor) -> float:
     return float((out.float() - reference).norm() / reference.norm())
 
