@@ -108,11 +108,9 @@ def test_every_custom_op_passes_opcheck(device):
         def fresh(x, is_trained=is_trained):
             return x.detach().requires_grad_(is_trained and x.is_floating_point())
 
-        # PyTorch cannot compare 8-bit floats, as its test of the schema would.
-        has_fp8 = any(word in op.name() for word in ("scale", "quantize"))
-        tests = ["test_autograd_registration", "test_faketensor"] + ["test_schema", "test_aot_dispatch_dynamic"] * (
-            not has_fp8
-        )
+        tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+        if "scale" not in op.name():  # this test compares the inputs, which PyTorch cannot do for 8-bit floats
+            tests.append("test_schema")
         torch.library.opcheck(op, torch.utils._pytree.tree_map_only(torch.Tensor, fresh, args), test_utils=tests)
 
 
