@@ -112,7 +112,7 @@ def launch_cutile(folder: Path, variant: Variant, grid: Grid, *arrays: Tensor) -
     parameters = tuple(zip(*(word for array in words for word in array), strict=True))
     function = cutile_function(folder / f"{variant}.cubin", variant.kernel)
     stream = torch.cuda.current_stream().cuda_stream
-    checked(*driver.cuLaunchKernel(function, *(*grid, 1, 1)[:3], 1, 1, 1, 0, stream, parameters, 0))
+    checked(*driver.cuLaunchKernel(int(function), *(*grid, 1, 1)[:3], 1, 1, 1, 0, stream, parameters, 0))
 
 
 def fastest(calls: dict[str, Call], sets: list[timing.Inputs], expected: Tensor) -> tuple[str, timing.Burst]:
