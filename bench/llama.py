@@ -14,7 +14,7 @@ import torch
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-example = runpy.run_path(str(pathlib.Path(__file__).parents[1] / "examples" / "llama.py"))
+example = runpy.run_path(str(pathlib.Path(__file__).parents[1] / "examples/pytorch/llama.py"))
 
 
 def build(layers):

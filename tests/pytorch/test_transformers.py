@@ -126,7 +126,7 @@ def test_what_is_refused_is_named(pair, device):
 
 
 def test_a_llama_on_hocket_is_as_close_to_float32_as_one_on_pytorch(transformers, device):
-    example = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples" / "llama.py"))
+    example = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples/pytorch/llama.py"))
     large = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "head_dim": 128}
     sizes, length = (large, 1000) if device == "cuda" else ({}, 20)
     exact = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL | sizes | {"initializer_range": 0.02}))
