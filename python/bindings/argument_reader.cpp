@@ -171,8 +171,9 @@ void ArgumentReader::read_dataclass(nb::handle value, Dataclass& dataclass, int 
   arguments_.add_to_key(kDataclass);
   arguments_.add_to_key(word_of(&dataclass));
   nodes_.push_back({Node::Kind::Dataclass, nb::borrow(value.type()), std::ssize(fields)});
+  held_.reserve(kUsualNodes);
   for (std::size_t i = 0; i < fields.size(); ++i)
-    read(nb::getattr(value, dataclass.names()[i]), fields[i].annotation, depth + 1);
+    read(held_.emplace_back(nb::getattr(value, dataclass.names()[i])), fields[i].annotation, depth + 1);
 }
 
 void ArgumentReader::add_array(Array array, const ArrayOptions& options) {
