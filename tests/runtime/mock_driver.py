@@ -299,6 +299,9 @@ class MockDriver:
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, blocks: OutInt, function: Word, threads: c_int, shared: Word):
         blocks[0] = self.blocks_per_sm if shared <= self._objects[function].max_shared_bytes else 0
 
+    def cuOccupancyMaxActiveClusters(self, clusters: OutInt, function: Word, config: POINTER(Config)):
+        clusters[0] = self.sms * self.blocks_per_sm // config[0].grid[0]
+
     def cuTensorMapEncodeTiled(
         self,
         out: Word,

@@ -117,6 +117,11 @@ def test_a_persistent_grid_fills_the_part_that_its_stream_is_confined_to(driver)
         np.testing.assert_array_equal(operands[2].numpy(), expected)
     assert [launch.grid[0] for launch in driver.launches] == [2, 4, 9]
 
+    driver.execute, paired = False, matmul.replace_hints(schedule=ct.Schedule(cluster=2))
+    for stream in streams[2], None:
+        ct.launch(stream, (4, 3), paired, operands)
+    assert [launch.grid[0] for launch in driver.launches[3:]] == [2, 8]
+
 
 @on_mock_gpu
 def test_the_default_stream_of_a_part_that_is_current_stays_in_it(driver):
