@@ -59,4 +59,5 @@ NB_MODULE(_core, module) {
   bind_device(module);
   bind_recording(module);
   bind_launch(module);
+  bind_export(module);
 }

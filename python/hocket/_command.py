@@ -10,7 +10,7 @@ from typing import Any
 
 from hocket import _core
 from hocket._errors import TileError
-from hocket._tools import cache, check, doctor, explain, profile, run
+from hocket._tools import cache, check, doctor, explain, export, profile, run
 from hocket._tools.script import ToolError
 
 
@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_arguments(commands.add_parser("check", help=check.SUMMARY))
     profile.add_arguments(commands.add_parser("profile", help=profile.SUMMARY))
     profile.add_draw_arguments(commands.add_parser("draw", help=profile.DRAW_SUMMARY))
+    export.add_arguments(commands.add_parser("export", help=export.SUMMARY))
     cache.add_arguments(commands.add_parser("cache", help=cache.SUMMARY))
     doctor.add_arguments(commands.add_parser("doctor", help=doctor.SUMMARY))
 

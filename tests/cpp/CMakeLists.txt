@@ -22,3 +22,16 @@ foreach(name IN LISTS folders)
   target_link_libraries(test_${name} PRIVATE hocket_${name} GTest::gtest_main)
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
+
+add_test(NAME package
+         COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DCXX=${CMAKE_CXX_COMPILER} -DGENERATOR=${CMAKE_GENERATOR}
+                 -DMAKE=${CMAKE_MAKE_PROGRAM} -P ${PROJECT_SOURCE_DIR}/tests/package.cmake)
+
+# These two compile kernels. NVRTC is beside cuda.h, in the wheels as in a toolkit.
+set(environment
+    LD_LIBRARY_PATH=path_list_append:${HOCKET_CUDA_INCLUDE}/../lib
+    LD_LIBRARY_PATH=path_list_append:${HOCKET_CUDA_INCLUDE}/../lib64
+    HOCKET_CACHE_DIR=set:${PROJECT_BINARY_DIR}/kernels
+    HOCKET_BACKEND=set:interpreter
+    HOCKET_TARGET=unset:)
+set_tests_properties(api package PROPERTIES ENVIRONMENT_MODIFICATION "${environment}")

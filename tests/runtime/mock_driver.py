@@ -287,6 +287,10 @@ class MockDriver:
                 return
         raise AssertionError("the image is not a cubin")
 
+    def cuModuleUnload(self, module: Word):
+        assert self._objects[module][0] == self._gpu()
+        self._objects[module] = None
+
     def cuModuleGetFunction(self, function: Out, module: Word, name: c_char_p):
         gpu, ptx = self._objects[module]
         assert f".entry {name.decode()}(" in ptx

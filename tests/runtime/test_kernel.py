@@ -6,7 +6,6 @@ import sys
 import pytest
 
 import hocket as ct
-from hocket.compilation import export_kernel
 
 
 def nothing():
@@ -57,8 +56,6 @@ def test_misuse():
         ct.kernel(print)
     with pytest.raises(ValueError, match="not the name of a GPU architecture"):
         ct.ByTarget(hopper=1)
-    with pytest.raises(ct.TileUnsupportedFeatureError, match="does not export"):
-        export_kernel(ct.kernel(nothing), [], "out.cubin", output_format="cubin")
 
 
 def test_a_kernel_that_outlives_the_program_prints_nothing():

@@ -1,0 +1,18 @@
+// Prints the C launcher of some compiled kernels. Only identifiers of its own making go into the text, so nothing that
+// a user has named needs escaping.
+#pragma once
+
+#include "export/signature.hpp"
+
+namespace hocket {
+
+struct ExportedEntry {
+  std::string symbol;
+  LaunchPlan plan;
+  CSignature signature;
+};
+
+std::string launcher_header(const std::vector<ExportedEntry>& entries, std::string_view target);
+std::string launcher_source(const std::vector<ExportedEntry>& entries, std::string_view header, std::string_view cubin);
+
+}  // namespace hocket
