@@ -33,6 +33,7 @@ def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=BACKENDS, help="where kernels run (repeatable)")
     parser.addoption("--target", help="the code path to compile, such as sm_80")
     parser.addoption("--through-explicit", action="store_true", help="replace each kernel by its .explicit form")
+    parser.addoption("--repeats", type=int, default=1000, help="calls of each op in tests/gpu/test_repeats.py")
 
 
 def pytest_configure(config):

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "analysis/contiguity.hpp"
+#include "ir/rewrite.hpp"
 
 namespace hocket {
 namespace {
@@ -179,6 +180,15 @@ void copy_tile_async(RoleContext& role, const Op& load, const Layout& layout, co
   thread.when(thread.is_first(layout), [&] {
     thread.op(Opcode::CopyAsync, operands, {}, attributes.with(load.attributes, {"eviction", "unroll"}));
   });
+}
+
+void unroll_accesses_beside_wgmma(const Op& role, Remarks& remarks) {
+  if (all_ops(role.body(), Opcode::GroupMma).empty()) return;
+  for (Op* op : all_ops(role.body())) {
+    if (Loop::matches(*op) || !op->attributes.has("unroll")) continue;
+    op->attributes.erase("unroll");
+    remarks.fell_back(op->location, "the hint unroll is ignored: these warps use wgmma, and keep tiles in registers");
+  }
 }
 
 }  // namespace hocket

@@ -15,4 +15,8 @@ std::string obstacle_to_async_copy(const KernelContext& kernel, const Op& load, 
                                    const SharedLayout& destination);
 void copy_tile_async(RoleContext& role, const Op& load, const Layout& layout, const SharedTile& destination);
 
+// A loop over a tile's registers puts them in local memory, along with any tile that they are computed from in place.
+// wgmma's accumulators and operands must not be there, so a lowered role that has wgmma keeps no `unroll` on an access.
+void unroll_accesses_beside_wgmma(const Op& role, Remarks& remarks);
+
 }  // namespace hocket

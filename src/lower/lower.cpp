@@ -200,8 +200,10 @@ void lower_role(KernelContext& kernel, const Rings& rings, const Op& source, int
   Op& end = Inserter::at_end(role.add_region(), source.location).op(Opcode::Yield);
   Thread thread(Inserter::before(end), first_warp, static_cast<int>(source.attributes.integer("warps")), barrier);
   const auto run = [&] { RoleLowering(kernel, rings, source.body(), thread, one_thread).run(); };
-  if (!one_thread) return run();
-  thread.when(thread.apply(Opcode::Eq, thread.warp(), 0), [&] { thread.when(thread.elect(), run); });
+  if (one_thread)
+    return thread.when(thread.apply(Opcode::Eq, thread.warp(), 0), [&] { thread.when(thread.elect(), run); });
+  run();
+  unroll_accesses_beside_wgmma(role, kernel.remarks);
 }
 
 }  // namespace

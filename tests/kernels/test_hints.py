@@ -73,3 +73,33 @@ def test_a_factor_out_of_range_is_refused(factor):
     x = np.zeros(4, np.int8)
     with pytest.raises(ct.TileValueError, match=f"unroll must be from 1 to 64, not {factor}"):
         ct.compile(copy, (x, x.copy(), factor))
+
+
+def test_hints_on_picked_rows(launch):
+    @ct.kernel
+    def copy_rows(x, rows, out):
+        indices = ct.load(rows, 0, 16), ct.Slice(0, 64)
+        tile = ct.load_advanced_indexing(x, indices, eviction=FIRST, unroll=1)
+        ct.store_advanced_indexing(out, indices, tile, eviction=LAST, unroll=2)
+
+    x, rows, out = integers((16, 64), np.float32), np.arange(16, dtype=np.int32)[::-1].copy(), Output((16, 64))
+    launch((1,), copy_rows, x, rows, out.array)
+    out.check(x)
+    ptx = ct.compile(copy_rows, (x, rows, out.array)).ptx
+    assert "evict_first" in ptx and "evict_last" in ptx
+
+
+def test_no_loop_puts_an_accumulator_in_local_memory(launch):
+    @ct.kernel
+    def kernel(a, b, c):
+        acc = ct.load(c, (0, 0), (64, 64), unroll=1)
+        for k in range(ct.num_tiles(a, 1, (64, 64))):
+            acc = ct.mma(ct.load(a, (0, k), (64, 64)), ct.load(b, (k, 0), (64, 64)), acc)
+        ct.store(c, (0, 0), acc + 1, allow_tma=False, unroll=1)
+
+    a, b, c = integers((64, 128)), integers((128, 64)), integers((64, 64), np.float32)
+    expected = product(a, b) + c + 1
+    launch((1,), kernel, a, b, c)
+    np.testing.assert_array_equal(c, expected)
+    compiled = ct.compile(kernel, (a, b, c), target="sm_90a")
+    assert "st.local" not in compiled.ptx and "unroll is ignored" in str(compiled.report)

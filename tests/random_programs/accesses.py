@@ -2,16 +2,23 @@
 
 import math
 
-from .draft import ANY, FLOAT8, FLOATS, INTEGERS, LIMITS, MAX_SIZE, NUMBERS, Value, kind, spelled
+from .draft import ANY, FLOAT6, FLOAT8, FLOATS, INTEGERS, LIMITS, MAX_SIZE, NUMBERS, Value, kind, spelled
 
-STORED = (*NUMBERS, "bool_", *FLOAT8)
+STORED = (*NUMBERS, "bool_", *FLOAT8, *FLOAT6)
 WIDE_INTEGERS = ("int32", "int64", "uint32", "uint64")
 INPUT_BOUND = 4
 ZERO = ", padding_mode=ct.PaddingMode.ZERO"
 
 
+def copy_hints(draft):
+    """Those that every access but an atomic takes."""
+    eviction = draft.maybe(0.12, f", eviction=ct.Eviction.{draft.choose(('FIRST', 'LAST'))}")
+    unroll = draft.maybe(0.1, f", unroll={draft.choose((1, 1, 2, 3, 4, 64))}")
+    return draft.maybe(0.1, f", latency={draft.between(1, 10)}") + eviction + unroll
+
+
 def hints(draft):
-    return draft.maybe(0.1, f", latency={draft.between(1, 10)}") + draft.maybe(0.1, ", allow_tma=False")
+    return copy_hints(draft) + draft.maybe(0.1, ", allow_tma=False")
 
 
 def memory_order(draft, *orders):
@@ -75,7 +82,7 @@ def sliced_load(draft, shape, dtype):
     axis = draft.between(0, len(shape) - 1)
     middle = min(extents[axis], draft.choose((1, 3, 16)))
     view = f"{array}.slice({axis}, {draft.scalar(0, middle)}, {draft.scalar(middle, extents[axis])})"
-    return f"ct.load({view}, {(0,) * len(shape)}, {shape}{ZERO})"
+    return f"ct.load({view}, {(0,) * len(shape)}, {shape}{ZERO}{hints(draft)})"
 
 
 def offset_load(draft, shape, dtype):
@@ -83,12 +90,12 @@ def offset_load(draft, shape, dtype):
     if draft.chance(0.5):
         steps = tuple(draft.between(1, 8) for _ in shape)
         index = spelled(draft.scalar(0, 2) for _ in shape)
-        return f"{array}.tiled_view({shape}{ZERO}, traversal_steps={steps}).load({index})"
+        return f"{array}.tiled_view({shape}{ZERO}, traversal_steps={steps}).load({index}{hints(draft)})"
     aligned = draft.chance(0.5)
     offsets = (
         f"ct.assume_divisible_by({draft.scalar(0, 2)} * 8, 8)" if aligned else draft.scalar(-2, 5) for _ in shape
     )
-    return f"ct.load_at({array}, {spelled(offsets)}, {shape}{ZERO})"
+    return f"ct.load_at({array}, {spelled(offsets)}, {shape}{ZERO}{hints(draft)})"
 
 
 def gathered_load(draft, shape, dtype):
@@ -103,7 +110,7 @@ def gathered_load(draft, shape, dtype):
         indices.append(f"({index}).astype(ct.int64)" if draft.chance(0.1) else index)
     mask = draft.maybe(0.3, f", mask={coordinates(shape, -1 % len(shape))} % 3 != {draft.scalar(0, 2)}")
     padding = draft.maybe(0.4, ", padding_value=3") if dtype != "bool_" else ", padding_value=False"
-    return f"ct.gather({array}, {spelled(indices)}{mask}{padding})"
+    return f"ct.gather({array}, {spelled(indices)}{mask}{padding}{copy_hints(draft)})"
 
 
 def picked_rows(draft, count, extent):
@@ -116,7 +123,7 @@ def advanced_load(draft, shape, dtype):
     indices = [f"ct.Slice({draft.scalar(0, 3)}, {tile})" for tile in shape]
     axis = draft.between(0, len(shape) - 1)
     indices[axis] = picked_rows(draft, shape[axis], extents[axis])
-    return f"ct.load_advanced_indexing({array}, {spelled(indices)}{ZERO})"
+    return f"ct.load_advanced_indexing({array}, {spelled(indices)}{ZERO}{hints(draft)})"
 
 
 def listed_load(draft, shape, dtype):
@@ -220,7 +227,8 @@ def store_value(draft, value):
         return
     extents, indices = own_elements(draft, value.shape)
     mask = draft.maybe(0.3, f", mask={coordinates(value.shape, 0)} % 4 != {draft.scalar(0, 3)}")
-    draft.emit(f"ct.scatter({draft.array(value.dtype, extents, prefix='out')}, {indices}, {value}{mask})")
+    array = draft.array(value.dtype, extents, prefix="out")
+    draft.emit(f"ct.scatter({array}, {indices}, {value}{mask}{copy_hints(draft)})")
 
 
 @kind(1)
@@ -239,6 +247,29 @@ def store_and_load_back(draft):
     else:
         text = f'ct.load({array}, {spelled(index[::-1])}, {value.shape[::-1]}, order="F"{ZERO})'
         draft.let(value.like(text, shape=value.shape[::-1], bound=max(value.bound, INPUT_BOUND)))
+
+
+@kind(1.5)
+def neighbouring_stores(draft):
+    """Tiles that lie side by side or overlap, in one array. Where they overlap, the last must win."""
+    value = storable(draft, draft.among(any_tile(draft), NUMBERS))
+    axis = draft.between(0, len(value.shape) - 1)
+    side = value.shape[axis]
+    extents = [4 * side + 2 if other == axis else extent for other, extent in enumerate(value.shape)]
+    array = draft.array(value.dtype, (draft.blocks, *extents), prefix="out", tidy=0.8)
+    base = draft.name("base")
+    draft.emit(f"{base} = {draft.scalar(0, 2)} * {draft.choose((1, side // 2, side))}", stand_in=f"{base} = 0")
+
+    def place():
+        gap = draft.choose((0, side, side, 2 * side, side // 2, side - 1, side + 1, -side))
+        return spelled(("block", *(f"{base} + {gap}" if other == axis else 0 for other in range(len(extents)))))
+
+    stored = [value] + [tile_of(draft, value.shape, value.dtype) for _ in range(draft.between(1, 2))]
+    for tile in stored:
+        draft.emit(f"ct.store_at({array}, {place()}, {tile}.reshape({(1, *value.shape)}){hints(draft)})")
+    if draft.chance(0.3):
+        text = f"ct.load_at({array}, {place()}, {(1, *value.shape)}{ZERO}).reshape({value.shape})"
+        draft.let(value.like(text, bound=max(INPUT_BOUND, *(tile.bound for tile in stored))))
 
 
 # ---- Atomics

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-SENTINEL = 96  # every dtype holds it, and no input has it
+SENTINEL = 96  # no input has it, or what a narrow float makes of it
 BORDER_BYTES = 256
 
 

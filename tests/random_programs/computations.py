@@ -5,7 +5,7 @@ import math
 import hocket as ct
 
 from .accesses import any_tile, coordinates, tile_of
-from .draft import ANY, FLOATS, INTEGERS, LIMITS, MAX_SIZE, NUMBERS, RESTRICTED, UNSIGNED, Value, kind, spelled
+from .draft import ANY, FLOAT8, FLOATS, INTEGERS, LIMITS, MAX_SIZE, NUMBERS, RESTRICTED, UNSIGNED, Value, kind, spelled
 
 
 def number(draft, dtypes=NUMBERS, **limits):
@@ -55,6 +55,16 @@ def arithmetic(draft):
         )
     )
     draft.let(x.like(text, bound=bound))
+
+
+@kind(1.5)
+def rounded_halves(draft):
+    """Results past the digits of a 16-bit float. Each op rounds by itself, and gives a whole number."""
+    x = draft.fit(number(draft, ("float16", "bfloat16")), 4)
+    y = draft.fit(partner(draft, x), 4)
+    large, other = f"({x} * 37 + 5)", f"({y} * 41 - 3)"
+    forms = (f"{large} * {other} + {x}", f"{y} - {large} * {other}", f"{large} * 97 + {other} - {x} * {y}")
+    draft.let(x.like(f"ct.astype({draft.choose(forms)}, ct.float32)", dtype="float32", bound=2**15))
 
 
 @kind(2)
@@ -266,6 +276,11 @@ ACCUMULATORS = {"float16": "float32", "bfloat16": "float32", "float32": "float32
 ACCUMULATORS |= {"float64": "float64", "int8": "int32", "float8_e4m3fn": "float32", "float8_e5m2": "float32"}
 
 
+def right_dtype(draft, left):
+    """A dtype that a left operand can be multiplied by."""
+    return draft.choose(FLOAT8) if left in FLOAT8 else left
+
+
 @kind(2)
 def small_product(draft):
     a = draft.pick(lambda x: len(x.shape) in (2, 3) and x.size <= MAX_SIZE and x.shape[-1] <= 64)
@@ -280,7 +295,7 @@ def small_product(draft):
     )
     dtype = draft.choose(ACCUMULATORS)
     a = draft.fit(draft.convert(a, dtype) if a else tile_of(draft, shape, dtype), 4)
-    b = draft.fit(tile_of(draft, (*draft.choose((batch, [])), depth, columns), dtype), 4)
+    b = draft.fit(tile_of(draft, (*draft.choose((batch, [])), depth, columns), right_dtype(draft, dtype)), 4)
     acc = draft.fit(tile_of(draft, (*batch, rows, columns), ACCUMULATORS[dtype]), 100)
     draft.let(acc.like(f"ct.mma({a}, {b}, {acc})", bound=acc.bound + depth * 16))
 

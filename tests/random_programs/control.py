@@ -38,7 +38,9 @@ def loop_of(draft, stop, most):
     if draft.chance(0.85):
         start = draft.choose(("", "", "", "", f"{draft.scalar(0, 1)}, "))
         step = draft.maybe(0.5, ", 2") if start else ""
-        with draft.inside(f"for {counter} in range({start}{stop}{step}):", trips=most, counter=counter):
+        bounds = f"{start}{stop}{step}"
+        steps = f"ct.range({bounds}, unroll={draft.between(1, 4)})" if draft.chance(0.2) else f"range({bounds})"
+        with draft.inside(f"for {counter} in {steps}:", trips=most, counter=counter):
             yield counter
         return
     draft.emit(f"{counter} = ct.int32(-1)")

@@ -16,12 +16,14 @@ UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 INTEGERS = SIGNED + UNSIGNED
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
-RESTRICTED = (*FLOAT8, "tfloat32", "float4_e2m1fn")
+FLOAT6 = ("float6_e2m3fn", "float6_e3m2fn")
+RESTRICTED = (*FLOAT8, *FLOAT6, "tfloat32", "float4_e2m1fn")
 NUMBERS = INTEGERS + FLOATS + ("int32", "float32", "float32", "float16", "bfloat16")  # the common ones more often
 
 # Each dtype holds every whole number up to this. float64 gets no more than fits an int32.
 LIMITS = {"bool_": 1, "float16": 2048, "bfloat16": 256, "float32": 2**24, "float64": 2**30, "tfloat32": 2048}
-LIMITS |= {"float8_e4m3fn": 16, "float8_e5m2": 8, "float4_e2m1fn": 4}
+LIMITS |= {"float8_e4m3fn": 16, "float8_e5m2": 8, "float6_e2m3fn": 7, "float6_e3m2fn": 8, "float4_e2m1fn": 4}
+LIMITS |= {"float8_e8m0fnu": 2}
 LIMITS |= {name: 2 ** (getattr(ct, name).bitwidth - (name in SIGNED)) - 1 for name in INTEGERS}
 
 ANY = math.inf  # the bound of an integer that may have wrapped
@@ -193,11 +195,14 @@ class Draft:
         self.program.parameters[array.name] = array
         return array.name
 
-    def lay_out(self, name, dtype, shape, *, low=-4, high=4, tidy=0.5, may_repeat=False):
-        """With the probability `tidy`, the array's base and strides are aligned and its inner axis is dense."""
+    def lay_out(self, name, dtype, shape, *, low=-4, high=4, tidy=0.5, shuffled=0.3, may_repeat=False):
+        """With the probability `tidy`, the array's base and strides are aligned and its inner axis is dense.
+
+        With the probability `shuffled`, its axes lie in memory in any order.
+        """
         is_tidy = self.chance(tidy)
         alignment = 16 if is_tidy else 1
-        axes = self.permutation(len(shape)) if self.chance(0.3) else range(len(shape))
+        axes = self.permutation(len(shape)) if self.chance(shuffled) else range(len(shape))
         strides = [0] * len(shape)
         stride = 1 if is_tidy else self.choose((1, 1, 1, 2, 3))
         for axis in reversed(axes):

@@ -3,14 +3,14 @@
 import contextlib
 
 from .accesses import ZERO, hints, picked_rows, ragged, store_value
-from .computations import ACCUMULATORS
+from .computations import ACCUMULATORS, right_dtype
 from .control import loop_of, maybe_jump
-from .draft import Value, spelled
+from .draft import FLOAT6, FLOAT8, Value, spelled
 
-DTYPES = ("float16", "bfloat16") * 6 + ("tfloat32", "int8", "float8_e4m3fn", "float8_e5m2")
+DTYPES = ("float16", "bfloat16") * 6 + ("tfloat32", "int8", *FLOAT8, *FLOAT8)
 OPERAND_BOUND = 2
 MAX_TRIPS = 9
-FORMS = ("plain",) * 10 + ("order", "order", "transpose", "batched", "batched", "slice", "paged", "gather", "widened")
+FORMS = ("plain",) * 10 + ("order", "batched", "slice") * 2 + ("transpose", "window", "paged", "gather", "widened")
 
 
 def operand(draft, dtype, shape, index, counts):
@@ -33,8 +33,13 @@ def operand(draft, dtype, shape, index, counts):
         text = f"ct.load({batches}, {place}, {(1, shape[0], 1, shape[1])}{options}).reshape({shape})"
     elif form == "slice":
         start = draft.scalar(0, 3)
-        rows = f"{array((extents[0] + 8, extents[1]))}.slice(0, {start}, {start} + {extents[0]})"
+        length = draft.choose((extents[0], draft.scalar(0, extents[0])))
+        rows = f"{array((extents[0] + 8, extents[1]))}.slice(0, {start}, {start} + {length})"
         text = f"ct.load({rows}, {spelled(index)}, {shape}{options})"
+    elif form == "window":  # of one of several heads, and perhaps a whole tile before or after the slice
+        heads = f"{array((extents[0] + 9, 2, extents[1]))}.slice(0, {draft.scalar(0, 9)}, {extents[0] + 9})"
+        place = spelled((f"{index[0]} + {draft.scalar(-1, 1)}", draft.scalar(0, 1), index[1]))
+        text = f"ct.load({heads}, {place}, {(shape[0], 1, shape[1])}{options}).reshape({shape})"
     elif form == "paged":
         pages = draft.array("int32", (max(counts[0], 1),), low=0, high=counts[0])
         page = f"ct.load({pages}, {index[0]}, (){ZERO})"
@@ -53,6 +58,7 @@ class ProductLoop:
     def __init__(self, draft, row, rows):
         self.draft, self.row, self.rows = draft, row, rows
         self.dtype = draft.choose(DTYPES)
+        self.right_dtype = right_dtype(draft, self.dtype)
         self.m = draft.choose((64, 64, 64, 64, 128, 128, 192))
         self.n = draft.choose((8, 16, 32, 32, 48, 64, 64, 64, 128) if self.m < 192 else (16, 32))
         self.k = draft.choose((16, 32, 64, 64) if self.dtype in ("float16", "bfloat16", "tfloat32") else (32, 64))
@@ -65,16 +71,19 @@ class ProductLoop:
         dtype = ACCUMULATORS[self.dtype]
         return self.draft.named(Value(f"ct.zeros({shape}, ct.{dtype})", shape, dtype, bound))
 
-    def left(self, k):
-        return operand(self.draft, self.dtype, (self.m, self.k), (self.row, k), (self.rows, self.trips))
+    def left(self, k, dtype=None):
+        return operand(self.draft, dtype or self.dtype, (self.m, self.k), (self.row, k), (self.rows, self.trips))
 
-    def right(self, k, shape=None):
+    def right(self, k, shape=None, dtype=None):
         counts = self.trips, self.draft.program.grid[1]
-        return operand(self.draft, self.dtype, shape or (self.k, self.n), (k, "ct.bid(1)"), counts)
+        return operand(self.draft, dtype or self.right_dtype, shape or (self.k, self.n), (k, "ct.bid(1)"), counts)
 
     def write(self):
         draft = self.draft
         steps = [self.plain] * 6 + [self.twice, self.paired, self.scaled, self.summed, self.stored, self.guarded]
+        steps += [self.scaled_by_vectors] * (6 if self.dtype in FLOAT8 else 1)
+        if self.dtype in FLOAT8:
+            steps += [self.block_scaled] * 3
         if self.dtype in ("float16", "bfloat16"):
             steps += [self.chained, self.chained, self.computed]
         step = draft.choose(steps)
@@ -85,12 +94,14 @@ class ProductLoop:
             with loop_of(draft, stop, self.trips) as k:
                 maybe_jump(draft, 0.04)
                 step(k)
-        for value in filter(None, (self.acc, self.other)):
-            draft.offer(value)
+        return [draft.offer(value) for value in (self.acc, self.other) if value]
 
     def add(self, a, b, acc=None):
         acc = acc or self.acc
         self.draft.emit(f"{acc} = ct.mma({a}, {b}, {acc})")
+
+    def product(self, k):
+        return f"ct.mma({self.left(k)}, {self.right(k)}, ct.zeros({self.acc.shape}, ct.{self.acc.dtype}))"
 
     # ---- The kinds of step
 
@@ -117,8 +128,29 @@ class ProductLoop:
         self.draft.emit(f"{self.other} += ct.sum({self.draft.convert(a, self.other.dtype)}, 1, keepdims=True)")
 
     def scaled(self, k):
-        product = f"ct.mma({self.left(k)}, {self.right(k)}, ct.zeros({self.acc.shape}, ct.{self.acc.dtype}))"
-        self.draft.emit(f"{self.acc} += {product} * {self.draft.scalar(-2, 2)}")
+        self.draft.emit(f"{self.acc} += {self.product(k)} * {self.draft.scalar(-2, 2)}")
+
+    def scaled_by_vectors(self, k):
+        draft = self.draft
+        makers = (
+            lambda: operand(draft, self.acc.dtype, (self.m, 1), (self.row, k), (self.rows, self.trips)),
+            lambda: self.right(k, (1, self.n), self.acc.dtype),
+        )
+        terms = [lambda: self.product(k), *draft.random.sample(makers, draft.between(1, 2))]
+        draft.random.shuffle(terms)  # so that the loads of scales come before or after those of operands
+        draft.emit(f"{self.acc} += {' * '.join(str(make()) for make in terms)}")
+
+    def block_scaled(self, k):
+        draft, blocks = self.draft, self.k // 32
+
+        def scales(shape, index, counts):
+            extents = [count * tile for count, tile in zip(counts, shape, strict=True)]
+            return f"ct.load({draft.array('float8_e8m0fnu', extents, low=1, high=2)}, {spelled(index)}, {shape})"
+
+        a, b = self.left(k, draft.choose(FLOAT6 + FLOAT8)), self.right(k, dtype=draft.choose(FLOAT6 + FLOAT8))
+        a_scales = scales((self.m, blocks), (self.row, k), (self.rows, self.trips))
+        b_scales = scales((blocks, self.n), (k, "ct.bid(1)"), (self.trips, draft.program.grid[1]))
+        draft.emit(f"{self.acc} = ct.mma_scaled({a}, {a_scales}, {b}, {b_scales}, {self.acc})")
 
     def stored(self, k):
         self.plain(k)
@@ -141,8 +173,8 @@ class ProductLoop:
 @contextlib.contextmanager
 def surroundings(draft):
     """Gives the row of the output tile and the number of rows, perhaps inside a persistent loop or a branch."""
-    if draft.chance(0.15):
-        row, rows = draft.name("row"), draft.between(1, 5)
+    if draft.chance(0.3):
+        row, rows = draft.name("row"), draft.between(1, 7)
         with draft.inside(f"for {row} in range(ct.bid(0), {rows}, ct.num_blocks(0)):", trips=rows, counter=row):
             yield row, rows
     else:

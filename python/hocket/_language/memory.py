@@ -225,9 +225,11 @@ def load_advanced_indexing(
     padding_mode: PaddingMode = PaddingMode.UNDETERMINED,
     latency: int | None = None,
     allow_tma: bool | None = None,
+    eviction: Eviction = Eviction.NORMAL,
+    unroll: int | None = None,
 ) -> Tile:
     """Loads the elements that are picked along one axis by a 1-D integer tile, and along each other by a `Slice`."""
-    how = access.options(True, latency, allow_tma)
+    how = access.options(True, latency, allow_tma, eviction=eviction, unroll=unroll)
     return access.load(_slices(array, indices), access.padding(padding_mode, array.dtype), how)
 
 
@@ -240,12 +242,14 @@ def store_advanced_indexing(
     *,
     latency: int | None = None,
     allow_tma: bool | None = None,
+    eviction: Eviction = Eviction.NORMAL,
+    unroll: int | None = None,
 ) -> None:
     """Stores a tile where `load_advanced_indexing` would read it."""
     selection = _slices(array, indices)
     if _shape_of(tile) != tuple(selection.shape):
         raise TileTypeError(f"the indices select the shape {tuple(selection.shape)}, but the value is {describe(tile)}")
-    access.store(selection, tile, access.options(True, latency, allow_tma))
+    access.store(selection, tile, access.options(True, latency, allow_tma, eviction=eviction, unroll=unroll))
 
 
 @operation

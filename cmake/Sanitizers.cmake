@@ -1,0 +1,10 @@
+# Instruments every target that follows. The first finding ends the process.
+if(HOCKET_SANITIZE OR HOCKET_FUZZ)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(${sanitizers})
+endif()
+if(HOCKET_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
