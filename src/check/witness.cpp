@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <random>
+#include <set>
 
 #include "check/arithmetic.hpp"
 #include "check/ordering.hpp"
@@ -9,8 +10,9 @@
 namespace hocket::checker {
 namespace {
 
-constexpr std::int64_t kLargestScale = 1 << 13;
+constexpr int kScales = 13;  // at scale n, inputs go up to 2^n
 constexpr int kRunsAtEachScale = 8;
+constexpr int kVariations = 120;
 constexpr int kMostShrinkingRuns = 60;
 constexpr std::size_t kLongestTrace = 20000;
 
@@ -32,12 +34,13 @@ struct Domain {
 };
 
 // The block is the first of its grid, and the only resident one.
-std::int64_t draw(const Kernel& kernel, const Value* value, std::int64_t scale, std::mt19937_64& random) {
+std::int64_t draw(const Kernel& kernel, const Value* value, int scale, std::mt19937_64& random) {
   const Domain domain(kernel, value);
-  std::int64_t span = value->dtype() == DType::Bool ? 1 : scale / domain.unit;
+  const std::int64_t most = std::int64_t{1} << scale;
+  std::int64_t span = value->dtype() == DType::Bool ? 1 : most / domain.unit;
   if (value->op != nullptr && value->op->has(kReads)) span >>= random() % 6;  // it may have to lie below a bound
   if (const Op* grid = value->made_by(Opcode::NumBlocks))
-    span = std::min<std::int64_t>(scale, grid->attributes.integer("axis") == 0 ? 8 : 1);
+    span = std::min<std::int64_t>(most, grid->attributes.integer("axis") == 0 ? 8 : 1);
   for (const Opcode fixed : {Opcode::BlockId, Opcode::ResidentId, Opcode::ResidentCount})
     span = value->made_by(fixed) != nullptr ? 0 : span;
   return wrap(value->dtype(), (domain.least + static_cast<std::int64_t>(random() % (span + 1))) * domain.unit);
@@ -50,6 +53,22 @@ Run judge(const Protocol& protocol, Terms& terms, const std::function<std::int64
   if (run.fault) run.trace.resize(run.fault->position);
   return run;
 }
+
+// The runs that were the first to come to some step, with its rings at some slot and lap.
+class Pioneers {
+ public:
+  void consider(Run run) {
+    const std::size_t before = seen_.size();
+    for (const Event& event : std::exchange(run.trace, {}))
+      seen_.emplace(event.step, event.kind, event.barrier, event.lap);
+    if (seen_.size() > before) runs.push_back(std::move(run));
+  }
+
+  std::vector<Run> runs;
+
+ private:
+  std::set<std::tuple<const Step*, Event::Kind, int, int>> seen_;
+};
 
 // For each input in turn, a binary search between a number that is too small and one that shows a fault.
 Run shrink(const Protocol& protocol, Terms& terms, Run best) {
@@ -112,12 +131,23 @@ Run run_with(const Protocol& protocol, Terms& terms, const std::function<std::in
 
 std::optional<Run> find_witness(const Protocol& protocol, Terms& terms) {
   std::mt19937_64 random;
-  for (std::int64_t scale = 2; scale <= kLargestScale; scale *= 2) {
+  Pioneers pioneers;
+  for (int scale = 1; scale <= kScales; ++scale) {
     for (int i = 0; i < kRunsAtEachScale; ++i) {
       Run run = judge(protocol, terms, [&](Term term) { return draw(terms.kernel, term->value, scale, random); });
       if (run.fault) return shrink(protocol, terms, std::move(run));
       if (run.inputs.empty()) return {};
+      pioneers.consider(std::move(run));
     }
+  }
+  for (int i = 0; i < kVariations && !pioneers.runs.empty(); ++i) {
+    const Run& model = pioneers.runs[std::max(random() % pioneers.runs.size(), random() % pioneers.runs.size())];
+    Run run = judge(protocol, terms, [&](Term term) {
+      if (random() % 3 != 0) return input_of(model, term, terms.kernel);
+      return draw(terms.kernel, term->value, 1 + static_cast<int>(random() % kScales), random);
+    });
+    if (run.fault) return shrink(protocol, terms, std::move(run));
+    pioneers.consider(std::move(run));
   }
   return {};
 }

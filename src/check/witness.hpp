@@ -1,6 +1,9 @@
 // Looks for inputs on which the protocol really goes wrong, by running it on seeded numbers of growing size, and then
 // makes those as small as it can.
 //
+// Numbers of one size miss a loop that needs a long array and a small divisor. So the runs that got somewhere new are
+// then tried again, with a few inputs drawn afresh, each at a size of its own.
+//
 // Parameters, the grid, loaded scalars and the results of atomics are free to choose. A run that branches on anything
 // else, such as a reduction or a float, is given up: no input need lead that way.
 #pragma once

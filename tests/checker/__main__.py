@@ -23,7 +23,7 @@ def table(title, rows):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.checker", description=__doc__)
     parser.add_argument("--subject", action="append", choices=list(subjects()), help="repeatable; default: all")
-    parser.add_argument("--library", action="store_true", help="the kernels of ops.attention instead")
+    parser.add_argument("--library", action="store_true", help="the kernels of hocket.ops instead")
     parser.add_argument("--count", type=int, help="how many mutants; default: all")
     parser.add_argument("--seed", type=int, default=0, help="chooses which")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop after so long")
