@@ -1,0 +1,162 @@
+"""Guards the speed of every kernel of the library where there is no GPU.
+
+Each call below is made at full size, and each kernel that it would launch is compiled for an H100. It must be proved,
+must not spill, and must draw no note from ptxas, such as that wgmma was serialized or `setmaxnreg` ignored. Its counts
+may be only a little above those in costs.txt. After a change that is meant to move them, record them again:
+
+    python -m tests.ops.test_costs
+"""
+
+import ast
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import hocket as ct
+from hocket import ops
+
+from ..through_explicit import kernel_in
+from . import sass
+from .product_reference import bf16, e4m3, e8m0
+
+pytestmark = pytest.mark.as_written
+
+RECORD = Path(__file__).with_name("costs.txt")
+SLACK = 1.05
+M, K = 8192, 2048
+
+
+def zeros(*shape, dtype=bf16):
+    return np.zeros(shape, dtype)
+
+
+def ends(groups, total):
+    return np.arange(1, groups + 1, dtype=np.int32) * (total // groups)
+
+
+def fp8(scale_a, scale_b, **options):
+    scales = (zeros(*shape[::-1], dtype=np.float32).T for shape in (scale_a, scale_b))
+    return ops.scaled_mm(zeros(M, K, dtype=e4m3), zeros(M, K, dtype=e4m3).T, *scales, out_dtype=bf16, **options)
+
+
+def attention(size, length=4096, dtype=bf16, **options):
+    return ops.attention(*(zeros(1, 32, length, size, dtype=dtype) for _ in range(3)), **options)
+
+
+def gradients(op, *shapes):
+    """Only the backward pass is guarded."""
+    inputs = [torch.from_numpy(zeros(*shape, dtype=np.int16)).view(torch.bfloat16).requires_grad_() for shape in shapes]
+    with mock.patch.object(ct, "launch"):
+        out = op(*inputs)
+    torch.autograd.grad(out, inputs, torch.empty_like(out))
+
+
+CALLS = {
+    "square": lambda: ops.matmul(zeros(M, K), zeros(K, M)),
+    "skinny": lambda: ops.matmul(zeros(16, M), zeros(1024, M).T),
+    "unaligned": lambda: ops.matmul(zeros(M, K + 1), zeros(K + 1, M)),
+    "gelu": lambda: ops.linear(zeros(M, K), zeros(M, K), zeros(M), activation="gelu_tanh"),
+    "snake": lambda: ops.linear(zeros(M, K), zeros(M, K), zeros(M), activation="snake", alpha=zeros(M)),
+    "swiglu": lambda: ops.swiglu(zeros(M, K), zeros(M, K), zeros(M, K)),
+    "fp8_fast": lambda: fp8((), (), use_fast_accum=True),
+    "fp8_rows": lambda: fp8((M, 1), (1, M)),
+    "fp8_blocks": lambda: fp8((M, K // 128), (K // 128, M // 128)),
+    "mxfp4_weights": lambda: ops.scaled_mm(
+        zeros(16, M), zeros(M, M // 2, dtype=np.uint8).T, None, zeros(M, M // 32, dtype=e8m0).T
+    ),
+    "row_groups": lambda: ops.grouped_mm(zeros(M, 1024), zeros(8, 4096, 1024).mT, ends(8, M)),
+    "depth_groups": lambda: ops.grouped_mm(zeros(M, 4096).T, zeros(M, 4096), ends(8, M)),
+    "to_fp8": lambda: ops.quantize(zeros(M, K), "fp8_1x128"),
+    "to_mxfp4": lambda: ops.quantize(zeros(M, K), "mxfp4"),
+    "attention": lambda: attention(128, 1024),
+    "causal": lambda: attention(128, is_causal=True),
+    "narrow_heads": lambda: attention(64, is_causal=True),
+    "window": lambda: attention(128, is_causal=True, window=1024, softcap=30.0),
+    "fp8_attention": lambda: attention(128, 1024, e4m3),
+    "decoding": lambda: ops.attention(zeros(1, 32, 1, 128), *[zeros(1, 8, 32768, 128)] * 2, enable_gqa=True),
+    "attention_gradients": lambda: gradients(ops.attention, *[(1, 32, 1024, 128)] * 3),
+    "softmax": lambda: ops.softmax(zeros(M, M)),
+    "rms_norm": lambda: ops.rms_norm(zeros(M, M), M, zeros(M)),
+    "layer_norm": lambda: ops.layer_norm(zeros(M, M), M, zeros(M), zeros(M)),
+    "softmax_gradients": lambda: gradients(ops.softmax, (K, M)),
+    "norm_gradients": lambda: gradients(lambda x, weight: ops.rms_norm(x, M, weight), (512, M), (M,)),
+    "gelu_gradients": lambda: gradients(lambda *x: ops.linear(*x, activation="gelu_tanh"), (2 * K, K), (K, K)),
+}
+
+
+class Costs(NamedTuple):
+    """The emulator's counts are for the first few blocks of the grid, and of PTX, which ptxas rearranges."""
+
+    sass_per_step: int
+    emulated_instructions: int
+    bank_conflicts: int
+
+
+def launches_of(call):
+    """The grid, kernel and arguments of each launch, by a name. None of them is run."""
+    aligned = mock.patch("hocket.ops._products.launches.address_of", return_value=0)  # as a GPU's allocations are
+    with aligned, mock.patch.object(ct, "launch") as launch:
+        CALLS[call]()
+    found = [each.args[1:] for each in launch.call_args_list]
+    return {f"{call}.{number}.{each[1].__name__}": each for number, each in enumerate(found)}
+
+
+def costs_of(compiled, grid, kernel, args):
+    counted = ct.emulate((min(grid[0], 4),), kernel, args, target="sm_90a", sms=2, seed=0).total
+    step = sass.step_length(*sass.disassembled(compiled.cubin)) if "wgmma" in compiled.ptx else 0
+    return Costs(step, counted.instructions, counted.bank_conflicts)
+
+
+def recorded():
+    rows = (line.split() for line in RECORD.read_text().splitlines()[1:])
+    return {name: Costs(*map(int, counts)) for name, *counts in rows}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_call_costs_what_it_did(call):
+    launches, record = launches_of(call), recorded()
+    assert list(launches) == [name for name in record if name.startswith(f"{call}.")]
+    for name, (grid, kernel, args) in launches.items():
+        compiled = ct.compile(kernel, args, target="sm_90a")
+        report = compiled.report
+        assert (report.verdict, report.spill_bytes, report.notes) == ("proved", 0, []), str(report)
+        assert "mma.sync" not in compiled.ptx, str(report)
+        if record[name].sass_per_step:
+            assert report.roles and "wgmma" in compiled.ptx, str(report)
+            assert kernel_in(compiled.explicit).__name__ == kernel.__name__
+        costs = costs_of(compiled, grid, kernel, args)
+        assert all(now <= SLACK * then for now, then in zip(costs, record[name], strict=True)), (name, costs)
+
+
+def test_every_kernel_is_guarded():
+    written = {
+        (str(path), node.name)
+        for path in Path(ops.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.FunctionDef)
+        and any(ast.unparse(d).startswith("ct.kernel") for d in node.decorator_list)
+    }
+    launched = (kernel.__wrapped__.__code__ for call in CALLS for _, kernel, _ in launches_of(call).values())
+    assert written == {(code.co_filename, code.co_name) for code in launched}
+
+
+def test_a_step_is_the_shortest_way_through_the_products():
+    code = ["MOV", "@P0 BRA `(skip)", "HGMMA", "@P1 BRA `(store)", "STSM", "IADD", "@P2 BRA `(head)", "EXIT"]
+    labels = {"head": 1, "skip": 3, "store": 5}
+    assert sass.step_length([*code, "BRA `(skip)"], labels) == 5
+
+
+def record():
+    rows = [("launch", *Costs._fields)]
+    for call in CALLS:
+        for name, (grid, kernel, args) in launches_of(call).items():
+            rows.append((name, *costs_of(ct.compile(kernel, args, target="sm_90a"), grid, kernel, args)))
+    RECORD.write_text("".join("{:44} {:>13} {:>21} {:>14}\n".format(*row) for row in rows))
+
+
+if __name__ == "__main__":
+    record()

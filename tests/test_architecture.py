@@ -1,0 +1,100 @@
+"""The tree is layered as CMakeLists.txt and docs/architecture.md say."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import hocket as ct
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = sorted(path.name for path in (ROOT / "src").iterdir() if path.is_dir())
+
+
+def declared_uses():
+    """The folders that each folder may use directly. A shared library, which is no component, says so by linking."""
+    text = "".join(path.read_text() for path in [ROOT / "CMakeLists.txt", *sorted((ROOT / "cmake").iterdir())])
+    lines = re.findall(r"^hocket_component\((\w+)(?: USES ([\w ]+))?\)", text, re.M)
+    lines += re.findall(r"^target_link_libraries\(hocket_(\w+) PRIVATE hocket_(\w+)\)", text, re.M)
+    return {folder: uses.split() for folder, uses in lines}
+
+
+def reachable(folder, uses):
+    return {folder}.union(*(reachable(used, uses) for used in uses[folder]))
+
+
+def includes(folder):
+    """Each file under the folder, with each header of the project that it names."""
+    for path in sorted(folder.rglob("*.*")):
+        for header in re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', path.read_text(), re.M):
+            if header.startswith("..") or (ROOT / "src" / header).exists():
+                yield str(path.relative_to(ROOT)), header
+
+
+def test_every_folder_is_declared_after_those_that_it_uses():
+    uses = declared_uses()
+    assert sorted(uses) == FOLDERS
+    for place, folder in enumerate(uses):
+        assert set(uses[folder]) <= set(list(uses)[:place]), folder
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_includes_only_those_that_it_may_use(folder):
+    allowed, found = reachable(folder, declared_uses()), list(includes(ROOT / "src" / folder))
+    assert found
+    assert [(path, header) for path, header in found if header.split("/")[0] not in allowed] == []
+
+
+def test_the_manual_lists_every_folder():
+    section = (ROOT / "docs/architecture.md").read_text().split("## Folders")[1].split("\n## ")[0]
+    assert sorted(re.findall(r"^\| `(\w+)` \|", section, re.M)) == FOLDERS
+
+
+def names_used(source):
+    """Every dotted name that the code imports, or reaches from a name that it has imported."""
+    nodes = list(ast.walk(ast.parse(source)))
+    imported = {}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = "" if isinstance(node, ast.Import) else f"{'.' * node.level}{node.module or ''}."
+            imported |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+    yield from imported.values()
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and re.fullmatch(r"[\w.]+", dotted := ast.unparse(node)):
+            first, _, rest = dotted.partition(".")
+            if first in imported:
+                yield f"{imported[first]}.{rest}"
+
+
+def is_open_to_the_library(name):
+    """The library is `hocket.ops`, with the registration of its custom ops in `hocket.torch`."""
+    package, *parts = name.split(".")
+    if package != "hocket":
+        return package != ""  # a relative import could reach anything
+    if not parts or parts[0] in ("ops", "torch"):
+        return True
+    return parts[0] in ct.__all__ and not any(part.startswith("_") for part in parts)
+
+
+def trespasses(source):
+    return [name for name in names_used(source) if not is_open_to_the_library(name)]
+
+
+def test_the_library_uses_only_the_public_api():
+    found = {str(path): trespasses(path.read_text()) for path in (ROOT / "python/hocket/ops").rglob("*.py")}
+    assert found and {name: names for name, names in found.items() if names} == {}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from hocket import _core",
+        "from hocket._runtime.kernel import launch",
+        "import hocket as ct; ct._core.compile",
+        "import hocket; hocket.gpu._private",
+        "from .. import _core",
+    ],
+)
+def test_a_private_name_would_be_noticed(source):
+    assert trespasses(source)
