@@ -23,6 +23,12 @@ foreach(name IN LISTS folders)
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
 
+# Other builds compile these. Here they only enter the compilation database, from which clang-tidy takes its files.
+file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/cpp/*.cpp ${PROJECT_SOURCE_DIR}/tests/fuzz/*.cpp)
+add_library(only_linted OBJECT EXCLUDE_FROM_ALL ${sources})
+target_link_libraries(only_linted PRIVATE hocket_options hocket_api)
+set_target_properties(only_linted PROPERTIES UNITY_BUILD OFF)
+
 add_test(NAME package
          COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DCXX=${CMAKE_CXX_COMPILER} -DGENERATOR=${CMAKE_GENERATOR}
                  -DMAKE=${CMAKE_MAKE_PROGRAM} -P ${PROJECT_SOURCE_DIR}/tests/package.cmake)

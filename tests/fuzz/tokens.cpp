@@ -53,7 +53,9 @@ std::size_t mutate(Tokens text, const Tokens& donor, std::uint8_t* out, std::siz
   switch (random() % 5) {
     case 0: text[pick(text, 0)] = kEdges[random() % kEdges.size()]; break;
     case 1: text.erase(text.begin() + mark, text.begin() + mark + run_from(text, mark)); break;
-    case 2: text.insert(text.begin() + mark, donor.begin() + given, donor.begin() + given + run_from(donor, given)); break;
+    case 2:
+      text.insert(text.begin() + mark, donor.begin() + given, donor.begin() + given + run_from(donor, given));
+      break;
     default: text[pick(text, 1)] = donor[pick(donor, 1)];
   }
   std::string joined;

@@ -171,9 +171,8 @@ def _for_range(frame: Frame, node: ast.For, bounds: object) -> Paths:
             f"a `for` runs over a range, not {describe(bounds)}",
             "ct.static_iter(...) unrolls a loop over anything else",
         )
-    op = builder().for_loop(
-        *(operand(bound, "an argument of range()") for bound in (bounds.start, bounds.stop, bounds.step)), bounds.unroll
-    )
+    start, stop, step = (operand(bound, "an argument of range()") for bound in (bounds.start, bounds.stop, bounds.step))
+    op = builder().for_loop(start, stop, step, bounds.unroll)
     locate(node)
     return run_loop(frame.scope, op, _loop_names(node), lambda: body(symbol(op.argument(0))))
 

@@ -109,7 +109,3 @@ def _sms_of(device: Any) -> int:
 def sm_count(x: Any) -> int:
     """For cost models. A host array stands for one on an H100."""
     return _sms_of(x.device) if is_tensor(x) and x.is_cuda else _SMS_OF_AN_H100
-
-
-def needs_gradient(*arrays: Any) -> bool:
-    return any(is_tensor(x) and x.requires_grad for x in arrays) and sys.modules["torch"].is_grad_enabled()

@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import operator
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import hocket as ct
@@ -28,7 +28,7 @@ class _Untraceable(Exception):
     """A tensor does not start where exactly one argument or allocation does."""
 
 
-def _layout(value: Any, tensors: list[Any], tensor_type: type[Any]) -> Hashable:
+def _layout(value: Any, tensors: list[Any], tensor_type: type[Any]) -> object:
     if isinstance(value, tensor_type):
         tensors.append(value)
         return value.shape, value.stride(), value.dtype, value.get_device(), value.data_ptr() % LINE
@@ -93,7 +93,7 @@ class _Script:
 
 def replayed(op: Callable[_P, _R]) -> Callable[_P, _R]:
     """For an op that touches memory only by the `empty` and `launch` of `_arrays`, and calls no other such op."""
-    scripts: dict[Hashable, _Script] = {}
+    scripts: dict[object, _Script] = {}
 
     @functools.wraps(op)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> Any:

@@ -8,7 +8,8 @@ namespace {
 using ct::Tile;
 
 Tile counting(const ct::Shape& shape) {
-  return ct::arange(std::accumulate(shape.begin(), shape.end(), 1, std::multiplies()), ct::int32).reshape(shape);
+  const auto size = std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
+  return ct::arange(size, ct::int32).reshape(shape);
 }
 
 #define EXPECT_TILE(expression, ...) \
