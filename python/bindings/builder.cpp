@@ -12,7 +12,7 @@
 
 #include "bindings.hpp"
 #include "explicit/admit.hpp"
-#include "ir/builder/operations.hpp"
+#include "ir/builder/parameters.hpp"
 #include "ir/builder/typing.hpp"
 
 namespace hocket::language {
@@ -103,24 +103,20 @@ void bind_data(nb::module_& module) {
                     std::optional<std::int64_t>>());
   nb::class_<Array>(module, "ArrayParts")
       .def(nb::init<Value*, Values, Values, Values>())
+      .def_ro("base", &Array::base, kBorrow)
       .def_ro("origins", &Array::origins, kBorrow)
-      .def_ro("extents", &Array::extents, kBorrow);
-  nb::class_<ListItem>(module, "ListItem").def(nb::init<Value*, Value*, std::int64_t, Operand>());
+      .def_ro("extents", &Array::extents, kBorrow)
+      .def_ro("strides", &Array::strides, kBorrow);
+  nb::class_<Dimension>(module, "Dimension").def(nb::init<std::optional<std::int64_t>, std::int64_t, bool>());
+  nb::class_<ArrayFacts>(module, "ArrayFacts")
+      .def(nb::init<DType, DType, std::vector<Dimension>, std::vector<Dimension>, std::int64_t, std::int64_t>());
+  nb::class_<List>(module, "ListParts")
+      .def(nb::init<Value*, Value*>())
+      .def_ro("records", &List::records, kBorrow)
+      .def_ro("length", &List::length, kBorrow);
   nb::class_<Selection>(module, "Selection").def_ro("shape", &Selection::shape);
   module.def("describe", describe);
   module.def("dtype_of", dtype_of);
-}
-
-Value* scalar_parameter(Builder& b, DType dtype, std::string name, std::int64_t divisible_by, bool nonnegative) {
-  Attributes promised;
-  if (divisible_by > 1) promised.set("divisible_by", divisible_by);
-  promised.set_flag("nonnegative", nonnegative);
-  return b.parameter(Type::scalar(dtype), std::move(name), std::move(promised));
-}
-
-Value* pointer_parameter(Builder& b, DType dtype, const std::string& name, std::int64_t alignment, std::int64_t alias) {
-  return b.parameter(Type::of(Kind::Pointer, dtype), name,
-                     {{"divisible_by", alignment}, {"alias", alias}, {"array", name}});
 }
 
 Kernel finish(Builder& b) {
@@ -131,8 +127,6 @@ Kernel finish(Builder& b) {
 
 void bind_structure(nb::class_<Builder>& builder) {
   builder.def(nb::init<std::string, const Location&>())
-      .def("scalar_parameter", scalar_parameter, kBorrow)
-      .def("pointer_parameter", pointer_parameter, kBorrow)
       .def("finish", finish)
       .def_prop_rw(
           "location", [](Builder& b) { return b.location(); },
@@ -181,8 +175,8 @@ void bind_structure(nb::class_<Builder>& builder) {
 
 void bind_operations(nb::class_<Builder>& builder) {
 #define BIND(function) builder.def(#function, function, kBorrow)
+  BIND(scalar_parameter);
   BIND(convert);
-  BIND(convert_implicitly);
   BIND(as_integer_scalar);
   BIND(unary);
   BIND(binary);
@@ -216,8 +210,6 @@ void bind_operations(nb::class_<Builder>& builder) {
   BIND(matmul);
   BIND(mma_scaled);
   BIND(num_tiles);
-  BIND(list_integer);
-  BIND(list_pointer);
   BIND(load);
   BIND(padding_of);
   BIND(store);
@@ -235,7 +227,10 @@ void bind_operations(nb::class_<Builder>& builder) {
   BIND(mma_async);
   builder.def("wait", language::wait, kBorrow);
 #undef BIND
-  builder.def("slice", slice)
+  builder.def("array_parameter", array_parameter)
+      .def("list_parameter", list_parameter)
+      .def("list_item", list_item)
+      .def("slice", slice)
       .def("select_tile", select_tile)
       .def("select_elements", select_elements)
       .def("select_slices", select_slices)

@@ -89,13 +89,5 @@ def find_dtype(value: object) -> DType | None:
     return bool_ if name == "bool" else _BY_NAME.get(name)
 
 
-def as_dtype(value: object) -> DType:
-    """As `find_dtype`, but raises TypeError where there is none."""
-    dtype = find_dtype(value)
-    if dtype is None:
-        raise TypeError(f"{value!r} is not a dtype that Hocket supports")
-    return dtype
-
-
 def dtype_from_core(core: _core.DType) -> DType:
     return _BY_CORE[core]

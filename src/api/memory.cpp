@@ -1,6 +1,5 @@
 #include "hocket/memory.hpp"
 
-#include "api/parameters.hpp"
 #include "api/spelling.hpp"
 #include "api/trace.hpp"
 #include "ir/builder/typing.hpp"
@@ -114,12 +113,13 @@ Array Array::slice(int axis, TileLike start, TileLike stop) const {
 
 Tile ArrayList::size(Here here) const {
   const api::Trace& trace = api::Trace::at(here);
-  return tile_of(trace.lists[trace.index_of(handle_)].item.length);
+  return tile_of(trace.lists[trace.index_of(handle_)].list.length);
 }
 
 Array ArrayList::operator[](TileLike index) const {
   api::Trace& trace = api::Trace::at(api::Inside::here(index));
-  return api::array_of(api::list_element(trace.builder, trace.lists[trace.index_of(handle_)], operand_of(index)));
+  const auto& [list, facts] = trace.lists[trace.index_of(handle_)];
+  return api::array_of(language::list_item(trace.builder, list, facts, operand_of(index)));
 }
 
 Tile num_tiles(Array array, int axis, const Shape& shape, const Shape& order, Here here) {

@@ -11,12 +11,10 @@ namespace hocket::api {
 // Checks the arguments, and finds the facts that the kernel is specialized on. The names must outlive the result.
 Arguments read_arguments(std::span<const std::string> names, std::span<const v1::detail::Passed> passed);
 
-// Makes the parameters of the IR, in the order of the words of `arguments`, which must outlive the trace.
+// Makes the parameters of the IR, in the order of the words of `arguments`.
 std::vector<v1::detail::Received> declare_parameters(Trace& trace, std::span<const std::string> names,
                                                      std::span<const v1::detail::Passed> passed,
                                                      const Arguments& arguments);
-
-language::Array list_element(Builder& b, const TracedList& list, const Operand& index);
 
 // Throws std::invalid_argument, with this name, unless the array has a stride for each extent or none.
 Array inner_array(std::string_view name, const v1::ArrayRef& array);

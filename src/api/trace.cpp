@@ -12,6 +12,10 @@ namespace {
 thread_local Trace* current_trace = nullptr;
 std::atomic<std::uint64_t> last_serial = 0;
 
+Location location_of(const Here& here) {
+  return {here.file_name(), static_cast<int>(here.line()), static_cast<int>(here.column())};
+}
+
 Value* held_by(Handle handle) {
   Trace& trace = *Trace::current();
   Value* value = handle.trace == 0 ? nullptr : trace.variables.read(trace.index_of(handle));
@@ -60,10 +64,6 @@ Kernel Trace::finish() {
   Kernel kernel = builder.finish();
   if (kernel.level == kTemporal) admit(kernel);
   return kernel;
-}
-
-Location location_of(const Here& here) {
-  return {here.file_name(), static_cast<int>(here.line()), static_cast<int>(here.column())};
 }
 
 Builder& builder_at(const v1::TileLike& x) { return builder_at(Inside::here(x)); }

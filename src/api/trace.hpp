@@ -9,7 +9,7 @@
 
 #include "api/variables.hpp"
 #include "hocket/temporal.hpp"
-#include "ir/builder/operations.hpp"
+#include "ir/builder/parameters.hpp"
 #include "runtime/arguments.hpp"
 
 namespace hocket::api {
@@ -18,8 +18,8 @@ using v1::Here;
 using v1::detail::Handle;
 
 struct TracedList {
-  language::ListItem item;  // without its index
-  const ArrayArgument* facts = nullptr;
+  language::List list;
+  language::ArrayFacts facts;
 };
 
 struct TracedChannel {
@@ -56,8 +56,6 @@ class Trace {
   std::uint64_t serial_;
   Trace* outer_;
 };
-
-Location location_of(const Here& here);
 
 // The builder, with its next op placed here, or at the line that made the operand.
 inline Builder& builder_at(const Here& here) { return Trace::at(here).builder; }

@@ -60,7 +60,6 @@ class Chart {
   [[nodiscard]] Deed deed(int ring, int slot, int number) const {
     return {rings_[ring].first + (slot * rings_[ring].count) + (number / kDeedsInWord), 2 * (number % kDeedsInWord)};
   }
-  [[nodiscard]] int slot_words(int ring) const { return rings_[ring].count; }
 
   const Protocol& protocol;
   int holders = 0;

@@ -83,6 +83,22 @@ std::optional<SharedAccess> as_matrices(const SharedLayout& shared, const Layout
   return access;
 }
 
+// The passes over the banks that one warp needs for the whole access.
+std::int64_t wavefronts(const SharedLayout& shared, const SharedAccess& access) {
+  const std::int64_t bytes = access.matrices > 0 ? 16 : access.width * byte_width(shared.tile.dtype);
+  const std::int64_t together = std::min<std::int64_t>(128 / bytes, kLanes);  // lanes that are served at once
+  std::int64_t passes = 0;
+  for (std::int64_t first = 0; first < (access.matrices > 0 ? 8 * access.matrices : kLanes); first += together) {
+    std::array<std::set<std::int64_t>, 32> banks;
+    for (std::int64_t lane = first; lane < first + together; ++lane) {
+      const std::int64_t word = shared.swizzled(shared.offset(access.addresses.coordinates(Owner::Lane, lane))) / 4;
+      banks[word % 32].insert(word);
+    }
+    passes += std::ssize(*std::ranges::max_element(banks, {}, [](const auto& words) { return words.size(); }));
+  }
+  return passes * access.addresses.registers();
+}
+
 }  // namespace
 
 SharedLayout SharedLayout::panels(const Type& tile, int inner) {
@@ -132,21 +148,6 @@ SharedAccess plan_shared_access(const SharedLayout& shared, const Layout& layout
   }
   const std::int64_t width = std::min(layout.thread_run(shared.inner), aligned / byte_width(shared.tile.dtype));
   return {layout.in_runs(shared.inner, width), layout.run_starts(shared.inner, width), width};
-}
-
-std::int64_t wavefronts(const SharedLayout& shared, const SharedAccess& access) {
-  const std::int64_t bytes = access.matrices > 0 ? 16 : access.width * byte_width(shared.tile.dtype);
-  const std::int64_t together = std::min<std::int64_t>(128 / bytes, kLanes);  // lanes that are served at once
-  std::int64_t passes = 0;
-  for (std::int64_t first = 0; first < (access.matrices > 0 ? 8 * access.matrices : kLanes); first += together) {
-    std::array<std::set<std::int64_t>, 32> banks;
-    for (std::int64_t lane = first; lane < first + together; ++lane) {
-      const std::int64_t word = shared.swizzled(shared.offset(access.addresses.coordinates(Owner::Lane, lane))) / 4;
-      banks[word % 32].insert(word);
-    }
-    passes += std::ssize(*std::ranges::max_element(banks, {}, [](const auto& words) { return words.size(); }));
-  }
-  return passes * access.addresses.registers();
 }
 
 SharedLayout layout_between(DType dtype, const Layout& from, const Layout& to, bool has_stmatrix) {

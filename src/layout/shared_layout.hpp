@@ -43,9 +43,6 @@ struct SharedAccess {
 
 SharedAccess plan_shared_access(const SharedLayout& shared, const Layout& layout, bool allow_matrices);
 
-// The passes over the banks that one warp needs for the whole access.
-std::int64_t wavefronts(const SharedLayout& shared, const SharedAccess& access);
-
 // The dense layout through which a tile passes most cheaply from one register layout to another.
 SharedLayout layout_between(DType dtype, const Layout& from, const Layout& to, bool has_stmatrix);
 

@@ -14,6 +14,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/dimension.hpp"
 #include "ir/type.hpp"
 
 namespace hocket {
@@ -52,13 +53,6 @@ struct ArrayOptions {
   DType index_dtype = DType::I32;
   Ints static_extents;
   Ints static_strides;
-};
-
-// What is known of an extent or a stride.
-struct Dimension {
-  std::optional<std::int64_t> constant;
-  std::int64_t divisible_by = 1;
-  bool nonnegative = true;
 };
 
 // One array or a list of them, with the facts that hold of all.

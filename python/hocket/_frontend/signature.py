@@ -96,7 +96,8 @@ def _find(cls: type[_T], metadata: list[object]) -> _T | None:
     return next((item for item in metadata if isinstance(item, cls)), None)
 
 
-# The descriptions of arguments. The parameters of the IR come from them in depth-first order.
+# The descriptions of arguments. The parameters of the IR come from them in depth-first order, as
+# src/ir/builder/parameters.hpp says.
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,6 @@ class ConstantArgument:
 
 @dataclass(frozen=True)
 class ScalarArgument:
-    """Is one parameter."""
-
     dtype: DType
     divisible_by: int = 1
 
@@ -125,10 +124,7 @@ class Dimension:
 
 @dataclass(frozen=True)
 class ArrayArgument:
-    """Is a pointer, then each extent that is not constant, then each stride that is not constant.
-
-    `alignment` is that of the address, in bytes. Arrays of different `alias` classes do not overlap.
-    """
+    """`alignment` is that of the address, in bytes. Arrays of different `alias` classes do not overlap."""
 
     dtype: DType
     index_dtype: DType
@@ -140,8 +136,6 @@ class ArrayArgument:
 
 @dataclass(frozen=True)
 class ListArgument:
-    """Is a pointer to records of 64-bit words (address, all extents, all strides), then an int32 length."""
-
     element: ArrayArgument
 
 

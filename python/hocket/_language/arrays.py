@@ -106,6 +106,11 @@ class Array:
         return f"<an array of {self.dtype} with rank {self.ndim}>"
 
 
+def array_of(parts: _core.ArrayParts) -> Array:
+    origins, extents, strides = (tuple(map(Tile, group)) for group in (parts.origins, parts.extents, parts.strides))
+    return Array(Symbol(parts.base), origins, extents, strides)
+
+
 def _atomic_store(op: str) -> Callable[[TiledView, Index, TileLike], None]:
     def method(self: TiledView, index: Index, update: TileLike, /) -> None:
         access.atomic(op, self._select(index), (update,), True, MemoryOrder.RELAXED, MemoryScope.DEVICE)

@@ -76,7 +76,8 @@ class Scratch:
     def __init__(
         self, kernel: kernel, traced: _core.Kernel, device: int, stream: object, arguments: Sequence[object]
     ) -> None:
-        self._stream, self._originals = stream, arguments
+        self._stream = stream
+        self._originals = arguments  # `_arrays` point into them, and do not keep them alive
         self._arrays = dispatcher_of(kernel).arrays_of(kernel, stream, arguments)
         self._accesses = dispatcher_of(kernel).accesses_of(kernel, stream, arguments, traced)
         self._spans: dict[_Span, list[int]] = {}

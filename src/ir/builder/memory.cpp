@@ -104,15 +104,6 @@ bool atomic_takes(const std::string& op, DType dtype) {
   return op == "add" && (dtype == DType::F16 || dtype == DType::BF16);
 }
 
-Value* list_word(Builder& b, const ListItem& item, std::int64_t word) {
-  require_integer_scalar(b, item.index, "the index of a list");
-  if (integer_of(item.index).value_or(0) < 0) b.type_error("the index of a list cannot be negative", "add len() to it");
-  Value* zero = b.typed(0);
-  Value* words = b.typed(item.words);
-  const Array records{item.records, {zero, zero}, {item.length, words}, {words, b.typed(1)}};
-  return load(b, select_elements(b, records, {item.index, word}, std::nullopt), 0, {});
-}
-
 }  // namespace
 
 Array slice(Builder& b, Array array, std::int64_t axis, const Operand& start, const Operand& stop) {
@@ -138,15 +129,6 @@ Value* num_tiles(Builder& b, const Array& array, std::int64_t axis, const Ints& 
     return b.constant(*known / step + (*known % step != 0 ? 1 : 0), extent->dtype());
   }
   return step == 1 ? extent : binary(b, Opcode::CeilDiv, extent, step);
-}
-
-Value* list_integer(Builder& b, const ListItem& item, std::int64_t word, DType dtype) {
-  return convert(b, list_word(b, item, word), dtype);
-}
-
-Value* list_pointer(Builder& b, const ListItem& item, DType dtype, std::int64_t alias, std::int64_t alignment) {
-  return b.value(Opcode::ToPointer, {list_word(b, item, 0)}, Type::of(Kind::Pointer, dtype),
-                 {{"alias", alias}, {"divisible_by", alignment}});
 }
 
 Selection select_tile(Builder& b, const Array& array, const Operands& index, const Shape& shape, const Ints& steps,

@@ -85,16 +85,6 @@ struct Array {
 Array slice(Builder& b, Array array, std::int64_t axis, const Operand& start, const Operand& stop);
 Value* num_tiles(Builder& b, const Array& array, std::int64_t axis, const Ints& steps, const Ints& order);
 
-// An item of a list of arrays is a record of 64-bit words. These read one word, as an integer or as a pointer.
-struct ListItem {
-  Value* records = nullptr;
-  Value* length = nullptr;
-  std::int64_t words = 0;  // in each record
-  Operand index;
-};
-Value* list_integer(Builder& b, const ListItem& item, std::int64_t word, DType dtype);
-Value* list_pointer(Builder& b, const ListItem& item, DType dtype, std::int64_t alias, std::int64_t alignment);
-
 // The elements of an array that an access touches, as a tile. Every way to index gives one, and every access takes one.
 struct Selection {
   Array array;
