@@ -166,6 +166,23 @@ bool is_needed(const Op& guard, const Value* tile, const Value* channel, const U
   });
 }
 
+// A guard that stays is an ordinary copy, so it can stand for a later one of the same tile, and the other way round.
+void share_copies(Kernel& kernel) {
+  Uses uses(*kernel.body);
+  std::vector<const Op*> kept;
+  for (const Op* copy : all_ops(*kernel.body, Opcode::Copy)) {
+    const auto earlier = std::ranges::find_if(kept, [&](const Op* other) {
+      return other->operands == copy->operands && other->parent->encloses(copy->parent);
+    });
+    if (earlier == kept.end()) {
+      kept.push_back(copy);
+    } else {
+      uses.replace(copy->result(), (*earlier)->result());
+    }
+  }
+  remove_dead_code(kernel);
+}
+
 }  // namespace
 
 void guard_loans(Kernel& kernel) {
@@ -193,6 +210,7 @@ void remove_idle_guards(Kernel& kernel) {
     }
   }
   remove_dead_code(kernel);
+  share_copies(kernel);
 }
 
 std::string channel_name(const Value* channel) {
