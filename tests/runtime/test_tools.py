@@ -212,6 +212,15 @@ def test_draw_refuses_other_files(hocket, content):
     assert "other.json is not a trace that `hocket profile` wrote" in hocket("draw", "other.json", status=1)
 
 
+def test_draw_reads_format_1_and_names_a_later_one(hocket):
+    """The stored trace is one that the first release wrote, less the events that only viewers read."""
+    stored = Path(__file__).with_name("trace_v1.json")
+    printed = hocket("draw", str(stored), "-o", "stored.svg")
+    assert "waits for a slot of `x_y` to fill" in printed and Path("stored.svg").exists()
+    Path("later.json").write_text(stored.read_text().replace('"format": 1', '"format": 2'))
+    assert "a later release of Hocket, in format 2" in hocket("draw", "later.json", status=1)
+
+
 def timeline_of(tensor_cycles=0, **roles):
     """Each role is its cycles by activity."""
     sites, tracks = [], []

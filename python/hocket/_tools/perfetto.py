@@ -12,6 +12,9 @@ from pathlib import Path
 from hocket._tools.script import ToolError
 from hocket._tools.timeline import WORK, Timeline, Track
 
+# Of the recording. Adding a field needs no new format. A release that raises this must still read every earlier one.
+_FORMAT = 1
+
 
 def write_trace(timeline: Timeline, file: Path) -> None:
     # The format counts in microseconds.
@@ -23,13 +26,17 @@ def write_trace(timeline: Timeline, file: Path) -> None:
         events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}})
         for thread, track in enumerate(tracks, 100 * process):
             events += ({"pid": process, "tid": thread} | event for event in _events(timeline, track, cycles_per_us))
-    trace = {"displayTimeUnit": "ns", "traceEvents": events, "hocketRecording": timeline.recording}
+    recording = {"format": _FORMAT, **timeline.recording}
+    trace = {"displayTimeUnit": "ns", "traceEvents": events, "hocketRecording": recording}
     file.write_text(json.dumps(trace, separators=(",", ":")), encoding="utf-8")
 
 
 def read_trace(file: Path) -> Timeline:
     try:
-        return Timeline(json.loads(file.read_bytes())["hocketRecording"])
+        recording = json.loads(file.read_bytes())["hocketRecording"]
+        if recording["format"] > _FORMAT:
+            raise ToolError(f"{file} was written by a later release of Hocket, in format {recording['format']}")
+        return Timeline(recording)
     except (ValueError, LookupError, TypeError):
         raise ToolError(f"{file} is not a trace that `hocket profile` wrote") from None
 
