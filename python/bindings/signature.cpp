@@ -10,7 +10,7 @@ namespace {
 
 ArrayOptions array_options(nb::handle annotation) {
   if (annotation.is_none()) return {};
-  return {nb::cast<DType>(annotation.attr("index_dtype").attr("core")),
+  return {nb::cast<DType>(annotation.attr("index_dtype").attr("_core")),
           nb::cast<Ints>(annotation.attr("static_shape_dims")), nb::cast<Ints>(annotation.attr("static_stride_dims"))};
 }
 
@@ -21,7 +21,7 @@ Annotation Annotation::from_python(nb::handle annotation) {
                     .array = array_options(annotation.attr("array")),
                     .list_element = array_options(annotation.attr("list_element"))};
   if (const nb::object dtype = annotation.attr("scalar_dtype"); !dtype.is_none())
-    result.integer_dtype = nb::cast<DType>(dtype.attr("core"));
+    result.integer_dtype = nb::cast<DType>(dtype.attr("_core"));
   if (const nb::object each = annotation.attr("each"); !each.is_none()) result.each.push_back(from_python(each));
   if (const nb::object items = annotation.attr("items"); !items.is_none()) {
     result.items.emplace();

@@ -23,13 +23,13 @@ class DType:
         bitwidth: The size of an element in memory.
     """
 
-    __slots__ = ("bitwidth", "core", "name")
+    __slots__ = ("_core", "bitwidth", "name")
 
     def __init__(self, name: str, bitwidth: int) -> None:
         self.name = name
         self.bitwidth = bitwidth
-        self.core = _core.DType(len(_BY_NAME))
-        _BY_NAME[name] = _BY_CORE[self.core] = self
+        self._core = _core.DType(len(_BY_NAME))
+        _BY_NAME[name] = _BY_CORE[self._core] = self
 
     def __call__(self, value: TileLike | str, /) -> Tile:
         """Converts a scalar to this dtype, in a kernel. Integers wrap, and a string is read as a float."""

@@ -181,7 +181,7 @@ def _permute(op: Op) -> ast.expr:
 def _table(op: Op) -> ast.expr:
     dtype, values = op.result.dtype, op.attributes["values"]
     if "float" in dtype.name:
-        numbers = [_core.float_of_bits(dtype.core, bits) for bits in values]
+        numbers = [_core.float_of_bits(dtype._core, bits) for bits in values]
         values = [number_in(each, dtype) if np.isfinite(each) else typed_constant(each, dtype) for each in numbers]
     return call("ct.astile", [bool(each) for each in values] if dtype == bool_ else values, dtype=dtype)
 

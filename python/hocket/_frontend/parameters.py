@@ -28,7 +28,7 @@ def _facts(array: ArrayArgument) -> _core.ArrayFacts:
         [_core.Dimension(each.constant, each.divisible_by, each.nonnegative) for each in group]
         for group in (array.extents, array.strides)
     )
-    return _core.ArrayFacts(array.dtype.core, array.index_dtype.core, extents, strides, array.alignment, array.alias)
+    return _core.ArrayFacts(array.dtype._core, array.index_dtype._core, extents, strides, array.alignment, array.alias)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ def parameter(name: str, argument: Argument) -> object:
         case ConstantArgument(value):
             return from_host(value)
         case ScalarArgument(dtype, divisible_by):
-            return Tile(builder().scalar_parameter(name, dtype.core, divisible_by))
+            return Tile(builder().scalar_parameter(name, dtype._core, divisible_by))
         case ArrayArgument():
             return array_of(builder().array_parameter(name, _facts(argument)))
         case ListArgument(element):

@@ -32,7 +32,7 @@ def options(
 
 
 def padding(mode: PaddingMode, dtype: DType) -> Operand | None:
-    return builder().padding_of(option(mode, PaddingMode, "padding_mode"), dtype.core)
+    return builder().padding_of(option(mode, PaddingMode, "padding_mode"), dtype._core)
 
 
 def mask(given: object) -> Operand | None:

@@ -85,8 +85,8 @@ class Array:
         if any(len(group) != len(extents) for group in groups):
             raise TileTypeError("shape, strides and origin must have one length")
         parts = [operands(group, "a part of a view") for group in groups]
-        is_wide = any(_core.dtype_of(part) == int64.core for group in parts for part in group)
-        dtype = (int64 if is_wide else int32).core
+        is_wide = any(_core.dtype_of(part) == int64._core for group in parts for part in group)
+        dtype = (int64 if is_wide else int32)._core
         origins, extents, steps = (
             tuple(Tile(builder().as_integer_scalar(part, dtype, "a part of a view")) for part in group)
             for group in parts

@@ -58,4 +58,4 @@ def convert_scalar(value: TileLike | str, dtype: DType) -> Tile:
         raise TileTypeError(f"{dtype}() converts a scalar, not {describe(value)}", f"use astype(ct.{dtype})")
     if isinstance(value, str):
         value = evaluate(float, value)
-    return Tile(builder().astype(operand(value), dtype.core, ""))
+    return Tile(builder().astype(operand(value), dtype._core, ""))

@@ -11,9 +11,9 @@ from hocket._language.values import constant_bool, typed
 def mma(x: Tile, y: Tile, /, acc: Tile, *, use_fast_acc: bool = False) -> Tile:
     """`x @ y + acc`, in the dtype of `acc`.
 
-    `x` and `y` have one dtype, and rank 2, or 3 with a batch axis that broadcasts. float32 operands are multiplied
-    in full precision: convert them to `tfloat32` to use the tensor cores. `use_fast_acc` lets 8-bit floats be summed
-    in less than float32 precision.
+    `x` and `y` have rank 2, or 3 with a batch axis that broadcasts. They have one dtype, or are both 8-bit floats or
+    both 8-bit integers. float32 operands are multiplied in full precision: convert them to `tfloat32` to use the tensor
+    cores. `use_fast_acc` lets 8-bit floats be summed in less than float32 precision.
     """
     return Tile(builder().mma(typed(x), typed(y), typed(acc, "acc"), constant_bool(use_fast_acc, "use_fast_acc")))
 
@@ -26,8 +26,9 @@ def matmul(x: Tile, y: Tile, /) -> Tile:
 
 @operation
 def mma_scaled(x: Tile, x_scale: Tile, y: Tile, y_scale: Tile, /, acc: Tile) -> Tile:
-    """`mma` of 8- or 4-bit floats, where each scale multiplies a block of B neighbours along K.
+    """`mma` of 8-, 6- or 4-bit floats, where each scale multiplies a block of B neighbours along K.
 
-    The shapes are `(M, K)`, `(M, K / B)`, `(K, N)` and `(K / B, N)`, with or without a batch axis.
+    The shapes are `(M, K)`, `(M, K / B)`, `(K, N)` and `(K / B, N)`, with or without a batch axis. Each side has
+    its own dtypes and its own B.
     """
     return Tile(builder().mma_scaled(typed(x), typed(x_scale), typed(y), typed(y_scale), typed(acc, "acc")))

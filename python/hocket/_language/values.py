@@ -152,7 +152,7 @@ def dtype_argument(x: object) -> _core.DType:
     dtype = find_dtype(x)
     if dtype is None:
         raise TileTypeError(f"dtype must be a dtype such as ct.float32, not {describe(x)}")
-    return dtype.core
+    return dtype._core
 
 
 def option(x: object, options: type[_E], what: str) -> str:

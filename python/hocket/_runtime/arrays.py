@@ -27,7 +27,7 @@ def _core_dtype(dtype: np.dtype[Any]) -> _core.DType:
     found = find_dtype(dtype)
     if found is None or not dtype.isnative:
         raise TypeError(f"Hocket has no dtype for its elements ({dtype})")
-    return found.core
+    return found._core
 
 
 def _in_elements(strides: Sequence[int], extents: Sequence[int], size: int) -> list[int]:

@@ -53,7 +53,7 @@ class _Span:
         size = self.end - self.begin
         if self._device != _core.HOST:
             source, target = (
-                _core.Array(at, uint8.core, [size], [1], self._device) for at in (self.begin, self.address)
+                _core.Array(at, uint8._core, [size], [1], self._device) for at in (self.begin, self.address)
             )
             arguments = source if self._is_read else None, target
             dispatcher_of(_fill).launch(_fill, stream, (-(-size // _CHUNK),), arguments, False)
