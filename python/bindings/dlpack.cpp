@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <unordered_map>
 
@@ -127,6 +128,15 @@ const dl::ExchangeApi* exchange_api_of(nb::handle type) {
   return api;
 }
 
+// PyTorch's `z.conj().imag` holds the negatives of its values, and DLPack does not say so. It skips every other float,
+// so the usual array, which is dense along some axis, is spared the call.
+bool is_negated_view(nb::handle object, const Array& array) {
+  const auto is_dense = [](const Array::Axis& axis) { return axis.stride == 1 && axis.extent > 1; };
+  if (std::ranges::any_of(array.axes, is_dense)) return false;
+  const nb::object is_negated = nb::getattr(object, "is_neg", nb::none());
+  return !is_negated.is_none() && nb::cast<bool>(is_negated());
+}
+
 }  // namespace
 
 std::optional<Array> array_by_exchange(nb::handle object) {
@@ -138,7 +148,9 @@ std::optional<Array> array_by_exchange(nb::handle object) {
     const std::string reason = nb::str(refusal.value()).c_str();
     throw nb::type_error(reason.substr(0, reason.find('\n')).c_str());
   }
-  return array_of(tensor);
+  Array array = array_of(tensor);
+  if (is_negated_view(object, array)) throw nb::type_error("its negation is still pending; pass its resolve_neg()");
+  return array;
 }
 
 Array array_in_capsule(const nb::capsule& capsule) {

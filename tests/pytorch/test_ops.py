@@ -201,6 +201,21 @@ def test_only_a_watched_call_meets_the_dispatcher(device):
     assert ops.linear(torch.empty(2, 3, device="meta"), torch.empty(5, 3, device="meta")).shape == (2, 5)
 
 
+def test_a_view_with_a_pending_negation(device):
+    x = torch.randn(4, 8, dtype=torch.complex64, device=device).conj().imag
+    torch.testing.assert_close(ops.softmax(x), x.softmax(-1))
+
+
+def test_forward_mode_is_refused_and_not_dropped(device):
+    x = torch.ones(4, 8, device=device)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(ops.softmax, (x,), (x,))
+    with torch.autograd.forward_ad.dual_level():
+        assert (ops.softmax(x) == 1 / 8).all()
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            ops.matmul(x.T, torch.autograd.forward_ad.make_dual(x, x))
+
+
 def test_both_routes_take_the_same_arguments():
     from hocket.torch import _ops
 

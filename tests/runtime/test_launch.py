@@ -180,6 +180,12 @@ def test_torch_tensors_on_the_host():
     for bad in torch.zeros(4, device="meta"), torch.zeros(4).to_sparse(), torch.zeros(4, dtype=torch.complex64):
         with pytest.raises(TypeError, match="argument `x`"):
             ct.launch(None, (1,), scale, (bad, torch.zeros(4), 2.0, 16))
+    for length in 1, 4:
+        negated, y = torch.full((length,), 3j).conj().imag, torch.zeros(length)
+        with pytest.raises(TypeError, match=r"argument `x`: .*resolve_neg"):
+            ct.launch(None, (1,), scale, (negated, y, 2.0, 16))
+        ct.launch(None, (1,), scale, (negated.resolve_neg(), y, 2.0, 16))
+        assert (y == -6).all()
 
 
 def nested(depth):

@@ -1,8 +1,10 @@
 """Decides whether a call goes straight to the kernels, or through PyTorch's dispatcher.
 
 The dispatcher costs more than a launch, and a call needs it only if something in PyTorch has to see the call: autograd,
-autocast, a tracer, or a subclass of Tensor. The custom ops are registered by the first such call, so the order in which
-torch and Hocket are imported does not matter. `torch.compile` traces this file, imports included.
+autocast, a tracer, a pending negation or a subclass of Tensor.
+
+The custom ops are registered by the first such call, so the order in which torch and Hocket are imported does not
+matter. `torch.compile` traces this file, imports included.
 """
 
 from __future__ import annotations
@@ -29,8 +31,11 @@ def _tensors(torch: Any, arguments: Iterable[object]) -> list[Any]:
 def _is_watched(torch: Any, tensors: list[Any]) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return True
+    forward = torch.autograd.forward_ad
+    if forward._current_level >= 0 and any(forward.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError("hocket.ops have no forward-mode derivatives")  # PyTorch would drop the tangents
     for x in tensors:
-        is_ordinary = (type(x) is torch.Tensor or type(x) is torch.nn.Parameter) and not x.is_meta
+        is_ordinary = (type(x) is torch.Tensor or type(x) is torch.nn.Parameter) and not (x.is_meta or x.is_neg())
         if not is_ordinary or (x.requires_grad and torch.is_grad_enabled()):
             return True
     state = torch._C
