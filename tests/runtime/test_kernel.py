@@ -1,5 +1,7 @@
 """Kernel objects and their hints."""
 
+import copy
+import pickle
 import subprocess
 import sys
 
@@ -21,6 +23,22 @@ def test_the_forms_of_the_decorator():
         assert isinstance(kernel, ct.kernel)
         assert (kernel._pyfunc, kernel.__name__, kernel.__doc__) == (nothing, "nothing", "Does nothing.")
     kernel.library_state = 1
+
+
+@ct.kernel
+def named(): ...
+
+
+@ct.autotune([{}])
+@ct.kernel
+def tuned(): ...
+
+
+def test_a_kernel_is_copied_and_pickled_as_a_function_is():
+    """So can a module or a task that holds one, also after its first launch."""
+    ct.launch(None, (0,), named, ())
+    for kernel in named, tuned:
+        assert copy.deepcopy([kernel])[0] is kernel and pickle.loads(pickle.dumps(kernel)) is kernel
 
 
 @pytest.mark.as_written

@@ -55,6 +55,10 @@ class kernel:
         def __call__(self, *args: object, **kwargs: object) -> NoReturn:
             raise TypeError(f"{self} cannot be called; use ct.launch(stream, grid, {self.__name__}, arguments)")
 
+    def __reduce__(self) -> str:
+        """As a function is, it is pickled by its name, and is its own copy."""
+        return self._pyfunc.__qualname__
+
     def __repr__(self) -> str:
         return f"<kernel {self._pyfunc.__name__}>"
 

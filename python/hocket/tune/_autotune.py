@@ -78,7 +78,7 @@ class TunedKernel:
         for config, names in zip(configs, tuned, strict=True):
             if names != tuned[0]:
                 raise ValueError(f"every configuration must set the same parameters: {configs[0]} and {config} do not")
-        self.kernel = untuned
+        self.kernel, self.__module__ = untuned, untuned.__module__
         self.last_result: TuningResult[Config] | None = None
         self._configs = [dict(config) for config in configs]
         self._given = [name for name in self._parameters if name not in tuned[0]]
@@ -182,6 +182,9 @@ class TunedKernel:
 
     def _is_choice(self, stored: object) -> bool:
         return type(stored) is int and 0 <= stored < len(self._configs)
+
+    def __reduce__(self) -> str:
+        return self.kernel.__reduce__()
 
     def __repr__(self) -> str:
         return f"<tuned kernel {self.kernel.__name__}>"
