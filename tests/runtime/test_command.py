@@ -89,6 +89,8 @@ def test_doctor_names_what_is_wrong_and_goes_on(tmp_path, capsys, monkeypatch):
     output = capsys.readouterr().out
     assert re.search(r"FAILED cache .*\n +help: set HOCKET_CACHE_DIR", output)
     assert re.search("FAILED emulator +HOCKET_EMULATED_SMS is", output)
+    monkeypatch.setenv("HOCKET_BACKEND", "gpu")
+    assert main(["doctor"]) == 1 and re.search("FAILED settings +HOCKET_BACKEND is", capsys.readouterr().out)
 
 
 @on_mock_gpu

@@ -212,6 +212,13 @@ def test_draw_refuses_other_files(hocket, content):
     assert "other.json is not a trace that `hocket profile` wrote" in hocket("draw", "other.json", status=1)
 
 
+@pytest.mark.parametrize("command", ["export", "profile"])
+def test_a_folder_that_cannot_be_made_is_named(hocket, command):
+    Path("file").touch()
+    printed = hocket(command, "--output", "file/out", body="ct.launch(None, (1,), bump, (np.zeros(256),))", status=1)
+    assert re.search("hocket: cannot write the .*file/out", printed) and "Traceback" not in printed
+
+
 def test_draw_reads_format_1_and_names_a_later_one(hocket):
     """The stored trace is one that the first release wrote, less the events that only viewers read."""
     stored = Path(__file__).with_name("trace_v1.json")

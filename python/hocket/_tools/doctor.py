@@ -17,6 +17,7 @@ import numpy as np
 import hocket as ct
 from hocket import _core
 from hocket._runtime.compiler import prepare
+from hocket._runtime.kernel import dispatcher_of
 from hocket._tools.script import ToolError
 
 SUMMARY = "try each part of the installation, and say how to mend what fails"
@@ -67,6 +68,7 @@ def _versions() -> str:
 
 
 def _settings() -> str:
+    dispatcher_of(_product).device_of(_product, None, [np.zeros(0)] * 3)  # for its error, if one holds nonsense
     return "\n".join(f"{name}={value}" for name, value in os.environ.items() if name.startswith("HOCKET_")) or "none"
 
 

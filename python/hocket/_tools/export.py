@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from hocket import _core
-from hocket._tools.script import Launch, Tool, add_compiler_arguments, add_script_arguments
+from hocket._tools.script import Launch, Tool, ToolError, add_compiler_arguments, add_script_arguments
 from hocket.compilation import CallingConvention, KernelSignature, export_kernel
 
 SUMMARY = "run a script, and write each kernel as a cubin with a C launcher"
@@ -19,7 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "are NAME_2 and so on. It needs no GPU."
     )
     parser.add_argument(
-        "--output", type=Path, default=Path(), metavar="FOLDER", help="where the files go (default: the current folder)"
+        "-o",
+        "--output",
+        type=Path,
+        default=Path(),
+        metavar="FOLDER",
+        help="where the files go (default: the current folder)",
     )
     add_compiler_arguments(parser)
     add_script_arguments(parser)
@@ -37,8 +42,11 @@ class _Export(Tool):
         self._symbols.append(symbol)
         convention = CallingConvention.hocket_v1()
         signature = KernelSignature.from_kernel_args(launch.kernel, launch.arguments, convention, symbol=symbol)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        export_kernel(launch.kernel, [signature], self._folder / f"{symbol}.cubin", gpu_code=self.options.target)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            export_kernel(launch.kernel, [signature], self._folder / f"{symbol}.cubin", gpu_code=self.options.target)
+        except OSError as error:
+            raise ToolError(f"cannot write the kernel: {error}") from error
         self.say(f"{launch.title}: wrote {self.options.output / symbol}.cubin, .h and .c")
         return True
 
