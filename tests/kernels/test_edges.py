@@ -166,3 +166,19 @@ def test_tma_clips_at_both_ends_of_a_slice(launch, start, stop, i):
     expected[start:stop][rows] = product(a[1, start:stop][rows], b) + 1
     np.testing.assert_array_equal(out, expected)
     assert not assert_specialized(window_product, a, b, out, start, stop, i).fallbacks
+
+
+@ct.kernel
+def weigh_valid_rows(q, k, v, out, valid):
+    keys = ct.load(k.slice(0, 0, valid), (0, 0), (128, 64), padding_mode=ct.PaddingMode.ZERO)
+    values = ct.load(v.slice(0, 0, valid), (0, 0), (128, 64), padding_mode=ct.PaddingMode.ZERO)
+    scores = ct.mma(ct.load(q, (0, 0), (64, 64)), keys.transpose(), ct.zeros((64, 128), ct.float32))
+    ct.store(out, (0, 0), ct.mma(scores.astype(v.dtype), values, ct.zeros((64, 64), ct.float32)))
+
+
+def test_nan_past_the_end_of_a_slice_reaches_no_product(launch):
+    q, k, v, out = integers((64, 64)), integers((128, 64)), integers((128, 64))[::-1].copy(), Output((64, 64))
+    k[48:] = v[48:] = np.nan
+    launch((1,), weigh_valid_rows, q, k, v, out.array, 48)
+    out.check(product(product(q, k[:48].T).astype(v.dtype), v[:48]))
+    assert_specialized(weigh_valid_rows, q, k, v, out.array, 48)

@@ -158,13 +158,16 @@ def test_a_long_fp8_sum_of_positive_values_loses_nothing(launch):
     check_matmul(launch, a, a[::-1].copy().T, (64, 64, 128))
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
-def test_the_portable_path_fits_each_gpu(target):
+SLOTS_THAT_FIT = {5: "sm_80 sm_87", 3: "sm_86 sm_89 sm_120 sm_121", 7: "sm_90 sm_100 sm_103 sm_110"}
+
+
+@pytest.mark.parametrize(("target", "depth"), [(x, depth) for depth, xs in SLOTS_THAT_FIT.items() for x in xs.split()])
+def test_the_portable_path_fits_each_gpu(target, depth):
     a, c = integers((256, 256)), integers((256, 256))
     compiled = ct.compile(matmul, (a, a.T, c, 128, 128, 64), target=target)
     assert "mma.sync" in compiled.ptx and "ldmatrix" in compiled.ptx and "cp.async.cg" in compiled.ptx
     assert compiled.report.spill_bytes == 0
-    assert compiled.report.channels[0].depth == {"sm_80": 5, "sm_100": 7}.get(target, 3)
+    assert compiled.report.channels[0].depth == depth
 
 
 @pytest.mark.backends("emulator", "gpu")
