@@ -55,9 +55,8 @@ void TeamBuilder::effect(const Op& op) {
     case Opcode::BulkLoad:
     case Opcode::BulkStore: return bulk_copy(op, block_);
     case Opcode::Multicast:
-      if (number("blocks") > protocol_.blocks)
-        throw BeyondReach{op.location, "a copy goes to a block outside the cluster"};
-      for (int block = 0; block < number("blocks"); ++block) bulk_copy(op, block);
+      if (number("blocks") > protocol_.blocks) add(Action::Stray, op);
+      for (int block = 0; block < number("blocks") && block < protocol_.blocks; ++block) bulk_copy(op, block);
       return;
     case Opcode::GroupMma: return product(op);
     case Opcode::InitBarriers: add(Action::Init, op).barrier = {barriers()}; return;
@@ -110,10 +109,9 @@ void TeamBuilder::arrive_at(const Op& op) {
     }
   }
   for (const auto& [block, lanes] : by_block) {
-    if (block < 0 || block >= protocol_.blocks)
-      throw BeyondReach{op.location, "a block outside the cluster is signalled"};
-    Step& step = add(Action::Arrive, op);
-    step.barrier = address(op.operands[0], static_cast<int>(block));
+    const bool exists = block >= 0 && block < protocol_.blocks;
+    Step& step = add(exists ? Action::Arrive : Action::Stray, op);
+    if (exists) step.barrier = address(op.operands[0], static_cast<int>(block));
     for (Step::Part& part : step.parts) part.lanes = lanes[part.warp];
     std::erase_if(step.parts, [](const Step::Part& part) { return part.lanes == 0; });
   }

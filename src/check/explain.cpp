@@ -45,6 +45,7 @@ class Narrator {
       case Miscount:
         verdict.message = subject + " does not agree with the number of arrivals that its barrier takes";
         break;
+      case Stray: verdict.message = subject + " goes to a block outside the cluster"; break;
       case Race:
         verdict.message = fmt::format("{} races with {}", subject, earlier);
         if (channel_of(event.step->buffer.ring) != nullptr)
@@ -153,6 +154,7 @@ class Narrator {
   [[nodiscard]] std::string deed(const Event& event) const {
     const Step& step = *event.step;
     if (step.action == Action::Registers) return "taking registers from other roles";
+    if (step.action == Action::Stray) return step.op->is(Opcode::Multicast) ? "a copy" : "a signal";
     if (step.action == Action::Init) return "the initialization of " + name_of(step.barrier.ring);
     if (step.action == Action::Touch) {
       const bool writes = protocol_.rings[step.buffer.ring].accesses[step.parts[0].access].writes;

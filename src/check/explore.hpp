@@ -26,7 +26,7 @@ struct Edge {
 
 using Graph = std::vector<std::vector<Edge>>;  // the edges from each node; node 0 is the start
 
-// Stops at the first deadlock or miscount. Throws BeyondReach if the states are too many.
+// Stops at the first fault of the machine. Throws BeyondReach if the states are too many.
 std::optional<Fault> explore(const Protocol& protocol, Terms& terms, Effort effort, Graph& graph);
 
 }  // namespace hocket::checker

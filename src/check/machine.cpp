@@ -79,8 +79,9 @@ std::optional<Fault> Machine::settle(State& state, Trace& trace) const {
         const Event event = event_of(control, team);
         if (!is_ready(control, event)) break;
         moved = true;
-        if (!run(state, event, trace))
-          return Fault{Fault::Kind::Miscount, event, event.step->parts[0].warp, {}, 0, trace.size()};
+        if (run(state, event, trace)) continue;
+        const Fault::Kind kind = event.step->action == Action::Stray ? Fault::Kind::Stray : Fault::Kind::Miscount;
+        return Fault{kind, event, event.step->parts[0].warp, {}, 0, trace.size()};
       }
     }
   }
@@ -92,7 +93,7 @@ std::optional<Fault> Machine::settle(State& state, Trace& trace) const {
   return {};
 }
 
-// Returns false for a miscount.
+// Returns false for a miscount or a stray.
 bool Machine::run(State& state, const Event& event, Trace& trace) const {
   Control& control = state.control;
   const Step& step = *event.step;
@@ -121,6 +122,7 @@ bool Machine::run(State& state, const Event& event, Trace& trace) const {
     default: break;
   }
   if (step.parts.empty()) return true;
+  if (step.action == Action::Stray) return false;
   trace.push_back(event);
   if (step.action == Action::Signal || step.action == Action::Meet) return meet(control, event, trace);
   const bool counts = step.action == Action::Arrive || (step.action == Action::Touch && step.barrier.ring >= 0);

@@ -61,6 +61,7 @@ struct Fault {
   enum class Kind : std::uint8_t {
     Deadlock,
     Miscount,       // more arrivals than a barrier takes, or arrivals that disagree on its count
+    Stray,          // a signal or a copy, to a block outside the cluster
     Race,           //
     MissingFence,   //
     Uninitialized,  // a barrier

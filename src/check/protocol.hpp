@@ -79,6 +79,7 @@ enum class Action : std::uint8_t {
   Await,      // `barrier`, `amount` laps before the cursor's
   Signal,     // the named `barrier`, at which `amount` warps meet
   Meet,       // the same, and wait
+  Stray,      // to a block outside the cluster, with a signal or a copy
   SyncWarp,   //
   Fence,      // between the proxies
   Commit,     // a group of `queue`

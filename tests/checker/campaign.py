@@ -5,6 +5,8 @@ import random
 import re
 from dataclasses import dataclass
 
+import numpy as np
+
 import hocket as ct
 from hocket import _core
 
@@ -74,18 +76,24 @@ def original(name):
 
 @functools.cache
 def expected(name):
-    """The bytes of each array after a run, or None for one whose sums depend on the seed."""
     subject = original(name)[0]
-    runs = [emulated(subject, subject.kernel, seed) for seed in range(2)]
-    return [first if first == second else None for first, second in zip(*runs, strict=True)]
+    return emulated(subject, subject.kernel, 0)
 
 
 def emulated(subject, kernel, seed):
+    """The arrays after a run."""
     arguments = subject.fresh_arguments()
     ct.emulate(subject.grid, kernel, arguments, target=subject.target, sms=1, seed=seed)
-    memory = []
-    map_arrays(arguments, lambda array: memory.append(array.tobytes()))
-    return memory
+    arrays = []
+    map_arrays(arguments, arrays.append)
+    return arrays
+
+
+def agree(got, want):
+    """Atomic sums of float32 are rounded in an order that depends on the seed."""
+    if want.dtype == np.float32:
+        return np.allclose(got, want, rtol=1e-5, atol=1e-5, equal_nan=True)
+    return got.tobytes() == want.tobytes()
 
 
 def emulate(name, text):
@@ -97,7 +105,7 @@ def emulate(name, text):
         return "fault", error.message
     except (ct.TileValueError, ct.TileRuntimeError) as error:
         return "other error", error.message
-    same = all(want in (None, got) for result in results for got, want in zip(result, expected(name), strict=True))
+    same = all(agree(got, want) for result in results for got, want in zip(result, expected(name), strict=True))
     return ("clean" if same else "wrong values"), ""
 
 

@@ -12,7 +12,7 @@ ACCESSES = ["load_shared", "store_shared", "load_matrices", "store_matrices", "c
 COUNTS = {
     "barriers": {"arrivals": (-1, 1)},
     "arrive": {"bytes": (-16, 16)},
-    "multicast": {"blocks": (-1,)},
+    "multicast": {"blocks": (-1, 1)},
     "sync": {"warps": (-1, 1)},
     "signal": {"warps": (-4, 4)},
     "await_signal": {"warps": (-4, 4)},

@@ -241,7 +241,7 @@ def products():
     fp8, scales = ops.quantize(x[0], "fp8_1x128")
     fp4, exponents = ops.quantize(x[1], "mxfp4")
     return {
-        "ops_matmul": lambda: ops.matmul(x[0, :192], x[1]),
+        "ops_matmul": lambda: ops.matmul(x[0, :192], x[1, :, :56]),  # an odd count of tiles, to leave a block idle
         "ops_swiglu": lambda: ops.swiglu(*x),
         "ops_block_scales": lambda: ops.scaled_mm(fp8, fp8.T, scales, scales.T, out_dtype=bf16),
         "ops_mxfp4": lambda: ops.scaled_mm(x[0, :16], fp4.T, None, exponents.T),
