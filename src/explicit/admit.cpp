@@ -72,15 +72,9 @@ void check_common_code(Kernel& kernel) {
 }
 
 // A role at the top of the kernel, which runs the whole program but for the other roles.
-void add_role(Kernel& kernel, const std::vector<Op*>& program, const Attributes& attributes, const Location& location) {
-  Inserter at = Inserter::before(kernel.body->yield());
-  at.location = location;
-  Region& body = at.op(Opcode::Role, {}, {}, attributes).add_region();
-  at.fill(body, [&](const Values&) {
-    ValueMap copies;
-    for (const Op* op : program) clone(*op, at, copies);
-    return Values{};
-  });
+void hoist_role(Kernel& kernel, const std::vector<Op*>& program, const Attributes& attributes,
+                const Location& location) {
+  Region& body = add_role(kernel, program, attributes, location);
   for (Op* inner : all_ops(body, Opcode::Role)) {
     std::list<Op>& ops = inner->body().ops;
     while (inner->attributes == attributes && ops.size() > 1) move_before(ops.front(), *inner);
@@ -96,8 +90,8 @@ void gather_roles(Kernel& kernel) {
   for (Op& op : kernel.body->ops) {
     if (!op.is(Opcode::Channel) && !op.is(Opcode::Yield)) program.push_back(&op);
   }
-  if (roles.empty()) add_role(kernel, program, {{"name", "main"}, {"warps", kWarpsPerGroup}}, kernel.location);
-  for (const Op* role : roles) add_role(kernel, program, role->attributes, role->location);
+  if (roles.empty()) hoist_role(kernel, program, {{"name", "main"}, {"warps", kWarpsPerGroup}}, kernel.location);
+  for (const Op* role : roles) hoist_role(kernel, program, role->attributes, role->location);
   for (Op* op : program) op->erase();
   remove_dead_code(kernel);
 }

@@ -16,11 +16,10 @@
 namespace hocket {
 namespace {
 
-bool repeats(const Op& op) { return Loop::matches(op) || op.is(Opcode::Blocks); }
 bool is_view(const Op& op) { return renamed_axes(op) && op.result()->type.rank() > 0; }
 bool is_on(const Op& op, Opcode opcode, const Value* channel) { return op.is(opcode) && op.operands[0] == channel; }
 
-bool is_factor(const Use& use) { return (use.op->is(Opcode::Mma) || use.op->is(Opcode::MmaAsync)) && use.operand < 2; }
+bool is_factor(const Use& use) { return is_product(*use.op) && use.operand < 2; }
 
 // The get in whose slot a tile lies, or null.
 const Op* lender_of(const Value* tile) {

@@ -105,6 +105,12 @@ Op* ancestor_in(const Region& region, Op* op) {
 
 bool must_run(const Op& op) { return op.has(kWrites | kEffect) || (op.has(kReads) && op.attributes.has("order")); }
 
+bool repeats(const Op& op) { return Loop::matches(op) || op.is(Opcode::Blocks); }
+bool is_product(const Op& op) { return op.is(Opcode::Mma) || op.is(Opcode::MmaAsync); }
+bool is_rearrangement(const Op& op) {
+  return op.is(Opcode::Broadcast) || op.is(Opcode::Reshape) || op.is(Opcode::Permute);
+}
+
 Uses::Uses(Region& region) {
   for (Op* op : all_ops(region)) {
     for (int i = 0; i < std::ssize(op->operands); ++i) uses_[op->operands[i]].push_back({op, i});
@@ -178,6 +184,18 @@ Kernel clone(const Kernel& kernel) {
   ValueMap map;
   clone_region(*kernel.body, *copy.body, map);
   return copy;
+}
+
+Region& add_role(Kernel& kernel, const std::vector<Op*>& program, Attributes attributes, const Location& location) {
+  Inserter at = Inserter::before(kernel.body->yield());
+  at.location = location;
+  Region& body = at.op(Opcode::Role, {}, {}, std::move(attributes)).add_region();
+  at.fill(body, [&](const Values&) {
+    ValueMap copies;
+    for (const Op* op : program) clone(*op, at, copies);
+    return Values{};
+  });
+  return body;
 }
 
 void move_before(Op& op, Op& next) {

@@ -23,6 +23,10 @@ Op* ancestor_in(const Region& region, Op* op);
 // Whether the op has to run even if nobody uses its results. Its regions do not count.
 bool must_run(const Op& op);
 
+bool repeats(const Op& op);           // a `for`, a `while` or the loop over blocks
+bool is_product(const Op& op);        // awaited or not
+bool is_rearrangement(const Op& op);  // a broadcast, a reshape or a permute
+
 struct Use {
   Op* op;
   int operand;
@@ -60,6 +64,9 @@ class ValueMap {
 Op& clone(const Op& op, Inserter& at, ValueMap& map);
 Values clone_body(const Region& region, Inserter& at, ValueMap& map);  // all but the yield; returns what that yields
 Kernel clone(const Kernel& kernel);
+
+// Adds a role at the end of the kernel, whose body is a copy of these ops, and gives that body.
+Region& add_role(Kernel& kernel, const std::vector<Op*>& program, Attributes attributes, const Location& location);
 
 void move_before(Op& op, Op& next);
 

@@ -5,6 +5,7 @@
 #include "analysis/contiguity.hpp"
 #include "analysis/dependence.hpp"
 #include "ir/axes.hpp"
+#include "ir/rewrite.hpp"
 #include "layout/fragments.hpp"
 
 namespace hocket {
@@ -12,11 +13,7 @@ namespace {
 
 constexpr int kDeepestRecomputation = 32;
 
-bool is_product(const Op& op) { return op.is(Opcode::Mma) || op.is(Opcode::MmaAsync); }
 bool is_consumer(const Op& op) { return op.is(Opcode::Reduce) || op.is(Opcode::Store); }
-bool is_rearrangement(const Op& op) {
-  return op.is(Opcode::Broadcast) || op.is(Opcode::Reshape) || op.is(Opcode::Permute);
-}
 
 // The tile that decides what an op costs.
 const Type& main_tile(const Op& op) {

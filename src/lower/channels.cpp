@@ -19,9 +19,7 @@ using Way = Ring::Way;
 const Op& role_of(const Op& op) { return op.is(Opcode::Role) ? op : role_of(*op.parent->parent); }
 int warps_of(const Op& op) { return static_cast<int>(role_of(op).attributes.integer("warps")); }
 
-bool has_products(const Op& role) {
-  return contains(role, [](const Op& op) { return op.is(Opcode::Mma) || op.is(Opcode::MmaAsync); });
-}
+bool has_products(const Op& role) { return contains(role, is_product); }
 
 // A tile lies in the slot as it lay in memory.
 SharedLayout slot_layout(const KernelContext& kernel, const Value* item) {

@@ -45,7 +45,7 @@ class Counter {
         for (const auto& branch : op.regions)
           merge(after, renamed(walk(*branch, ages), branch->yield().operands, op.results.all()));
         ages = after;
-      } else if (Loop::matches(op) || op.is(Opcode::Blocks)) {
+      } else if (repeats(op)) {
         ages = walk_loop(op, ages);
       }
     }
@@ -56,7 +56,7 @@ class Counter {
 
  private:
   [[nodiscard]] bool commits(const Op& op) const {
-    return (op.is(Opcode::Mma) || op.is(Opcode::MmaAsync)) && role_.layouts.plan(op).unit == ProductUnit::WarpGroup;
+    return is_product(op) && role_.layouts.plan(op).unit == ProductUnit::WarpGroup;
   }
 
   Ages walk_loop(Op& loop, const Ages& before) {

@@ -66,15 +66,13 @@ constexpr auto kHints = std::to_array<Hint>({
     {"schedule_cluster", &Schedule::cluster, kNoCluster},
 });
 
-bool is_any_product(const Op& op) { return op.is(Opcode::Mma) || op.is(Opcode::MmaAsync); }
-
 // The elements of the largest tile that each thread would hold. What a product multiplies does not count.
 std::int64_t elements_each(Region& region, std::int64_t warps) {
   const std::vector<Op*> ops = all_ops(region);
-  const bool multiplies = std::ranges::any_of(ops, [](const Op* op) { return is_any_product(*op); });
+  const bool multiplies = std::ranges::any_of(ops, [](const Op* op) { return is_product(*op); });
   std::int64_t largest = 0;
   for (const Op* op : ops) {
-    if (multiplies ? !is_any_product(*op) : op->is(Opcode::LoadAsync)) continue;
+    if (multiplies ? !is_product(*op) : op->is(Opcode::LoadAsync)) continue;
     for (const Value* result : op->results.all()) largest = std::max(largest, result->type.size());
   }
   return largest / (warps * kLanes);

@@ -211,18 +211,6 @@ class Router {
   int holding_ = -1;
 };
 
-Region& add_role(Kernel& kernel, const std::vector<Op*>& program, const std::string& name, int warps) {
-  Inserter at = Inserter::before(kernel.body->yield());
-  at.location = kernel.location;
-  Region& body = at.op(Opcode::Role, {}, {}, {{"name", name}, {"warps", warps}}).add_region();
-  at.fill(body, [&](const Values&) {
-    ValueMap copies;
-    for (const Op* op : program) clone(*op, at, copies);
-    return Values{};
-  });
-  return body;
-}
-
 }  // namespace
 
 void partition(Kernel& kernel, const Schedule& schedule) {
@@ -247,7 +235,7 @@ void partition(Kernel& kernel, const Schedule& schedule) {
   const auto add = [&](Part part, const std::string& name, int warps) {
     const auto writes = [&](const auto& channel) { return channel.second.writer == part; };
     if (part != Part::Consumer && std::ranges::none_of(channels.routes, writes)) return;
-    keep_only(add_role(kernel, program, name, warps), [&](const Op& op) {
+    keep_only(add_role(kernel, program, {{"name", name}, {"warps", warps}}, kernel.location), [&](const Op& op) {
       if (op.is(Opcode::Put)) return channels.routes.at(op.operands[0]).writer == part;
       if (op.is(Opcode::Get) || op.is(Opcode::Consumed)) return channels.routes.at(op.operands[0]).reader == part;
       return op.is(Opcode::AwaitPreviousGrid) || (part == Part::Consumer && must_run(op) && !awaits_delivery(op));

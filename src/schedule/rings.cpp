@@ -9,17 +9,15 @@
 namespace hocket {
 namespace {
 
-bool is_loop(const Op& op) { return Loop::matches(op) || op.is(Opcode::Blocks); }
-
 // How deep a put's ring is worth making: fully if it turns fastest, two slots if it only spans a loop that fills
 // other rings, and one if it is filled once, or with nothing.
 int useful_depth(const Op& put, int max_depth) {
   if (!puts_items(put)) return 1;
   Op* loop = put.parent->parent;
-  while (loop != nullptr && !is_loop(*loop)) loop = loop->parent->parent;
+  while (loop != nullptr && !repeats(*loop)) loop = loop->parent->parent;
   if (loop == nullptr) return 1;
   const bool spans_others = std::ranges::any_of(all_ops(loop->body()), [](const Op* inner) {
-    return is_loop(*inner) && contains(*inner, [](const Op& op) { return op.is(Opcode::Put); });
+    return repeats(*inner) && contains(*inner, [](const Op& op) { return op.is(Opcode::Put); });
   });
   return spans_others ? std::min(2, max_depth) : max_depth;
 }

@@ -84,8 +84,7 @@ class Simplifier {
     if (op.result()->type.rank() > 0) return;
     const bool is_constant = op.is(Opcode::Constant);
     for (Op* outer = op.parent->parent; outer != nullptr; outer = outer->parent->parent) {
-      const bool repeats = Loop::matches(*outer) || outer->is(Opcode::Blocks);
-      if (!repeats && !(is_constant && outer->is(Opcode::If))) return;
+      if (!repeats(*outer) && !(is_constant && outer->is(Opcode::If))) return;
       if (std::ranges::any_of(op.operands, [&](const Value* x) { return x->scope() == op.parent; })) return;
       move_before(op, *outer);
     }

@@ -1,4 +1,5 @@
 #include "simplify/span.hpp"
+#include "ir/rewrite.hpp"
 
 #include <algorithm>
 #include <limits>
@@ -8,10 +9,6 @@ namespace {
 
 constexpr int kDeepest = 8;
 constexpr std::int64_t kLargestTerm = std::int64_t{1} << 24;
-
-bool is_rearrangement(const Op& op) {
-  return op.is(Opcode::Broadcast) || op.is(Opcode::Reshape) || op.is(Opcode::Permute);
-}
 
 }  // namespace
 

@@ -16,11 +16,11 @@ std::string future_name(const Value* future) {
   return future->name.empty() ? "a future" : fmt::format("the future `{}`", future->name);
 }
 
-bool is_rearrangement(const Op& op) { return op.is(Opcode::Reshape) || op.is(Opcode::Permute); }
+bool is_reshape_or_permute(const Op& op) { return op.is(Opcode::Reshape) || op.is(Opcode::Permute); }
 
 bool is_load(const Value* future) {
   const Op* op = future->op;
-  return op != nullptr && (op->is(Opcode::LoadAsync) || (is_rearrangement(*op) && is_future(future)));
+  return op != nullptr && (op->is(Opcode::LoadAsync) || (is_reshape_or_permute(*op) && is_future(future)));
 }
 
 // The values that control flow hands to others.
@@ -187,7 +187,8 @@ void refuse_unawaited_operands(const Op& op) {
       continue;
     const char* help = "its wait() gives the tile";
     if (op.is(Opcode::Put)) help = "put() takes the futures of loads; wait() gives the tile of a product";
-    if (is_rearrangement(op)) help = "before its wait(), only a load can be permuted, or gain or lose axes of extent 1";
+    if (is_reshape_or_permute(op))
+      help = "before its wait(), only a load can be permuted, or gain or lose axes of extent 1";
     throw Error(ErrorKind::Type, op.location, fmt::format("this reads {} without waiting for it", future_name(operand)),
                 help);
   }
@@ -203,7 +204,7 @@ void settle_futures(Kernel& kernel) {
   }
   refuse_dropped(kernel, carried);
   for (Op* op : all_ops(*kernel.body)) {
-    if (is_rearrangement(*op) && is_future(op->result())) fold_into_load(*op);
+    if (is_reshape_or_permute(*op) && is_future(op->result())) fold_into_load(*op);
   }
   remove_dead_code(kernel);
 

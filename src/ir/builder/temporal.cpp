@@ -22,8 +22,6 @@ const Op* enclosing(const Op& op, Test test) {
   return outer;
 }
 
-bool repeats(const Op& op) { return Loop::matches(op) || op.is(Opcode::Blocks); }
-
 void require_range(const Builder& b, std::string_view what, std::int64_t value, std::int64_t low, std::int64_t high) {
   if (value >= low && value <= high) return;
   b.fail(ErrorKind::Value, fmt::format("{} must be from {} to {}, not {}", what, low, high, value));
