@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import hocket as ct
+from hocket import _core, _frontend
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = sorted(path.name for path in (ROOT / "src").iterdir() if path.is_dir())
@@ -46,9 +47,29 @@ def test_a_folder_includes_only_those_that_it_may_use(folder):
     assert [(path, header) for path, header in found if header.split("/")[0] not in allowed] == []
 
 
+def first_cells(table):
+    return re.findall(r"`([\w-]+)`", "".join(re.findall(r"^\|[^|]*", table, re.M)))
+
+
+def nothing(): ...
+
+
 def test_the_manual_lists_every_folder():
     section = (ROOT / "docs/architecture.md").read_text().split("## Folders")[1].split("\n## ")[0]
-    assert sorted(re.findall(r"^\| `(\w+)` \|", section, re.M)) == FOLDERS
+    folders, packages = (first_cells(part) for part in section.split("| Package |"))
+    assert sorted(folders) == FOLDERS
+    assert sorted(packages) == sorted(path.parent.name for path in ROOT.glob("python/hocket/*/__init__.py"))
+
+
+def test_the_manual_lists_every_pass():
+    section = (ROOT / "docs/architecture.md").read_text().split("## Passes")[1].split("\n#")[0]
+    with pytest.raises(ct.TileValueError) as refusal:
+        _core.run_passes(str(_frontend.trace(nothing, ())), ["?"], "sm_90a", False)
+    assert {"simplify", *first_cells(section)} == set(refusal.value.help.removeprefix("the passes are ").split(", "))
+
+
+def test_the_public_headers_include_only_each_other():
+    assert list(includes(ROOT / "include")) == []
 
 
 def names_used(source):

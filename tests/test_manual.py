@@ -68,3 +68,26 @@ def test_no_python_block_is_overlooked():
     for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         fences = re.findall(r"^\s*(?:```|~~~)+\s*py", page.read_text(), re.MULTILINE | re.IGNORECASE)
         assert len(fences) == (len(blocks(page, "python")) if page in PAGES else 0), page
+
+
+def test_the_cpp_blocks_compile():
+    source = "".join(block[1] for block in blocks(ROOT / "docs/cpp.md", "cpp"))
+    command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", f"-I{ROOT}/include", "-x", "c++", "-"]
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert "ct::launch" in source and done.returncode == 0, done.stderr
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
