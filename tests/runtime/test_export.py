@@ -92,6 +92,22 @@ def check_every_kind_of_parameter():
     assert launcher.refusal((1,), out, ctypes.c_int32(5), *rest) == "it: kernel must be a multiple of 16"
 
 
+@ct.kernel
+def some_rows(a, b, c, start, stop):
+    x = ct.load(a.slice(0, start, stop), (ct.bid(0), 0), (64, 64), padding_mode=ct.PaddingMode.ZERO)
+    acc = ct.mma(x, ct.load(b, (0, 0), (64, 64)), ct.zeros((64, 64), ct.float32))
+    ct.store(c.slice(0, start, stop), (ct.bid(0), 0), acc.astype(c.dtype))
+
+
+def check_slices_by_tma():
+    """Their tensor maps have axes that no array has."""
+    arrays, expected = operands(200, 64, 64)
+    assert not ct.compile(some_rows, (*arrays, 3, 150), target="sm_90a").report.fallbacks
+    Launcher.of(some_rows, *arrays, 3, 150).launch((3,), *arrays, ctypes.c_int32(3), ctypes.c_int32(150))
+    expected[:3] = expected[150:] = 0
+    np.testing.assert_array_equal(arrays[2].numpy(), expected)
+
+
 def check_clusters_on_parts_of_the_gpu():
     arrays, expected = operands(904, 456, 72)
     launcher = Launcher.of(PAIRED, *arrays)
@@ -106,12 +122,14 @@ def check_clusters_on_parts_of_the_gpu():
 def test_exported_kernels_compute(driver):
     check_products()
     check_every_kind_of_parameter()
+    check_slices_by_tma()
 
 
 @pytest.mark.backends("gpu")
 def test_exported_kernels_compute_on_a_gpu(backend):
     check_products()
     check_every_kind_of_parameter()
+    check_slices_by_tma()
     check_clusters_on_parts_of_the_gpu()
 
 
