@@ -54,9 +54,13 @@ def first_cells(table):
 def nothing(): ...
 
 
-def test_the_manual_lists_every_folder():
+def listed_folders_and_packages():
     section = (ROOT / "docs/architecture.md").read_text().split("## Folders")[1].split("\n## ")[0]
-    folders, packages = (first_cells(part) for part in section.split("| Package |"))
+    return map(first_cells, section.split("| Package |"))
+
+
+def test_the_manual_lists_every_folder():
+    folders, packages = listed_folders_and_packages()
     assert sorted(folders) == FOLDERS
     assert sorted(packages) == sorted(path.parent.name for path in ROOT.glob("python/hocket/*/__init__.py"))
 
@@ -86,6 +90,17 @@ def names_used(source):
             first, _, rest = dotted.partition(".")
             if first in imported:
                 yield f"{imported[first]}.{rest}"
+
+
+def test_a_package_imports_only_those_that_are_listed_before_it():
+    _, packages = listed_folders_and_packages()
+    upward = set()
+    for place, package in enumerate(packages):
+        later = [f"hocket.{each}" for each in packages[place + 1 :]] + ["torch"] * (package != "torch")
+        for path in (ROOT / "python/hocket" / package).rglob("*.py"):
+            used = [f"{name}." for name in names_used(path.read_text())]
+            upward |= {(package, each) for each in later if any(name.startswith(f"{each}.") for name in used)}
+    assert upward == {("ops", "hocket.torch")}
 
 
 def is_open_to_the_library(name):

@@ -1,4 +1,4 @@
-// The parts of hocket._core. Each file of this folder defines one, and module.cpp calls them in order.
+// The parts of hocket._core. Each is defined in the file of its name, and module.cpp calls them in order.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -15,7 +15,7 @@ from hocket import _core
 from hocket._dtypes import find_dtype
 from hocket._frontend.signature import ConstantArgument
 from hocket._runtime.arrays import array_like, dlpack_array, interface_array
-from hocket.gpu import DeviceArray
+from hocket._runtime.device_array import DeviceArray
 
 _ARRAY_PROTOCOLS = "__dlpack__", "__cuda_array_interface__"
 

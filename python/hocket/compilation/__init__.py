@@ -11,7 +11,8 @@ from hocket import _core
 from hocket._errors import TileUnsupportedFeatureError, warn_unproved
 from hocket._frontend.signature import Argument, ArrayArgument, DataclassArgument, TupleArgument
 from hocket._runtime.compiler import prepare
-from hocket._runtime.constraints import (
+from hocket._runtime.kernel import dispatcher_of, kernel
+from hocket.compilation._constraints import (
     ArrayConstraint,
     CallingConvention,
     ConstantConstraint,
@@ -22,7 +23,6 @@ from hocket._runtime.constraints import (
     TupleConstraint,
     arguments_of,
 )
-from hocket._runtime.kernel import dispatcher_of, kernel
 
 __all__ = [
     "ArrayConstraint",
