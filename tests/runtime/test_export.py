@@ -248,6 +248,14 @@ def test_launchers_link_together_and_with_cpp(tmp_path):
     compile_c(tmp_path / "all.so", tmp_path / "user.c", tmp_path / 'a "b".c', language="c++")
 
 
+def test_a_header_declares_what_version_1_did():
+    def declarations(header):
+        return re.sub(r"/\*.*?\*/", "", header, flags=re.S).split()
+
+    exported = export_kernel(scale, [SCALE.with_symbol("stored")], io.BytesIO(), gpu_code="sm_80")
+    assert declarations(exported.header) == declarations(Path(__file__).with_name("exported_header_v1.txt").read_text())
+
+
 def test_a_file_object_takes_the_cubin(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exported = export_kernel(scale, [SCALE], file := io.BytesIO(), gpu_code="sm_90", output_format="cubin")
