@@ -1,9 +1,9 @@
-# Instruments every target that follows. The first finding ends the process.
+# Instruments every target that follows. The first finding ends the process. HOCKET_SANITIZERS holds the flags.
 if(HOCKET_SANITIZE OR HOCKET_FUZZ)
-  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
-  add_compile_options(${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  set(HOCKET_SANITIZERS -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_compile_options(${HOCKET_SANITIZERS} -O1 -g1 -fno-omit-frame-pointer)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
-  add_link_options(${sanitizers})
+  add_link_options(${HOCKET_SANITIZERS})
 endif()
 if(HOCKET_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)

@@ -1,6 +1,6 @@
 # Installs the C++ library from a finished build, moves it, and builds and runs examples/cpp against it.
 #
-# CTest runs it, with the BUILD folder and that build's CXX, GENERATOR and MAKE.
+# CTest runs it, with the BUILD folder and that build's CXX, GENERATOR, MAKE and SANITIZERS.
 set(work "${BUILD}/package")
 set(prefix "${work}/moved elsewhere")
 file(REMOVE_RECURSE ${work})
@@ -14,8 +14,8 @@ file(RENAME ${work}/installed ${prefix})
 
 # The flags hold the public headers to a user's warnings too.
 run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/../examples/cpp -B ${work}/examples -DCMAKE_PREFIX_PATH=${prefix}
-    -DCMAKE_CXX_COMPILER=${CXX} -DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Wpedantic -Werror"
-    -G ${GENERATOR} -DCMAKE_MAKE_PROGRAM=${MAKE})
+    -DCMAKE_CXX_COMPILER=${CXX} -DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON -G ${GENERATOR} -DCMAKE_MAKE_PROGRAM=${MAKE}
+    "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Wpedantic -Werror ${SANITIZERS}")
 run(${CMAKE_COMMAND} --build ${work}/examples)
 
 foreach(example fused_product attention)

@@ -29,9 +29,10 @@ add_library(only_linted OBJECT EXCLUDE_FROM_ALL ${sources})
 target_link_libraries(only_linted PRIVATE hocket_options hocket_api)
 set_target_properties(only_linted PROPERTIES UNITY_BUILD OFF)
 
+list(JOIN HOCKET_SANITIZERS " " flags)
 add_test(NAME package
          COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DCXX=${CMAKE_CXX_COMPILER} -DGENERATOR=${CMAKE_GENERATOR}
-                 -DMAKE=${CMAKE_MAKE_PROGRAM} -P ${PROJECT_SOURCE_DIR}/tests/package.cmake)
+                 -DMAKE=${CMAKE_MAKE_PROGRAM} -DSANITIZERS=${flags} -P ${PROJECT_SOURCE_DIR}/tests/package.cmake)
 
 # These two compile kernels. NVRTC is beside cuda.h, in the wheels as in a toolkit.
 set(environment
