@@ -229,22 +229,26 @@ def library_subjects():
         for name, call in products().items():
             launched.clear()
             call()
-            chosen[name] = launched["ops_product"]
+            product = launched["ops_product"]
+            shallow = replace(product.kernel._hints["schedule"], depth=2)  # so that each block laps its rings
+            chosen[name] = replace(product, kernel=product.kernel.replace_hints(schedule=shallow))
     for name, fields in ("ops_ping_pong", {"ping_pong": True}), ("ops_cluster", {"cluster": 2}):
-        kernel = chosen["ops_matmul"].kernel.replace_hints(schedule=ct.Schedule(**fields))
+        kernel = chosen["ops_matmul"].kernel.replace_hints(schedule=ct.Schedule(depth=2, **fields))
         chosen[name] = replace(chosen["ops_matmul"], kernel=kernel)
     return chosen
 
 
 def products():
+    """The columns make an odd count of tiles, which leaves a block of a cluster idle."""
     x, ends = integers((3, 256, 256)), np.array([5, 5, 230], np.int32)
-    fp8, scales = ops.quantize(x[0], "fp8_1x128")
-    fp4, exponents = ops.quantize(x[1], "mxfp4")
+    a, b, c = (integers((rows, 1280), bf16, seed) for seed, rows in enumerate((128, 24, 24)))
+    (a_fp8, a_scales), (b_fp8, b_scales) = ops.quantize(a, "fp8_1x128"), ops.quantize(b, "fp8_1x128")
+    fp4, exponents = ops.quantize(a, "mxfp4")
     return {
-        "ops_matmul": lambda: ops.matmul(x[0, :192], x[1, :, :56]),  # an odd count of tiles, to leave a block idle
-        "ops_swiglu": lambda: ops.swiglu(*x),
-        "ops_block_scales": lambda: ops.scaled_mm(fp8, fp8.T, scales, scales.T, out_dtype=bf16),
-        "ops_mxfp4": lambda: ops.scaled_mm(x[0, :16], fp4.T, None, exponents.T),
+        "ops_matmul": lambda: ops.matmul(a, b.T.copy()),
+        "ops_swiglu": lambda: ops.swiglu(a, b, c),
+        "ops_block_scales": lambda: ops.scaled_mm(a_fp8, b_fp8.T, a_scales, b_scales.T, out_dtype=bf16),
+        "ops_mxfp4": lambda: ops.scaled_mm(b[:16], fp4.T, None, exponents.T),
         "ops_row_groups": lambda: ops.grouped_mm(x[0], x, ends),
         "ops_depth_groups": lambda: ops.grouped_mm(x[0].T, x[1], ends),
     }
