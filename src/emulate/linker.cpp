@@ -14,7 +14,7 @@ using syntax::Storage;
 
 constexpr uint64_t kLocalLimit = 512 << 10;
 constexpr uint64_t kParameterLimit = 32764;
-constexpr uint64_t kVariableLimit = uint64_t{1} << 30;
+constexpr uint64_t kVariableLimit = 64 << 20;  // each launch copies them
 constexpr uint64_t kRegistersPerSm = 65536;
 
 uint64_t round_up(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }

@@ -273,6 +273,7 @@ class Parser {
         lexer_.fail("a scalar type");
       }
     }
+    if (symbol.element_size == 0) lexer_.fail("a scalar type");
     return symbol;
   }
 

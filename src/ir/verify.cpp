@@ -12,6 +12,8 @@
 namespace hocket {
 namespace {
 
+constexpr std::int64_t kMostElements = std::int64_t{1} << 48;  // so that no sum of sizes overflows
+
 // Calls `visit(name, is_optional, is_repeated)` for each word in a column of the op table.
 template <class Visit>
 void for_each_entry(std::string_view column, Visit visit) {
@@ -81,8 +83,10 @@ class Verifier {
       const Value* value = values[i];
       const Type& type = value->type;
       if (value->op != op || value->region != region || value->index != i) fail(owner, "a value has a wrong owner");
-      if (std::ranges::any_of(type.shape, [](std::int64_t extent) { return extent < 1; })) {
-        fail(owner, type.str() + " has an extent below 1");
+      std::int64_t room = kMostElements;
+      for (const std::int64_t extent : type.shape) {
+        if (extent < 1) fail(owner, type.str() + " has an extent below 1");
+        if ((room /= extent) == 0) fail(owner, type.str() + " has too many elements");
       }
       if (kernel_.level == kMachine && type.kind == Kind::Tile && type.rank() > 1) {
         fail(owner, "a tile of machine IR has rank 0 or 1, but this is " + type.str());

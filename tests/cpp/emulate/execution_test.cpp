@@ -172,6 +172,10 @@ TEST(Faults, NameWhatIsNotKnown) {
   expect_fault({"add.u32 %r0, 1;"}, Unsupported, {"missing"}, 1);
   expect_fault({"mov.b32 %r0, " + std::string(100000, '{')}, Unsupported, {"line 8 of the PTX"}, 1);
   expect_fault({.body = "call again;", .functions = ".func again() { call again; }"}, Unsupported, {"recurses"}, 1);
+  expect_fault({.functions = ".global .align 1 untyped[2] = {1, 2};"}, Unsupported, {"a scalar type"}, 1);
+  expect_fault({".reg %untyped;"}, Unsupported, {"a scalar type"}, 1);
+  expect_fault({.functions = ".global .b8 huge[1073741824];"}, Unsupported, {"huge does not fit"}, 1);
+  expect_fault({.functions = ".global .b8 a; .global .align 1073741824 .b8 b;"}, Unsupported, {"b does not fit"}, 1);
 }
 
 TEST(Faults, RefuseLaunchesThatTheDriverWould) {

@@ -65,6 +65,8 @@ TEST(Verify, NamesTheBrokenRule) {
       {"%a = bid {axis = \"x\"} : i32", "`axis` cannot have this value"},
       {"%a = bid {axis = 3} : i32", "axis is out of range"},
       {"%a = iota : i32[0]", "extent below 1"},
+      {"%a = reshape %x : f32[64, 9223372036854775807]", "too many elements"},
+      {"%a = broadcast %x : f32[65536, 65536, 65536, 65536]", "too many elements"},
       {"%a = add %n, %x", "share one dtype; here it is (i32, f32) -> (f32)"},
       {"%a = add i32[2](0), i32[4](0)", "has the result's shape"},
       {"%a = div %n, %n", "not defined for this dtype"},
