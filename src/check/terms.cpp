@@ -37,11 +37,18 @@ bool is_modest(const Term& term) {
   return fits(sum.number) && std::ranges::all_of(sum.weights, fits);
 }
 
+// Hints for the memory system do not change what a load gives, and two roles need not have the same ones.
+Attributes without_hints(Attributes attributes) {
+  for (const std::string_view hint : {"eviction", "unroll", "read_only"}) attributes.erase(hint);
+  return attributes;
+}
+
 bool is_same_function(const Value* a, const Value* b) {
   const auto same_type = [](const Value* x, const Value* y) { return x->type == y->type; };
   if (a->op == nullptr || b->op == nullptr) return a == b;
-  return a->op->opcode == b->op->opcode && a->op->attributes == b->op->attributes && same_type(a, b) &&
-         std::ranges::equal(a->op->operands, b->op->operands, same_type);
+  return a->op->opcode == b->op->opcode && same_type(a, b) &&
+         std::ranges::equal(a->op->operands, b->op->operands, same_type) &&
+         without_hints(a->op->attributes) == without_hints(b->op->attributes);
 }
 
 bool is_nonnegative(const Kernel& kernel, const Value* value) {

@@ -233,6 +233,33 @@ def test_roles_agree_on_a_bound_that_each_reduces_from_a_tile(launch, reduce):
     assert len(ct.compile(kernel, (a, b, counts, out), target="sm_90a").report.roles) == 2
 
 
+def test_roles_agree_on_a_bound_whose_unroll_hint_only_one_keeps():
+    @ct.kernel
+    def kernel(a, counts, out):
+        acc = ct.zeros((128, 128), ct.float32)
+        for k in range(ct.load(counts, 0, (), unroll=1)):
+            tile = ct.load(a, (0, k), (128, 128))
+            acc = ct.mma(tile, tile, acc)
+        ct.store(out, (0, 0), acc)
+
+    generated = generate_code(kernel, (integers((128, 128)), COUNTS, OUT), "sm_90a")
+    assert generated.verdict == "proved" and generated.machine.count(" role ") == 2
+    assert generated.warnings == []
+
+
+def test_roles_agree_on_a_bound_that_they_load_with_different_hints():
+    @ct.kernel
+    def kernel(x, out, counts, n):
+        ring = ct.channel(2)
+        with ct.role("load"):
+            produce(ring, x, ct.load(counts, 0, (), eviction=ct.Eviction.LAST))
+        with ct.role("math"):
+            for k in range(ct.load(counts, 0, (), eviction=ct.Eviction.FIRST)):
+                take(ring, out, k)
+
+    assert verdict_of(kernel).verdict == "proved"
+
+
 def test_a_branch_on_a_float_sum_gets_no_producer():
     """Two roles would sum these floats in different orders, and might then disagree."""
 
