@@ -4,6 +4,7 @@ import functools
 import random
 import re
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -21,7 +22,7 @@ EMULATOR_SEEDS = 4
 REASONS = [
     (r"\w+ sync_warp", "refuted", "not harmless, but the emulator does not order the lanes of a warp"),
     (r"\w+ sync_warp", "proved", "each lane has waited for itself, and the meeting only helps ptxas"),
-    (r".* (branch|loop|await_\w+|mma_wait|arrive|advance)", "refuted", "not harmless, but needs other trip counts"),
+    (r".* (branch|loop|lap|await_\w+|mma_wait|arrive|advance)", "refuted", "not harmless, but needs other trip counts"),
     (r"lengthen loop", "proved", "nobody reads the last slot, and its copy is drained"),
     (r"raise count of set_registers", "proved", "the pool has those registers to spare"),
     (r"remove mma_fence", "refuted", "no thread has touched those registers since the last fence"),
@@ -76,14 +77,15 @@ def original(name):
 
 @functools.cache
 def expected(name):
+    """For each seed, the arrays after a run."""
     subject = original(name)[0]
-    return emulated(subject, subject.kernel, 0)
+    return [emulated(subject, subject.kernel, seed) for seed in range(EMULATOR_SEEDS)]
 
 
 def emulated(subject, kernel, seed):
     """The arrays after a run."""
-    arguments = subject.fresh_arguments()
-    ct.emulate(subject.grid, kernel, arguments, target=subject.target, sms=1, seed=seed)
+    grid, arguments = subject.launch_for(seed)
+    ct.emulate(grid, kernel, arguments, target=subject.target, sms=1, seed=seed)
     arrays = []
     map_arrays(arguments, arrays.append)
     return arrays
@@ -105,7 +107,7 @@ def emulate(name, text):
         return "fault", error.message
     except (ct.TileValueError, ct.TileRuntimeError) as error:
         return "other error", error.message
-    same = all(agree(got, want) for result in results for got, want in zip(result, expected(name), strict=True))
+    same = all(map(agree, chain(*results), chain(*expected(name))))
     return ("clean" if same else "wrong values"), ""
 
 

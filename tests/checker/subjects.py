@@ -146,6 +146,14 @@ class Subject:
     step: int  # how much of an extent makes one trip
     trips: int = 3  # the most for which every interleaving can be tried
     target: str = "sm_90a"
+    other_grid: tuple[int, ...] | None = None  # where one grid cannot take every path
+
+    def launch_for(self, seed):
+        """A grid and fresh arguments. Seed 3 makes no trip of a product's loop, which has code of its own."""
+        first, *rest = self.fresh_arguments()
+        is_short = seed == 3 and self.kernel.__name__ in ("matmul", "gathered")
+        grid = self.other_grid if self.other_grid and seed % 2 else self.grid
+        return grid, (first[:, :8] if is_short else first, *rest)
 
     def small_inputs(self, trips, blocks):
         """For `_core.interleave`."""
@@ -172,14 +180,14 @@ def zeros(*shape, dtype=np.float32):
 
 @functools.cache
 def subjects():
-    a, b, x = integers((384, 80)), integers((80, 32)), integers((24, 32), np.float32)
-    q, k, v = (integers((rows, 16), bf16, seed) for seed, rows in enumerate((384, 160, 160)))
-    counts, rows = np.array([5, 0, 2, 1, 4], np.int32), np.arange(192, dtype=np.int32)[::-1]
+    a, b, x = integers((832, 88)), integers((80, 32)), integers((24, 32), np.float32)
+    q, k, v = (integers((rows, 16), bf16, seed) for seed, rows in enumerate((640, 160, 160)))
+    counts, rows = np.array([5, 0, 2, 1, 4], np.int32), np.arange(320, dtype=np.int32)[::-1]
     two_groups = ct.Schedule(depth=2, warp_groups=2)
     both = {
-        "matmul": Subject(matmul, (3,), (a, b, zeros(192, 32), 64), 16),
+        "matmul": Subject(matmul, (9,), (a, b, zeros(576, 32), 64), 16),
         "loaded_bounds": Subject(loaded_bounds, (5,), (a, b, counts, zeros(320, 16)), 16),
-        "attention": Subject(attention, (3,), (q, k, v, zeros(192, 16), 64), 32),
+        "attention": Subject(attention, (5,), (q, k, v, zeros(320, 16), 64), 32),
         "relay": Subject(relay, (1,), (x, zeros(24, 32), zeros(24, 32)), 4),
         "work_queue": Subject(work_queue, (1,), (x, zeros(1, dtype=np.int32), zeros(24, 32)), 4, trips=2),
         "peeled": Subject(peeled, (1,), (x.reshape(6, 128), zeros(1, 128), 3), 1),
@@ -195,12 +203,14 @@ def subjects():
     return {
         **both,
         **portable,
-        "wide_matmul": Subject(wide_matmul, (3,), (a, b, zeros(384, 32), 128), 16),
-        "wide_attention": Subject(wide_attention, (3,), (q, k, v, zeros(384, 16), 128), 32, trips=1),
-        "ping_pong": Subject(ping_pong, (5,), (a, b, zeros(320, 32), 64), 16),
-        "cluster": Subject(cluster, (5,), (a, b, zeros(320, 32), 64), 16, trips=1),
-        "ping_pong_cluster": Subject(ping_pong_cluster, (5,), (a, b, zeros(320, 32), 64), 16, trips=0),
-        "gathered": Subject(gathered, (3,), (a, rows, b, zeros(192, 16)), 16),
+        "wide_matmul": Subject(wide_matmul, (5,), (a, b, zeros(640, 32), 128), 16),
+        "wide_attention": Subject(wide_attention, (5,), (q, k, v, zeros(640, 16), 128), 32, trips=1),
+        "ping_pong": Subject(ping_pong, (9,), (a, b, zeros(576, 32), 64), 16),
+        "cluster": Subject(cluster, (9,), (a, b, zeros(576, 32), 64), 16, trips=1),
+        "ping_pong_cluster": Subject(
+            ping_pong_cluster, (13,), (a, b, zeros(832, 32), 64), 16, trips=0, other_grid=(11,)
+        ),
+        "gathered": Subject(gathered, (5,), (a, rows, b, zeros(320, 16)), 16),
         "rewritten": Subject(rewritten, (1,), (a, b, zeros(64, 16), zeros(64, 16)), 16),
         "plain": Subject(plain, (1,), (integers((96, 32), np.float32), zeros(96, 32)), 32),
     }

@@ -6,7 +6,7 @@ import pytest
 
 from hocket import _core
 
-from .campaign import examine, jobs, original
+from .campaign import emulate, examine, jobs, original
 
 SMALL = ["matmul", "matmul_sm_80", "peeled", "relay"]
 PRODUCTS = ["ops_matmul", "ops_block_scales", "ops_row_groups", "ops_ping_pong", "ops_cluster"]
@@ -16,6 +16,11 @@ def assert_agreement(job):
     finding = examine(job)
     assert finding.disagreement() is None, f"{finding}\n{finding.message}"
     assert finding.emulator != "fault" or finding.verdict == "refuted", finding.message
+
+
+@pytest.mark.parametrize("name", ["matmul", "matmul_sm_80", "gathered", "ping_pong_cluster", "ops_cluster"])
+def test_an_unchanged_subject_runs_clean(name):
+    assert emulate(name, original(name)[2]) == ("clean", "")
 
 
 @pytest.mark.parametrize("number", range(16))
