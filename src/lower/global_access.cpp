@@ -177,9 +177,10 @@ void copy_tile_async(RoleContext& role, const Op& load, const Layout& layout, co
   const Values operands{destination.slot, shared_offsets(thread, destination, runs.starts()), runs.pointer(),
                         runs.offsets(), live};
   const Attributes attributes{{"count", runs.starts().registers()}, {"bytes", width * element}};
-  thread.when(thread.is_first(layout), [&] {
-    thread.op(Opcode::CopyAsync, operands, {}, attributes.with(load.attributes, {"eviction", "unroll"}));
-  });
+  thread.when(thread.is_first(layout),
+              [&] { thread.op(Opcode::CopyAsync, operands, {}, attributes.with(load.attributes, {"unroll"})); });
+  if (load.attributes.has("eviction"))
+    role.kernel.remarks.fell_back(load.location, "the hint eviction is ignored: ptxas miscompiles it on cp.async");
 }
 
 void unroll_accesses_beside_wgmma(const Op& role, Remarks& remarks) {

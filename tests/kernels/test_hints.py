@@ -29,8 +29,9 @@ def test_hints_on_a_product(launch, tma):
         out.check(product(a, b))
     compiled = ct.compile(hinted_product, (a, b, out.array, 2, tma), target="sm_90a")
     accesses = re.findall(r"(?:cp\.async\.(?:bulk\.tensor|cg)|st\.global)\S*", compiled.ptx)
-    assert len(accesses) >= 3 and all("L2::cache_hint" in access for access in accesses)
-    assert "evict_first" in compiled.ptx and "evict_last" in compiled.ptx
+    assert len(accesses) >= 3 and all(("L2::cache_hint" in access) != (".cg" in access) for access in accesses)
+    assert "evict_first" in compiled.ptx and ("evict_last" in compiled.ptx) == tma
+    assert ("eviction is ignored" in str(compiled.report)) != tma
     assert ("unroll is ignored" in str(compiled.report)) == tma
     assert "ct.range(" in compiled.explicit and "eviction=ct.Eviction.LAST" in compiled.explicit
     rolled = ct.compile(hinted_product, (a, b, out.array, 1, tma), target="sm_90a")

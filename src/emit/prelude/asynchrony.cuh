@@ -193,14 +193,13 @@ HK_FN void bulk_wait() {
   else asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-template <int kCount, int kBytes, int kFlags, int kUnroll = 0, class T, class Offset, class Source, class Live>
+// It takes no cache policy: with one, ptxas 13.0 can make an illegal instruction.
+template <int kCount, int kBytes, int kUnroll, class T, class Offset, class Source, class Live>
 HK_FN void copy_async(u32 slot, Offset offset, const T* base, Source source, Live live) {
   HK_FOR_BY(kUnroll, i, kCount) {
-    asm volatile("{ .reg .b64 policy; mov.b64 policy, %5; cp.async%4.shared.global%6 [%0], [%1], %2, %3%7; }" ::"r"(
-                     slot + offset(i)),
+    asm volatile("cp.async%4.shared.global [%0], [%1], %2, %3;" ::"r"(slot + offset(i)),
                  "l"(__cvta_generic_to_global(base + source(i))), "n"(kBytes), "r"(live(i)),
-                 "C"(kBytes == 16 ? +text::kInL2 : +text::kInL1), "l"(cache_policy<kFlags>()),
-                 HK_IF(kFlags & kEvicts, kCacheHint), HK_IF(kFlags & kEvicts, kPolicy)
+                 "C"(kBytes == 16 ? +text::kInL2 : +text::kInL1)
                  : "memory");
   }
 }
