@@ -6,6 +6,8 @@
 //       convert                   =>       send what is still held
 //       send box 0 ... send box n          convert, and hold the boxes
 //                                        send what is still held
+//
+// A tile may be done under a condition. One that is left out passes on what is held.
 #include <algorithm>
 #include <unordered_map>
 
@@ -40,7 +42,8 @@ std::vector<Parcel> last_parcels(Region& body) {
 
 class Deferral {
  public:
-  Deferral(Op& outer, std::vector<Parcel> parcels) : outer_(outer), parcels_(std::move(parcels)) {
+  Deferral(Op& outer, std::vector<Parcel> parcels)
+      : outer_(outer), parcels_(std::move(parcels)), tile_(*parcels_[0][0]->parent) {
     for (const Parcel& parcel : parcels_) {
       for (const Op* op : parcel) {
         for (const Value* result : op->results.all()) sorts_[result] = Sort::Own;
@@ -62,9 +65,9 @@ class Deferral {
     const int first_held = outer_.carried();
     for (Value* value : held_) {
       Value* zero = is_float(value->dtype()) ? before.real(value->dtype(), 0) : before.constant(value->dtype(), 0);
-      outer_.add_carried(before.broadcast(zero, value->shape()), value, "held");
+      carry(before.broadcast(zero, value->shape()), value, "held");
     }
-    const int sent = outer_.add_carried(before.i32(std::ssize(parcels_)), before.i32(0), "sent");
+    const int sent = carry(before.i32(std::ssize(parcels_)), before.i32(0), "sent");
     const Values held_in_loop = outer_.op.body().arguments.all(outer_.first_argument() + first_held);
 
     const int own = steps.add_carried(outer_.argument(sent), outer_.argument(sent), "sent");
@@ -83,7 +86,7 @@ class Deferral {
              (op.results.size() == 1 && sort_of(op.result()) == Sort::Own);
     };
     std::vector<Op*> moved;
-    for (Op& op : outer_.op.body().ops) {
+    for (Op& op : tile_.ops) {
       if (is_moved(op)) moved.push_back(&op);
     }
     for (Op* op : moved) op->erase();
@@ -93,11 +96,21 @@ class Deferral {
   // A value is the same in every turn of the outer loop, or is not, or is made by a parcel as it is sent.
   enum class Sort : std::uint8_t { Steady, Changing, Own };
 
+  int carry(Value* initial, Value* next, const std::string& name) const {
+    const int number = outer_.add_carried(initial, next, name);
+    if (Op* branch = tile_.parent; branch != &outer_.op) {
+      for (const auto& side : branch->regions)
+        side->yield().operands.push_back(side.get() == &tile_ ? next : outer_.argument(number));
+      outer_.next(number) = branch->add_result(next->type, name);
+    }
+    return number;
+  }
+
   template <class Visit>
   void for_each_input(const Op& op, const Visit& visit) const {
     contains(op, [&](const Op& inner) {
       for (Value* operand : inner.operands) {
-        if (operand->scope() == &outer_.op.body()) visit(operand);
+        if (operand->scope() == &outer_.op.body() || operand->scope() == &tile_) visit(operand);
       }
       return false;
     });
@@ -140,6 +153,7 @@ class Deferral {
 
   Loop outer_;
   std::vector<Parcel> parcels_;
+  Region& tile_;  // the outer loop's body, or a side of a branch in it
   std::unordered_map<const Value*, Sort> sorts_;
   Values held_;
 };
@@ -149,6 +163,20 @@ bool keeps_its_stores(const Op& loop) {
   return contains(loop, [](const Op& op) { return op.attributes.text("of") == "all" || op.is(Opcode::Signal); });
 }
 
+// The side of a branch that multiplies, if no bulk store lies elsewhere in the loop, and otherwise its body.
+Region& tile_of(Op& loop) {
+  for (Op& branch : loop.body().ops) {
+    if (!branch.is(Opcode::If)) continue;
+    for (const auto& side : branch.regions) {
+      const auto stores_elsewhere = [&](const Op& op) {
+        return op.is(Opcode::BulkStore) && !side->encloses(op.parent);
+      };
+      if (std::ranges::any_of(side->ops, is_loop_of_products) && !contains(loop, stores_elsewhere)) return *side;
+    }
+  }
+  return loop.body();
+}
+
 }  // namespace
 
 bool defer_stores(Kernel& machine, Remarks& remarks) {
@@ -156,9 +184,10 @@ bool defer_stores(Kernel& machine, Remarks& remarks) {
   for (Op* role : all_ops(*machine.body, Opcode::Role)) {
     for (Op& outer : role->body().ops) {
       if (!outer.is(Opcode::For) || keeps_its_stores(outer)) continue;
-      const auto steps = std::ranges::find_if(outer.body().ops, is_loop_of_products);
-      std::vector<Parcel> parcels = last_parcels(outer.body());
-      if (steps == outer.body().ops.end() || parcels.empty()) continue;
+      Region& tile = tile_of(outer);
+      const auto steps = std::ranges::find_if(tile.ops, is_loop_of_products);
+      std::vector<Parcel> parcels = last_parcels(tile);
+      if (steps == tile.ops.end() || parcels.empty()) continue;
 
       const Location location = parcels[0][0]->location;
       Deferral deferral(outer, std::move(parcels));

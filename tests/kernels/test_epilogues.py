@@ -28,6 +28,28 @@ def test_a_deferred_store_ends_however_few_steps_follow(launch, steps):
     assert DEFERRED in str(assert_specialized(kernel, a, b, out.array, steps))
 
 
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_a_tile_that_is_left_out_passes_on_what_is_held(launch, cluster):
+    """Seven tiles make an odd grid, whose last pair has a block that stores nothing."""
+    a, b, out = integers((896, 128)), integers((128, 128)), Output((896, 128), bf16)
+
+    @ct.kernel(schedule=ct.Schedule(cluster=cluster))
+    def kernel(a, b, c, skipped):
+        if cluster == 1 and skipped >> ct.bid(0) & 1 == 1:
+            return
+        acc = ct.zeros((128, 128), ct.float32)
+        for k in range(ct.cdiv(a.shape[1], 64)):
+            acc = ct.mma(ct.load(a, (ct.bid(0), k), (128, 64)), ct.load(b, (k, 0), (64, 128)), acc)
+        ct.store(c, (ct.bid(0), 0), acc.astype(ct.bfloat16))
+
+    for skipped in 0b0001010, 0b1110000:
+        out.array[...] = 7
+        launch((7,), kernel, a, b, out.array, skipped)
+        is_skipped = (cluster == 1) & (skipped >> np.arange(896)[:, None] // 128 & 1 == 1)
+        out.check(np.where(is_skipped, 7, product(a, b)))
+    assert DEFERRED in str(assert_specialized(kernel, a, b, out.array, skipped))
+
+
 @ct.kernel
 def own_loop(a, b, bias, c, d, REREAD: ct.Constant[bool]):
     for i in range(ct.bid(0), ct.cdiv(a.shape[0], 128), ct.num_blocks(0)):
