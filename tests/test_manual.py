@@ -38,7 +38,7 @@ PAGES = [page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.m
 def output_of(backend, tmp_path):
     def run(path):
         if path.suffix == ".md":
-            page, path = path, tmp_path / f"page_{path.stem}.py"
+            page, path = path, tmp_path / f"{path.stem}.py"
             path.write_text(program_of(page))
         environment = os.environ | ({} if backend == "gpu" else {"CUDA_VISIBLE_DEVICES": ""})
         done = subprocess.run([sys.executable, path], cwd=tmp_path, env=environment, capture_output=True, text=True)

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+import hocket as ct
 from hocket._command import main
+
+from ..kernels.support import aligned, integers, matmul
 
 
 @pytest.mark.parametrize("file", sorted(Path(__file__).parent.glob("*.ir")), ids=lambda file: file.stem)
@@ -16,3 +19,17 @@ def test_pass(file, capsys):
     output = capsys.readouterr().out
     checked = subprocess.run([sys.executable, "-m", "filecheck", file], input=output, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stderr + output
+
+
+def test_an_optional_pass_can_be_left_out(monkeypatch):
+    a = aligned(integers((256, 256)))
+
+    def report():
+        return str(ct.compile(matmul, (a, a, a.copy(), 128, 256, 64), target="sm_90a").report)
+
+    assert "is deferred" in report() and "persistent" in report()
+    monkeypatch.setenv("HOCKET_SKIP_PASSES", "fill-waits,defer-stores")
+    assert "is deferred" not in report() and "persistent" in report()
+    monkeypatch.setenv("HOCKET_SKIP_PASSES", "lower")
+    with pytest.raises(ValueError, match=r"HOCKET_SKIP_PASSES.*rotate-loops"):
+        report()
