@@ -23,6 +23,7 @@ PASSES = [
     "defer-stores",
     "fill-waits",
     "add-turns",
+    "add-clusters",
     "rotate-loops",
     "guard-masks",
     "split-loops",
@@ -32,6 +33,7 @@ PASSES = [
 ]
 CASES = [
     ("gemm", "8192x8192x1024"),
+    ("gemm", "3000x5000x4104"),
     ("blockwise", "4096x7168x2048"),
     ("fused", "bias and GELU 8192x4096x1024"),
     ("attention", "S=4096 D=128 causal"),

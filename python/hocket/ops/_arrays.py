@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import sys
 from collections.abc import Collection, Sequence
 from contextvars import ContextVar
@@ -101,11 +100,6 @@ def stream_of(x: Any) -> int | None:
     return sys.modules["torch"]._C._cuda_getCurrentRawStream(x.get_device()) if is_tensor(x) and x.is_cuda else None
 
 
-@functools.cache
-def _sms_of(device: Any) -> int:
-    return int(sys.modules["torch"].cuda.get_device_properties(device).multi_processor_count)
-
-
 def sm_count(x: Any) -> int:
-    """For cost models. A host array stands for one on an H100."""
-    return _sms_of(x.device) if is_tensor(x) and x.is_cuda else _SMS_OF_AN_H100
+    """The current stream's share, for cost models. A host array stands for one on an H100."""
+    return ct.gpu.sm_count(stream_of(x), x.get_device()) if is_tensor(x) and x.is_cuda else _SMS_OF_AN_H100
