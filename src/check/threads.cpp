@@ -79,7 +79,8 @@ std::optional<PerThread> Threads::derive(const Op& op) {
                       [&](int warp, int, std::int64_t) { return warp / block_warps_ % attributes.integer("cluster"); });
     default: break;
   }
-  if (!op.is(Opcode::Broadcast) && !op.is(Opcode::Take) && !is_integral_arithmetic(op)) return {};
+  const bool forwards = op.is(Opcode::Broadcast) || op.is(Opcode::Opaque);
+  if (!forwards && !op.is(Opcode::Take) && !is_integral_arithmetic(op)) return {};
 
   std::vector<const PerThread*> operands;
   PerThread extents;
@@ -89,7 +90,7 @@ std::optional<PerThread> Threads::derive(const Op& op) {
     extents = {std::max(extents.warps, table->warps), std::max(extents.lanes, table->lanes),
                op.is(Opcode::Take) ? table->elements : std::max(extents.elements, table->elements)};
   }
-  if (op.is(Opcode::Broadcast)) return *operands[0];
+  if (forwards) return *operands[0];
   const bool takes = op.is(Opcode::Take);
   return tabulate(extents, [&](int warp, int lane, std::int64_t element) -> std::optional<std::int64_t> {
     if (takes) {  // another role's warps may have indices that make no sense

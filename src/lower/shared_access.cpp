@@ -78,7 +78,9 @@ Value* shared_offsets(Thread& thread, const SharedTile& tile, const Layout& layo
   Value* offsets = swizzled(thread, shared, relative_offset(thread, shared, coordinates));
   if (!apart) return thread.add(offsets, tile.offset);
 
-  // The bits outside the swizzle are added last, so that they become the instructions' immediate offsets.
+  // The bits outside the swizzle are added last, so that they become the instructions' immediate offsets. Where the C++
+  // compiler sees that a sum cannot carry, it makes an `or` of it, and each address then takes a register.
+  if (shared.mask == 0 && places.size() > 1) offsets = thread.value(Opcode::Opaque, {offsets}, offsets->type);
   Value* flips = for_each_place([&](const Ints& at) { return shared.swizzled(shared.offset(at)) & shared.mask; });
   Value* steps = for_each_place([&](const Ints& at) { return shared.offset(at) & ~shared.mask; });
   return thread.add(thread.add(thread.apply(Opcode::Xor, {offsets, flips}), tile.offset), steps);

@@ -70,7 +70,8 @@ Attributes work_order(Kernel& kernel, Remarks& remarks) {
 // What a kernel does first about the kernels beside it, a resident block does once.
 auto end_of_prologue(Region& body) {
   return std::ranges::find_if_not(body.ops, [](const Op& op) {
-    return op.is(Opcode::Constant) || op.is(Opcode::AwaitPreviousGrid) || op.is(Opcode::LaunchNextGrid);
+    return op.is(Opcode::Constant) || op.is(Opcode::Channel) || op.is(Opcode::AwaitPreviousGrid) ||
+           op.is(Opcode::LaunchNextGrid);
   });
 }
 

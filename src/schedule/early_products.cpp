@@ -19,13 +19,6 @@ bool lets_pass(const Op& op, const Value* result) {
   return !op.is(Opcode::Yield) && !contains(op, stops);
 }
 
-// About how long one warp of each scheduler takes for the op, beside running products.
-std::int64_t arithmetic_cycles(const Op& op, int warps) {
-  const bool is_slow = op.opcode >= Opcode::Sqrt && op.opcode <= Opcode::Erf;
-  if ((!op.has(kElementwise) && !op.is(Opcode::Reduce)) || !is_float(op.operands[0]->dtype())) return 0;
-  return op.operands[0]->type.size() / (std::int64_t{kLanes} * warps) * (is_slow ? 8 : 3);
-}
-
 // Moves a wait down to its first user, or removes it if that is a product which can take the future over.
 //
 // A product whose operand the loop carries holds that operand's registers. Its wait goes no further than where it is
@@ -38,8 +31,9 @@ void sink(Op& wait, const Uses& uses, int warps) {
   std::int64_t cycles = duration;
   auto next = std::next(wait.position);
   for (; lets_pass(*next, wait.result()); ++next) {
-    cycles = awaits(*next, Opcode::MmaAsync) ? duration : cycles - arithmetic_cycles(*next, warps);
-    if (holds_registers && (cycles < 0 || successor->op == &*next)) break;
+    const std::int64_t cost = arithmetic_cycles(*next, warps);
+    if (holds_registers && ((cost > 0 && cycles < cost / 2) || successor->op == &*next)) break;
+    cycles = awaits(*next, Opcode::MmaAsync) ? duration : cycles - cost;
   }
   if (next->is(Opcode::MmaAsync) && uses.only_user(wait.result()) == &*next && next->operands[2] == wait.result()) {
     next->operands[2] = wait.operands[0];

@@ -35,6 +35,7 @@ class Channels {
  public:
   explicit Channels(Region& body) : at_(Inserter::at_start(body)) {
     for (const Op* op : all_ops(body)) order_.emplace(op, static_cast<int>(order_.size()));
+    for (const Op* own : all_ops(body, Opcode::Channel)) routes.emplace(own->result(), Route{.writer = Part::Consumer});
   }
 
   Value* for_bundle(const Bundle& bundle, int depth) {
@@ -95,7 +96,15 @@ class Router {
   }
 
   void route() {
+    std::vector<std::pair<Op*, Value*>> releases;  // of the consumer's channels to itself
+    for (const Op& get : region_.ops) {
+      if (!get.is(Opcode::Get)) continue;
+      Bundle bundle;
+      add_readers(get.result(), bundle);
+      releases.emplace_back(bundle.retired, get.operands[0]);
+    }
     for (const Bundle& bundle : bundles()) connect(bundle);
+    for (const auto& [retired, channel] : releases) Inserter::after(*retired).op(Opcode::Consumed, {channel});
   }
 
  private:
@@ -111,15 +120,15 @@ class Router {
       if (!awaits_delivery(op)) continue;
       Bundle own{.route = route_of(op), .waits = {&op}, .stretch = stretch};
       add_readers(op.result(), own);
-      // A small tile is not worth barriers of its own, and rides in a slot that is held at least as long.
+      // A small tile is not worth barriers of its own, and rides in the latest slot that is held at least as long.
       const bool is_small = op.result()->type.bytes() <= kSmallTileBytes;
-      const auto same = std::ranges::find_if(found, [&](const Bundle& other) {
+      const auto same = std::find_if(found.rbegin(), found.rend(), [&](const Bundle& other) {
         const bool outlasts =
             other.retired == own.retired || (is_small && earlier(own.retired, other.retired) == own.retired);
         // The relay puts each tile before it returns the slots that the tile is made from.
         return outlasts && other.stretch == stretch && other.route == own.route && own.route.writer != Part::Relay;
       });
-      if (same == found.end()) {
+      if (same == found.rend()) {
         found.push_back(own);
       } else {
         same->waits.push_back(&op);
@@ -220,8 +229,9 @@ void partition(Kernel& kernel, const Schedule& schedule) {
   Uses uses(body);
   Channels channels(body);
   std::unordered_set<const Region*> routed;
-  for (const Op* load : loads) {
-    if (routed.insert(load->parent).second) Router(*load->parent, uses, channels).route();
+  for (const Op* op : all_ops(body)) {
+    if ((op->is(Opcode::LoadAsync) || op->is(Opcode::Get)) && routed.insert(op->parent).second)
+      Router(*op->parent, uses, channels).route();
   }
 
   for (Op* put : all_ops(body, Opcode::Put)) {

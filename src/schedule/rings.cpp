@@ -10,9 +10,10 @@ namespace hocket {
 namespace {
 
 // How deep a put's ring is worth making: fully if it turns fastest, two slots if it only spans a loop that fills
-// other rings, and one if it is filled once, or with nothing.
+// other rings, and one if it is filled once, or with nothing. A role cannot run ahead of itself.
 int useful_depth(const Op& put, int max_depth) {
-  if (!puts_items(put)) return 1;
+  const auto gets_it = [&](const Op& op) { return op.is(Opcode::Get) && op.operands[0] == put.operands[0]; };
+  if (!puts_items(put) || std::ranges::any_of(put.parent->ops, gets_it)) return 1;
   Op* loop = put.parent->parent;
   while (loop != nullptr && !repeats(*loop)) loop = loop->parent->parent;
   if (loop == nullptr) return 1;

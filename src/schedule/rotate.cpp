@@ -4,8 +4,13 @@
 //     for j from 1: first(j); last(j - 1); middle(j)
 //     last(n - 1)
 //
-// `first` ends with the product that `middle` waits for. `last` is the step's last product, all that reads its result,
-// and the loads that only it needs. What `last` takes from the rest of its step is carried into the next one.
+// `first` ends with the product that most arithmetic waits for. `last` is a product that feeds no other, all that reads
+// its result, and the loads that only it needs. If its result only leaves the loop by a store, the store comes later
+// still, after that arithmetic.
+//
+// What `last` takes from the rest of its step is carried into the next one. An operand that warp groups have to
+// exchange goes by a channel instead. It then has a whole step to arrive, so the groups need not keep pace with each
+// other.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -44,25 +49,23 @@ bool is_loaded(const Value* value) {
 
 class Rotation {
  public:
-  explicit Rotation(Op& loop) : loop_(loop), body_(loop.body()) {
+  Rotation(Op& loop, const Schedule& schedule) : loop_(loop), body_(loop.body()), schedule_(schedule) {
     for (Op& op : body_.ops) {
       if (op.is(Opcode::Mma)) products_.push_back(&op);
     }
     if (products_.size() < 2) return;
-    const Op& last = *products_.back();
-    const std::unordered_set<const Op*> feeding = sources_of({last.operands[0], last.operands[1]});
-    for (const Op* product : products_) awaited_ = feeding.contains(product) ? product : awaited_;
-    if (awaited_ != nullptr) choose_delayed(last);
+    choose_products();
+    if (awaited_ != nullptr) choose_delayed();
   }
 
   // Whether one product feeds another, so that there is anything to gain.
   [[nodiscard]] bool is_chain() const { return awaited_ != nullptr; }
 
-  [[nodiscard]] std::string obstacle(const Memory& memory, const Schedule& schedule, const Target& target) const {
+  [[nodiscard]] std::string obstacle(const Memory& memory, const Target& target) const {
     if (!loop_.op.is(Opcode::For) || constant_integer(loop_.op.operands[2]) != 1)
       return "it does not count in steps of 1";
     for (const Op* product : products_) {
-      if (plan_product(target, ProductShape(*product), schedule.warps).unit != ProductUnit::WarpGroup)
+      if (plan_product(target, ProductShape(*product), schedule_.warps).unit != ProductUnit::WarpGroup)
         return "not all of its products run on wgmma";
     }
     bool in_first = true;
@@ -74,23 +77,32 @@ class Rotation {
     }
     if (std::ranges::any_of(handed_on_, [](const Value* x) { return x->type.kind != Kind::Tile || is_loaded(x); }))
       return "the last product shares a load with the rest of the step";
-    const std::int64_t needed = (live_bytes() / (4 * kLanes * schedule.warps)) + kRegistersBesideTiles;
-    const int budget = consumer_registers(schedule.warps, schedule.blocks_per_sm);
+    const std::int64_t needed = (live_bytes() / (4 * kLanes * schedule_.warps)) + kRegistersBesideTiles;
+    const int budget = consumer_registers(schedule_.warps, schedule_.blocks_per_sm);
     if (needed > budget) return fmt::format("that takes about {} registers a thread, and there are {}", needed, budget);
     return {};
   }
 
-  void apply(Uses& uses) {
+  void apply(Kernel& kernel, Uses& uses) {
+    if (exchanged_ != nullptr) {
+      channel_ = Inserter::at_start(*kernel.body, last_->location)
+                     .value(Opcode::Channel, {}, Type::of(Kind::Channel), {{"depth", 2}});
+      channel_->name = "exchange";
+    }
     Inserter at = Inserter::before(loop_.op);
     const Values initial(loop_.op.operands.begin() + loop_.first_initial(), loop_.op.operands.end());
     Value* start = loop_.op.operands[0];
     Value* stop = loop_.op.operands[1];
     const auto rotated = [&] {
-      Op& steady = at.for_loop(at.apply(Opcode::Add, start, 1), stop, loop_.op.operands[2], step(at, start, initial),
-                               [&](const Values& in) { return step(at, in[0], Values(in.begin() + 1, in.end())); });
+      Op& steady =
+          at.for_loop(at.apply(Opcode::Add, start, 1), stop, loop_.op.operands[2], step(at, start, initial, true),
+                      [&](const Values& in) { return step(at, in[0], Values(in.begin() + 1, in.end()), false); });
       steady.attributes = loop_.op.attributes;
       steady.body().arguments[0]->name = body_.arguments[0]->name;
-      return finish(at, steady.results.all());
+      ValueMap previous;
+      const Values carried = finish(at, steady.results.all(), previous);
+      store(at, previous);
+      return carried;
     };
     const Op& whole = at.branch(at.apply(Opcode::Lt, {start, stop}), rotated, [&] { return initial; });
     for (const Value* result : loop_.op.results.all()) {
@@ -120,12 +132,31 @@ class Rotation {
     return sources;
   }
 
-  void choose_delayed(const Op& last) {
+  // A product that only the outside world reads is the best one to delay: nothing in the loop will wait for it.
+  void choose_products() {
+    Values inward = body_.yield().operands;
+    for (const Op* product : products_) std::ranges::copy(product->operands, std::back_inserter(inward));
+    needed_inside_ = sources_of(inward);
+    last_ = products_.back();
+    for (const Op* product : products_) last_ = needed_inside_.contains(product) ? last_ : product;
+
+    const std::unordered_set<const Op*> feeding = sources_of({last_->operands[0], last_->operands[1]});
+    std::int64_t most = 0;
+    for (const Op* product : products_) {
+      if (!feeding.contains(product)) continue;
+      std::int64_t cycles = 0;
+      for (auto op = std::next(product->position); !op->is(Opcode::Mma); ++op)
+        cycles += arithmetic_cycles(*op, schedule_.warps);
+      if (cycles >= most) std::tie(awaited_, most) = std::pair(product, cycles);
+    }
+  }
+
+  void choose_delayed() {
     std::unordered_set<const Op*> computed;  // from a product or from a carried tile
     for (const Op& op : body_.ops) {
       const Values inputs = inputs_of(op);
       if (op.is(Opcode::Yield)) break;
-      if (&op == &last || std::ranges::any_of(inputs, [&](const Value* x) { return is_delayed(x); }))
+      if (&op == last_ || std::ranges::any_of(inputs, [&](const Value* x) { return is_delayed(x); }))
         delayed_.insert(&op);
       const auto is_computed = [&](const Value* x) {
         return computed.contains(x->op) || (x->region == &body_ && x->type.rank() > 0);
@@ -144,7 +175,37 @@ class Rotation {
           handed_on_.push_back(x);
       }
     }
+    if (schedule_.warps > kWarpsPerGroup && schedule_.cluster == 1) choose_exchanged(uses);
   }
+
+  // wgmma takes from registers only a left operand, and only as the product that it came from has left it.
+  void choose_exchanged(const Uses& uses) {
+    for (const int side : {1, 0}) {
+      Value* operand = last_->operands[side];
+      const Op* turned = operand->made_by(Opcode::Permute);
+      if ((side == 0 && turned == nullptr) || is_loaded(operand) || std::erase(handed_on_, operand) == 0) continue;
+      exchanged_ = operand;
+      if (turned != nullptr && uses.only_user(operand) == last_ && is_own(turned->operands[0])) {
+        delayed_.insert(turned);  // which costs nothing in shared memory
+        exchanged_ = turned->operands[0];
+      }
+      return;
+    }
+  }
+
+  // Among the ops up to the next product, directly or not.
+  [[nodiscard]] const Op* last_reader_of_awaited() const {
+    std::unordered_set<const Op*> readers{awaited_};
+    const Op* last = awaited_;
+    for (auto op = std::next(awaited_->position); !op->is(Opcode::Mma); ++op) {
+      if (std::ranges::any_of(inputs_of(*op), [&](const Value* x) { return readers.contains(x->op); }))
+        readers.insert(last = &*op);
+    }
+    return last;
+  }
+
+  // Whether a delayed op only serves to store the last product's result.
+  [[nodiscard]] bool is_outward(const Op& op) const { return &op != last_ && !needed_inside_.contains(&op); }
 
   [[nodiscard]] std::string obstacle_in(const Op& op, const Memory& memory) const {
     const bool delayed = delayed_.contains(&op);
@@ -157,42 +218,68 @@ class Rotation {
     return fmt::format("the {} at {} has to keep its place", op.name(), op.location.brief());
   }
 
-  // While the two products are in flight. One that adds to the result of another takes over its registers.
+  // While the two products are in flight. One that adds to the result of another takes over its registers, and so does
+  // a later one that starts afresh, once the last product's result has been stored.
   [[nodiscard]] std::int64_t live_bytes() const {
     std::int64_t bytes = 0;
+    std::int64_t freed = needed_inside_.contains(last_) ? 0 : last_->result()->type.bytes();
+    bool in_first = true;
     for (const Op* product : products_) {
-      if (product->operands[2]->made_by(Opcode::Mma) == nullptr) bytes += product->result()->type.bytes();
+      const Value* start = product->operands[2];
+      const std::int64_t own = start->made_by(Opcode::Mma) == nullptr ? product->result()->type.bytes() : 0;
+      const std::int64_t reused = !in_first && product != last_ && start->region != &body_ ? std::min(own, freed) : 0;
+      bytes += own - reused;
+      freed -= reused;
+      in_first = in_first && product != awaited_;
     }
-    for (const Value* x : handed_on_) bytes += x == products_.back()->operands[2] ? 0 : x->type.bytes();
+    for (const Value* x : handed_on_) bytes += x == last_->operands[2] ? 0 : x->type.bytes();
     return bytes;
   }
 
   // The delayed ops of the step that left this state: the carried values, then those that it hands on. Gives the
-  // carried values as that step would have left them.
-  Values finish(Inserter& at, const Values& state) const {
+  // carried values as that step would have left them. Its stores are left to `store`, with the same copies.
+  Values finish(Inserter& at, const Values& state, ValueMap& copies) const {
     Values carried(state.begin(), state.begin() + loop_.carried());
-    ValueMap copies;
     copies.set(body_.arguments.all(1), carried);
     copies.set(handed_on_, Values(state.begin() + loop_.carried(), state.end()));
+    if (exchanged_ != nullptr) {
+      at.location = last_->location;
+      copies.set(exchanged_, at.value(Opcode::Get, {channel_}, exchanged_->type));
+    }
     for (const Op& op : body_.ops) {
-      if (delayed_.contains(&op)) clone(op, at, copies);
+      if (delayed_.contains(&op) && !is_outward(op)) clone(op, at, copies);
     }
     for (int i = 0; i < loop_.carried(); ++i)
       carried[i] = is_delayed(loop_.next(i)) ? copies(loop_.next(i)) : carried[i];
     return carried;
   }
 
-  // One step without its delayed ops. It finishes the step before, unless the state is only the initial values.
-  Values step(Inserter& at, Value* counter, const Values& state) const {
+  void store(Inserter& at, ValueMap& copies) const {
+    for (const Op& op : body_.ops) {
+      if (delayed_.contains(&op) && is_outward(op)) clone(op, at, copies);
+    }
+  }
+
+  // One step without its delayed ops. Unless it is the first, it finishes the step before.
+  Values step(Inserter& at, Value* counter, const Values& state, bool is_first) const {
     Values carried(state.begin(), state.begin() + loop_.carried());
     ValueMap copies;
     copies.set(body_.arguments[0], counter);
     copies.set(body_.arguments.all(1), carried);
+    ValueMap previous;
+    const Op* end_of_arithmetic = last_reader_of_awaited();
     for (const Op& op : body_.ops) {
       if (!delayed_.contains(&op) && !op.is(Opcode::Yield)) clone(op, at, copies);
-      if (&op != awaited_ || state.size() == carried.size()) continue;
-      carried = finish(at, state);
-      copies.set(body_.arguments.all(1), carried);
+      if (is_first) continue;
+      if (&op == awaited_) {
+        carried = finish(at, state, previous);
+        copies.set(body_.arguments.all(1), carried);
+      }
+      if (&op == end_of_arithmetic) store(at, previous);
+    }
+    if (exchanged_ != nullptr) {
+      at.location = last_->location;
+      at.op(Opcode::Put, {channel_, copies(exchanged_)});
     }
     for (int i = 0; i < loop_.carried(); ++i)
       carried[i] = is_delayed(loop_.next(i)) ? carried[i] : copies(loop_.next(i));
@@ -202,10 +289,15 @@ class Rotation {
 
   Loop loop_;
   Region& body_;
+  const Schedule& schedule_;
   std::vector<const Op*> products_;
+  const Op* last_ = nullptr;
   const Op* awaited_ = nullptr;
+  std::unordered_set<const Op*> needed_inside_;  // by a product, or by the next step
   std::unordered_set<const Op*> delayed_;
   Values handed_on_;
+  Value* exchanged_ = nullptr;
+  Value* channel_ = nullptr;
 };
 
 }  // namespace
@@ -215,16 +307,16 @@ void rotate_loops(Kernel& kernel, const Schedule& schedule, const Target& target
   std::vector<Op*> loops = all_ops(*kernel.body);
   std::erase_if(loops, [](const Op* op) { return !Loop::matches(*op); });
   for (Op* loop : loops) {
-    Rotation rotation(*loop);
+    Rotation rotation(*loop, schedule);
     if (!rotation.is_chain()) continue;
-    if (const std::string reason = rotation.obstacle(memory, schedule, target); !reason.empty()) {
+    if (const std::string reason = rotation.obstacle(memory, target); !reason.empty()) {
       remarks.fell_back(loop->location, "the loop is not rotated: " + reason);
       continue;
     }
     remarks.chose(loop->location,
                   "the loop is rotated: each step's last product runs under the next step's arithmetic");
     Uses uses(*loop->parent);
-    rotation.apply(uses);
+    rotation.apply(kernel, uses);
   }
   remove_dead_code(kernel);
 }

@@ -49,6 +49,8 @@ void defer_sums(Kernel& kernel, Remarks& remarks);
 
 // Where one product of a step feeds another through arithmetic, delays the last by one step, and issues it right after
 // the next step's first. It then runs under that step's arithmetic, and not after its own.
+//
+// Leaves: perhaps a channel from the program to itself, with its puts and gets but no `consumed`.
 void rotate_loops(Kernel& kernel, const Schedule& schedule, const Target& target, Remarks& remarks);
 
 // Turns each load that feeds a tensor-core product, and that nothing the block does can affect, into load_async and

@@ -16,6 +16,11 @@ bool alternates(const Op& loop) {
                              [](const Op& op) { return awaits(op, Opcode::MmaAsync) && op.results.size() == 1; });
 }
 
+// Warp groups that pass tiles to each other already run a little apart, and turns would only hold them up.
+bool exchanges(const Op& loop) {
+  return std::ranges::any_of(loop.body().ops, [](const Op& op) { return op.is(Opcode::Get); });
+}
+
 // A turn covers products that are issued one after the other, with no wait between them.
 void take_turns(Region& step) {
   for (auto next = step.ops.begin(); (next = std::find_if(next, step.ops.end(), starts_product)) != step.ops.end();) {
@@ -32,7 +37,7 @@ void take_turns(Region& step) {
 
 void add_turns(Kernel& kernel, Remarks& remarks) {
   for (Op* loop : all_ops(*kernel.body)) {
-    if (!Loop::matches(*loop) || !alternates(*loop)) continue;
+    if (!Loop::matches(*loop) || !alternates(*loop) || exchanges(*loop)) continue;
     remarks.chose(loop->location, "warp groups take turns at the tensor cores");
     take_turns(loop->body());
   }

@@ -79,6 +79,12 @@ int consumer_registers(int warps, int blocks_per_sm) {
   return blocks_per_sm > 1 ? entry : std::min(entry + ((entry - kOfLoader) * kWarpsPerGroup / warps), 255) / 8 * 8;
 }
 
+std::int64_t arithmetic_cycles(const Op& op, int warps) {
+  const bool is_slow = op.opcode >= Opcode::Sqrt && op.opcode <= Opcode::Erf;
+  if ((!op.has(kElementwise) && !op.is(Opcode::Reduce)) || !is_float(op.operands[0]->dtype())) return 0;
+  return op.operands[0]->type.size() / (std::int64_t{kLanes} * warps) * (is_slow ? 8 : 3);
+}
+
 std::int64_t product_cycles(const ProductShape& shape, int warps) {
   constexpr std::int64_t kBytesMultipliedInCycle = 4096;
   const std::int64_t bytes = shape.batch * shape.m * shape.n * shape.k * byte_width(shape.dtype);

@@ -41,6 +41,8 @@ int consumer_registers(int warps, int blocks_per_sm);
 
 // About how many cycles the tensor cores spend on the share of one warp group.
 std::int64_t product_cycles(const ProductShape& shape, int warps);
+// About how long one warp of each scheduler takes for the op, beside running products.
+std::int64_t arithmetic_cycles(const Op& op, int warps);
 
 // `whole_rows` asks that a warp hold whole rows where it can, as it must to feed the result to another product.
 // `other_warps` are those of the block's other roles.

@@ -148,3 +148,36 @@ def test_a_chain_is_the_same_on_one_warp_group_and_on_two(launch, groups):
     a, b, c, out = integers((64, 128)), integers((128, 64)), integers((64, 128), seed=1), Output((64, 128))
     launch((1,), two_products.replace_hints(schedule=ct.Schedule(warp_groups=groups)), a, b, c, out.array)
     out.check(product(product(a, b).astype(bf16), c))
+
+
+@ct.kernel
+def two_ways(x, w, sums, out, steps, SIDE: ct.Constant[str]):
+    """Each step's tile goes into a sum that the loop keeps, and into a product that only memory sees."""
+    own = ct.load(w, (ct.bid(0), 0), (128, 64))
+    acc = ct.zeros((128, 64), ct.float32)
+    for j in range(steps):
+        y = ct.load(x, (j, 0), (64, 64))
+        p = ct.minimum(ct.maximum(ct.mma(own, y.transpose(), ct.zeros((128, 64), ct.float32)), 0), 4).astype(x.dtype)
+        left, right = (p, own) if SIDE == "left" else (own, p)
+        part = ct.mma(left.transpose(), right, ct.zeros((64, 64), ct.float32))
+        acc = ct.mma(p, y, acc)
+        sums.tiled_view((64, 64)).atomic_store_add((j, 0), part)
+    ct.store(out, (ct.bid(0), 0), acc)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("schedule", [{}, {"cluster": 2}, {"warp_groups": 1}], ids=str)
+def test_a_product_that_only_memory_sees_is_delayed(launch, side, schedule):
+    kernel = two_ways.replace_hints(schedule=ct.Schedule(**schedule))
+    x, w = (aligned(integers((rows, 64), bf16, rows, -1, 2)) for rows in (320, 640))
+    for steps in 0, 1, 2, 5:
+        sums, out = aligned(np.zeros((320, 64), np.float32)), Output((640, 64))
+        args = x, w, sums, out.array, steps, side
+        launch((5,), kernel, *args)
+        p = product(w, x.T).clip(0, 4) * (np.arange(320) < 64 * steps)
+        parts = product(p.T, w).reshape(5, 64, 64)
+        np.testing.assert_array_equal(sums.reshape(5, 64, 64), parts if side == "left" else parts.swapaxes(1, 2))
+        out.check(product(p, x))
+    if not schedule:
+        assert "is rotated" in choices(kernel, *args)
+        assert "exchange: 2 slots" in str(ct.compile(kernel, args, target="sm_90a").report)

@@ -41,6 +41,7 @@ FORWARD = {
     "four warp groups": (inputs(400, 300, 64), {"is_causal": True}),
     "head size 96, grouped": (inputs(130, 260, 96, (4, 2)), {"enable_gqa": True}),
     "head size 256": (inputs(130, 200, 256), {"is_causal": True, "align": "end"}),
+    "a cap too high to bound the weights": (inputs(130, 200, 64), {"softcap": 60.0}),
     "window and cap": (inputs(640, 640, 128), {"is_causal": True, "window": 300, "softcap": 2.0}),
     "two-sided window, negative scale": (inputs(140, 300, 40, width=24), {"window": 70, "scale": -0.2}),
     "bool mask": (inputs(100, 200, batch=2), {"attn_mask": normal((2, 1, 100, 200)) > 0.5, "is_causal": True}),
@@ -163,6 +164,24 @@ def test_backward(launched, with_gradients, case):
     for gradient, expected in zip(got, Reference(q, k, v, **options).gradients(d_out, d_lse), strict=True):
         assert_close(gradient, expected, slack=4)
     assert_well_scheduled(launched)
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True, "align": "end"}, {"window": 150}, {}], ids=str)
+def test_backward_of_grouped_heads_masks_the_steps_that_need_it(launched, with_gradients, options):
+    q, k, v = inputs(330, 300, heads=(2, 1))
+    _, *got = with_gradients(q, k, v, d_out=q, enable_gqa=True, **options)
+    for gradient, expected in zip(got, Reference(q, k, v, **options).gradients(q), strict=True):
+        assert_close(gradient, expected, slack=4)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("size", [2.0**-30, 2.0**30])
+def test_scores_at_the_cap_neither_overflow_nor_vanish(launched, sign, size):
+    q, k, v = inputs(64, 256)
+    q, k, v = np.full_like(q, 8 * sign), np.full_like(k, 8), (v.astype(np.float32) * size).astype(v.dtype)
+    expected = v.astype(np.float64).mean(-2, keepdims=True) / size
+    out = ops.attention(q, k, v, softcap=50.0).astype(np.float64) / size
+    np.testing.assert_allclose(out, np.broadcast_to(expected, out.shape), atol=2e-3)
 
 
 def test_backward_through_a_score_function(launched, with_gradients):

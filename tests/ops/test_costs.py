@@ -58,6 +58,7 @@ def gradients(op, *shapes):
 CALLS = {
     "square": lambda: ops.matmul(zeros(M, K), zeros(K, M)),
     "skinny": lambda: ops.matmul(zeros(16, M), zeros(1024, M).T),
+    "paired": lambda: ops.matmul(zeros(3000, 4104), zeros(5000, 4104).T),
     "unaligned": lambda: ops.matmul(zeros(M, K + 1), zeros(K + 1, M)),
     "gelu": lambda: ops.linear(zeros(M, K), zeros(M, K), zeros(M), activation="gelu_tanh"),
     "snake": lambda: ops.linear(zeros(M, K), zeros(M, K), zeros(M), activation="snake", alpha=zeros(M)),
@@ -79,6 +80,9 @@ CALLS = {
     "fp8_attention": lambda: attention(128, 1024, e4m3),
     "decoding": lambda: ops.attention(zeros(1, 32, 1, 128), *[zeros(1, 8, 32768, 128)] * 2, enable_gqa=True),
     "attention_gradients": lambda: gradients(ops.attention, *[(1, 32, 1024, 128)] * 3),
+    "grouped_gradients": lambda: gradients(
+        lambda *x: ops.attention(*x, is_causal=True, enable_gqa=True), (1, 8, 1024, 128), *[(1, 2, 1024, 128)] * 2
+    ),
     "softmax": lambda: ops.softmax(zeros(M, M)),
     "rms_norm": lambda: ops.rms_norm(zeros(M, M), M, zeros(M)),
     "layer_norm": lambda: ops.layer_norm(zeros(M, M), M, zeros(M), zeros(M)),

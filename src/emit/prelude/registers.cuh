@@ -132,6 +132,11 @@ HK_FN void pin(Tile<T, kCount>& tile) {
   }
 }
 
+HK_FN i32 opaque(i32 x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
 template <class T, class... Scalars>
 HK_FN T same_as(T x, Scalars...) {
   return x;

@@ -15,6 +15,7 @@ from hocket.ops._attention.sequences import Batch
 
 _DTYPES = ("float16", "bfloat16", "float32", *FP8)
 _LARGEST_HEAD = 256
+_HIGHEST_BOUND = 50  # weights are then within 2^73 of 1, which leaves float32 room for the values and their sum
 _WIDEST_WINDOW = 1 << 30
 
 
@@ -123,9 +124,12 @@ def arranged(
 
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     adds = attn_mask is not None and dtype_name(attn_mask.dtype) != "bool"
+    ends_scaled = (scale if softcap is None else softcap) > 1e-30 and score_mod is None and not adds
+    is_low = softcap is not None and softcap <= _HIGHEST_BOUND and dtype_name(v.dtype) in ("bfloat16", "float32")
     scoring = Scoring(
         scale=scale,
-        is_plain=scale > 1e-30 and softcap is None and score_mod is None and not adds,
+        ends_scaled=ends_scaled,
+        is_bounded=ends_scaled and is_low,
         softcap=None if softcap is None else float(softcap),
         causal=bool(is_causal),
         window=None if window is None else min(int(window), _WIDEST_WINDOW),

@@ -12,7 +12,7 @@ import math
 
 import hocket as ct
 from hocket.ops._attention.forward import Tiles
-from hocket.ops._attention.scores import LOG2_E, ScoreFunction, Scores, Scoring, exp2, mask_tile
+from hocket.ops._attention.scores import LOG2_E, ScoreFunction, Scores, Scoring, exp2, mask_tile, masked
 from hocket.ops._attention.sequences import Batch, exchange
 
 
@@ -72,34 +72,41 @@ def backward_kernel(function: ScoreFunction | None) -> ct.kernel:
         rows = ct.arange(T.keys, dtype=ct.int32)[:, None]
         zeros = ct.zeros((T.keys, T.queries), ct.float32)
         d_key, d_value = ct.zeros(key.shape, ct.float32), ct.zeros(value.shape, ct.float32)
-        for member in range(scoring.group):
-            head = key_head * scoring.group + member
-            for i in range(start // T.queries, ct.cdiv(stop, T.queries)):
-                query = query_batch.rows(q, batch, head).load(i, (T.queries, T.depth))
-                base = query_batch.rows(bases, batch, head).load(i, (T.queries,))[None, :]
-                gradient = query_batch.rows(d_out, batch, head).load(i, (T.queries, T.width))
-                delta = query_batch.rows(deltas, batch, head).load(i, (T.queries,))[None, :]
-                mask = mask_tile(scoring.mask, (batch, head, i, tile), (T.queries, T.keys))
-                products = ct.mma(key, query.transpose(), zeros)
-                d_weights = ct.mma(value, gradient.transpose(), zeros)
+        start, stop = start // T.queries, ct.cdiv(stop, T.queries)
+        for step in range(start, stop + (scoring.group - 1) * (stop - start)):  # all heads, so that it never drains
+            member = 0 if scoring.group == 1 else (step - start) // (stop - start)
+            head, i = key_head * scoring.group + member, step - member * (stop - start)
+            query = query_batch.rows(q, batch, head).load(i, (T.queries, T.depth))
+            base = query_batch.rows(bases, batch, head).load(i, (T.queries,))[None, :]
+            gradient = query_batch.rows(d_out, batch, head).load(i, (T.queries, T.width))
+            delta = query_batch.rows(deltas, batch, head).load(i, (T.queries,))[None, :]
+            mask = mask_tile(scoring.mask, (batch, head, i, tile), (T.queries, T.keys))
+            products = ct.mma(key, query.transpose(), zeros)
 
-                columns = i * T.queries + ct.arange(T.queries, dtype=ct.int32)[None, :]
-                place = Scores(scoring, function, batch, head, columns, first, rows, keys.length, level)
-                scores = place.of(products)
-                weights = exp2(place.masked(scores, None if mask is None else mask.transpose()) * scoring.factor - base)
-                if function is not None:  # which may give anything past the last query
-                    weights = ct.where(columns < count, weights, 0)
-                d_scores = weights * (d_weights - delta)
-                if not scoring.is_plain:
-                    d_scores = ct.where(weights == 0, 0, d_scores * ct.derivative(scores, products))
-                d_scores = d_scores.astype(q.dtype)
+            columns = i * T.queries + ct.arange(T.queries, dtype=ct.int32)[None, :]
+            place = Scores(scoring, function, batch, head, columns, first, rows, keys.length, level)
+            scores = place.of(products)
+            shown = masked(scores, None if mask is None else mask.transpose())
+            seen_by_all = scoring.keys_seen((i + 1) * T.queries - 1 + level, i * T.queries + level, keys.length)
+            if first < seen_by_all[0] or seen_by_all[1] - T.keys < first:
+                shown = place.visible(shown)
+            weights = exp2(shown * scoring.factor - base)
+            if function is not None:  # which may give anything past the last query
+                weights = ct.where(columns < count, weights, 0)
 
-                d_value = ct.mma(weights.astype(q.dtype), gradient, d_value)
-                d_query = ct.mma(d_scores.transpose(), key, ct.zeros(query.shape, ct.float32))
-                d_key = ct.mma(d_scores, query, d_key)
-                query_batch.rows(sums, batch, head).add(i, exchange(d_query, 1, 4, 4))
+            rounded = weights.astype(q.dtype)
+            d_weights = ct.mma(value, gradient.transpose(), ct.broadcast_to(-delta, zeros.shape))
+            d_value = ct.mma(rounded, gradient, d_value)
+            d_scores = weights * d_weights
+            if not scoring.is_plain:
+                d_scores = ct.where(weights == 0, 0, d_scores * ct.derivative(scores, products))
+            d_scores = d_scores.astype(q.dtype)
 
-        key_batch.rows(d_k, batch, key_head).store(tile, d_key * scoring.scale if scoring.is_plain else d_key)
+            d_query = ct.mma(d_scores.transpose(), key, ct.zeros(query.shape, ct.float32))
+            d_key = ct.mma(d_scores, query, d_key)
+            query_batch.rows(sums, batch, head).add(i, exchange(d_query, 1, 4, 4))
+
+        key_batch.rows(d_k, batch, key_head).store(tile, d_key * scoring.gain)
         key_batch.rows(d_v, batch, key_head).store(tile, d_value)
 
     return attention_backward

@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 import hocket as ct
-from hocket.ops._attention.scores import LOG2_E, ScoreFunction, Scores, Scoring, exp2, mask_tile
+from hocket.ops._attention.scores import LOG2_E, ScoreFunction, Scores, Scoring, exp2, mask_tile, masked
 from hocket.ops._attention.sequences import ZERO, Batch, exchange
 
 LOWEST = -3.4e38
@@ -81,17 +81,19 @@ def forward_kernel(function: ScoreFunction | None, warp_groups: int | None) -> c
 
         query = queries.load(tile, (T.queries, T.depth))
         columns = ct.arange(T.keys, dtype=ct.int32)[None, :]
-        base = ct.full((T.queries, 1), LOWEST, ct.float32)
+        base = ct.full((T.queries, 1), 0 if scoring.is_bounded else LOWEST, ct.float32)
         total = ct.zeros((T.queries, 1), ct.float32)
         acc = ct.zeros((T.queries, T.width), ct.float32)
         for j in range(start, stop):
             key = keys.load(j, (T.keys, T.depth))
             products = ct.mma(query, key.transpose(), ct.zeros((T.queries, T.keys), ct.float32))
             place = Scores(scoring, function, batch, heads, rows, j * T.keys, columns, keys.length, level)
-            scores = place.masked(
-                place.of(products), mask_tile(scoring.mask, (batch, head, tile, j), (T.queries, T.keys))
-            )
-            weights, base, shrink = weigh(scores, scoring.factor, base, v.dtype)
+            mask = mask_tile(scoring.mask, (batch, head, tile, j), (T.queries, T.keys))
+            scores = place.visible(masked(place.of(products), mask))
+            if scoring.is_bounded:
+                weights, shrink = exp2(scores * scoring.factor), 1
+            else:
+                weights, base, shrink = weigh(scores, scoring.factor, base, v.dtype)
             total = total * shrink + ct.sum(weights, 1, keepdims=True)
             weights = (exchange(weights, 1, 2, 4) if T.turned else weights).astype(v.dtype)
             value = values.load(j, (T.keys, T.width))

@@ -160,6 +160,5 @@ def gradients(
         (q, k, v, d_out, bases, deltas, sums, d_k, d_v, *options),
     )
     flat = [(x.swapaxes(0, 1) if problem.is_packed else x).reshape(-1, x.shape[-1]) for x in (sums, d_q)]
-    scale = problem.scoring.scale if problem.scoring.is_plain else 1.0
-    launch(q, (ct.cdiv(len(flat[0]), 32),), backward.round_sums, (*flat, scale, (32, tiles.depth)))
+    launch(q, (ct.cdiv(len(flat[0]), 32),), backward.round_sums, (*flat, problem.scoring.gain, (32, tiles.depth)))
     return d_q, d_k, d_v

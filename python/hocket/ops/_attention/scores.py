@@ -18,7 +18,9 @@ class Scoring:
     """The caller's options.
 
     Attributes:
-        is_plain: Scores are only scaled, by a positive number. That can wait until they are exponentiated.
+        ends_scaled: The last thing done to a score, but for hiding it, is to multiply it by a positive number: the
+            scale or the cap. That can wait until it is exponentiated.
+        is_bounded: The cap is so low that the weights fit their dtype with nothing subtracted from the scores.
         at_end: The last query is level with the last key, and not the first with the first.
         mask: (sequence, head, query, key), of bools or of numbers to add.
         extras: For the user's function.
@@ -26,7 +28,8 @@ class Scoring:
     """
 
     scale: float
-    is_plain: ct.Constant[bool]
+    ends_scaled: ct.Constant[bool]
+    is_bounded: ct.Constant[bool]
     softcap: float | None
     causal: ct.Constant[bool]
     window: int | None
@@ -36,9 +39,21 @@ class Scoring:
     group: ct.Constant[int]
 
     @property
+    def is_plain(self) -> bool:
+        """Whether scores are only scaled."""
+        return self.ends_scaled and self.softcap is None
+
+    @property
+    def gain(self) -> Any:
+        """Turns what `Scores.of` gives into a score."""
+        if not self.ends_scaled:
+            return 1.0
+        return self.scale if self.softcap is None else self.softcap
+
+    @property
     def factor(self) -> Any:
-        """Turns what `Scores.of` gives into a power of two."""
-        return self.scale * LOG2_E if self.is_plain else LOG2_E
+        """Turns it into a power of two."""
+        return self.gain * LOG2_E
 
     def level(self, queries: Any, keys: Any) -> Any:
         """The key that is level with query 0, given how many there are of each."""
@@ -86,15 +101,15 @@ class Scores:
         if how.softcap is None:
             scores = products * how.scale
         else:
-            scores = how.softcap * ct.tanh(products * (how.scale / how.softcap), rounding_mode=ct.RoundingMode.APPROX)
+            scores = ct.tanh(products * (how.scale / how.softcap), rounding_mode=ct.RoundingMode.APPROX)
+            scores = scores if how.ends_scaled else scores * how.softcap
         if self.function is None:
             return scores
         changed = self.function(scores, self.batch, self.heads, self.queries, self.first_key + self.keys, *how.extras)
         return ct.broadcast_to(ct.astype(changed, ct.float32), products.shape)
 
-    def masked(self, scores: ct.Tile, mask: ct.Tile | None) -> ct.Tile:
-        if mask is not None:
-            scores = ct.where(mask, scores, -math.inf) if mask.dtype == ct.bool_ else scores + mask.astype(ct.float32)
+    def visible(self, scores: ct.Tile) -> ct.Tile:
+        """Hides the keys that lie past the end, in the future or outside the window."""
         diagonal = self.queries + (self.level - self.first_key)
         visible = self.keys < self.key_count - self.first_key
         if self.scoring.causal:
@@ -104,6 +119,12 @@ class Scores:
         if self.scoring.window is not None:
             visible = visible & (diagonal - self.scoring.window < self.keys)
         return ct.where(visible, scores, -math.inf)
+
+
+def masked(scores: ct.Tile, mask: ct.Tile | None) -> ct.Tile:
+    if mask is None:
+        return scores
+    return ct.where(mask, scores, -math.inf) if mask.dtype == ct.bool_ else scores + mask.astype(ct.float32)
 
 
 def mask_tile(mask: ct.Array | None, index: tuple[Any, ...], shape: tuple[int, int]) -> ct.Tile | None:
