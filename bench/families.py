@@ -36,6 +36,7 @@ class Case:
     peers: Each has one or more candidates, and is represented by the fastest.
     part: What of a result the reference gives.
     unchecked: Peers that compute something else, such as a copy.
+    read: The fewest bytes that a contender reads, if some take only a part of the inputs.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Case:
     part: Call = lambda out: out
     tolerance: float = 1e-2
     unchecked: tuple[str, ...] = ()
+    read: int | None = None
 
 
 def randn(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
@@ -135,6 +137,7 @@ def microscaled() -> Iterator[Case]:
             call,
             {"cuBLAS in bf16": [lambda a, b, *_: F.linear(a, b)]},
             tolerance=tolerance,
+            read=8192**2 // 2 if rows == 16 else None,
         )
 
 

@@ -26,7 +26,7 @@ def checked_burst(case: Case, call: Call, sets: list[timing.Inputs], expected: t
 
 
 def measure(case: Case, modes: list[str]) -> dict[str, dict[str, float]]:
-    sets = timing.input_sets(case.make)
+    sets = timing.input_sets(case.make, case.read)
     expected = case.reference(*sets[0])
     bursts = {"Hocket": checked_burst(case, case.hocket, sets, expected)}
     for peer, candidates in case.peers.items():

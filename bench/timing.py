@@ -18,10 +18,10 @@ Inputs = tuple[torch.Tensor, ...]
 Burst = Callable[[], float]  # makes a few calls, and gives the seconds for each
 
 
-def input_sets(make: Callable[[], Inputs]) -> list[Inputs]:
-    """Enough copies of the inputs that none is still in L2 when its turn comes again."""
+def input_sets(make: Callable[[], Inputs], size: int | None = None) -> list[Inputs]:
+    """Enough copies that none is still in L2 when its turn comes again. `size` is the bytes that a call reads."""
     first = make()
-    size = sum(tensor.nbytes for tensor in first)
+    size = size or sum(tensor.nbytes for tensor in first)
     return [first] + [make() for _ in range(min(31, 3 * L2_BYTES // size))]
 
 
