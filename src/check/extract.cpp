@@ -111,6 +111,7 @@ Protocol extract(const Kernel& machine, Terms& terms, Effort effort) {
   const int warps = static_cast<int>(machine.attributes.integer("warps"));
   const int blocks = static_cast<int>(machine.attributes.integer("cluster", 1));
   Extraction shared{terms,
+                    effort,
                     Threads(blocks, warps),
                     Relevance(machine, shared.threads, effort),
                     {.blocks = blocks, .warps = blocks * warps}};

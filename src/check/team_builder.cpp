@@ -1,11 +1,21 @@
 #include "check/team_builder.hpp"
 
 #include <algorithm>
+#include <span>
 
 #include "ir/access.hpp"
 #include "ir/rewrite.hpp"
 
 namespace hocket::checker {
+namespace {
+
+// Whether the steps stage bulk stores, and wait for no other team.
+bool only_store(std::span<const Step> steps) {
+  return std::ranges::count(steps, Queue::Stores, &Step::queue) > 0 &&
+         std::ranges::none_of(steps, [](const Step& step) { return step.barrier.ring >= 0; });
+}
+
+}  // namespace
 
 TeamBuilder::TeamBuilder(Extraction& shared, std::vector<int> warps)
     : shared_(shared),
@@ -67,7 +77,8 @@ void TeamBuilder::branch(const Op& op) {
   std::ranges::replace_if(slots, [](const Value* result) { return result->type.kind != Kind::Slot; }, nullptr);
 
   ++depth_;
-  int leap = add_branch(op, terms_.claim_that(term(condition, op)), false);
+  const int first = add_branch(op, terms_.claim_that(term(condition, op)), false);
+  int leap = first;
   for (const auto& side : op.regions) {
     visit(*side, acting(op));
     assign(side->yield(), slots, side->yield().operands);
@@ -76,6 +87,8 @@ void TeamBuilder::branch(const Op& op) {
     leap = here() - 1;
   }
   --depth_;
+  if (shared_.effort == Effort::Quick && only_store(std::span(team_.steps).subspan(first)))
+    team_.steps[first].term = terms_.claim_that(opaque(condition, op));
 }
 
 // Both sides run, each on its own threads. Only if they hold a wait or a choice must the team's warps agree.

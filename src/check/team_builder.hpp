@@ -21,6 +21,7 @@ struct Extraction {
   int access_number(int ring, Access access);
 
   Terms& terms;
+  Effort effort;
   Threads threads;
   Relevance relevance;
   Protocol protocol;

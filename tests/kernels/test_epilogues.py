@@ -1,5 +1,7 @@
 """What ends one tile runs under the products of the next, in whatever loop repeats the tiles."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -103,3 +105,24 @@ def test_stores_wait_for_each_other_only_if_they_overlap(launch, gap):
     expected[:, 3:67], expected[:, 3 + gap : 67 + gap] = 1, 2
     np.testing.assert_array_equal(out, expected)
     assert ("bar.sync" in ct.compile(twice, (out, 3)).ptx) == (gap < 64)
+
+
+@pytest.mark.as_written
+def test_a_pair_of_blocks_that_defer_their_stores_is_proved_quickly():
+    """Each block holds any number of its 15 boxes, and the proof need not tell those states apart."""
+
+    def seconds(cluster):
+        @ct.kernel(schedule=ct.Schedule(cluster=cluster))
+        def kernel(a, b, c):
+            acc = ct.zeros((128, 240), ct.float32)
+            for k in range(ct.cdiv(a.shape[1], 64)):
+                acc = ct.mma(ct.load(a, (ct.bid(0), k), (128, 64)), ct.load(b, (0, k), (240, 64)).transpose(), acc)
+            ct.store(c, (ct.bid(0), 0), acc.astype(ct.bfloat16))
+
+        arguments = integers((896, 128)), integers((240, 128)), integers((896, 240))
+        assert DEFERRED in str(assert_specialized(kernel, *arguments))
+        start = time.process_time()
+        ct.compile(kernel, arguments, target="sm_90a")  # NVRTC's part is in the cache
+        return time.process_time() - start
+
+    assert seconds(2) < 100 * seconds(1)
