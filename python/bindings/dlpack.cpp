@@ -97,6 +97,12 @@ int device_of(const dl::Tensor& tensor) {
   }
 }
 
+// Addresses wrap, and so does this. CuPy divides a negative stride in bytes as if it were unsigned.
+std::int64_t stride_of(const dl::Tensor& tensor, int axis) {
+  const std::int64_t bytes = std::max(tensor.bits / 8, 1);
+  return static_cast<std::int64_t>(static_cast<std::uint64_t>(tensor.strides[axis]) * bytes) / bytes;
+}
+
 Array array_of(const dl::Tensor& tensor) {
   Array array{.address = reinterpret_cast<std::uint64_t>(tensor.data) + tensor.byte_offset,
               .dtype = dtype_of(tensor),
@@ -104,7 +110,7 @@ Array array_of(const dl::Tensor& tensor) {
               .device = device_of(tensor)};
   std::int64_t dense = 1;
   for (int axis = tensor.rank - 1; axis >= 0; --axis) {
-    array.axes[axis] = {tensor.extents[axis], tensor.strides != nullptr ? tensor.strides[axis] : dense};
+    array.axes[axis] = {tensor.extents[axis], tensor.strides != nullptr ? stride_of(tensor, axis) : dense};
     dense *= tensor.extents[axis];
   }
   return array;

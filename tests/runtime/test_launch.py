@@ -1,5 +1,6 @@
 """Launches that run, on every backend, and those that are refused."""
 
+import ctypes
 import dataclasses
 import signal
 import sys
@@ -159,6 +160,18 @@ def test_dlpack(wrap):
     y.flags.writeable = False
     with pytest.raises((ValueError, TypeError), match=r"`y`.*read-?only"):
         ct.launch(None, (2,), scale, (X, wrap(y), 2.0, 16))
+
+
+def test_dlpack_with_a_negative_stride_as_cupy_gives_it():
+    source = OldDLPackOnly(X.copy()[::-2])
+    capsule = source.__dlpack__(None)
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_uint64), ctypes.py_object, ctypes.c_char_p)
+    tensor = pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    ctypes.c_int64.from_address(tensor[4]).value = (2**64 - 2 * X.itemsize) // X.itemsize
+    source.__dlpack__ = lambda stream: capsule
+    y = np.zeros(20, np.float32)
+    ct.launch(None, (2,), scale, (source, y, 2.0, 16))
+    np.testing.assert_array_equal(y, 2 * X[::-2])
 
 
 def test_a_jax_array_is_never_written(monkeypatch):
