@@ -135,6 +135,7 @@ std::vector<std::string> nvrtc_flags(std::string_view architecture) {
   return {fmt::format("--gpu-architecture={}", architecture),
           "--std=c++17",
           "--fmad=false",
+          "--minimal",  // leaves out declarations that kernels never use, which is quicker
           "-lineinfo",
           "--ptxas-options=-v",
           "--no-cache"};  // NVRTC's own cache starts the driver, and a hit has no log

@@ -1,6 +1,6 @@
 // Arrays of registers. An operand that differs from element to element is passed as EACH(expression in i).
 
-#define EACH(...) [&](int i) { return __VA_ARGS__; }
+#define EACH(...) [&](int i) __attribute__((always_inline)) { return __VA_ARGS__; }
 
 namespace hk {
 
