@@ -5,8 +5,9 @@ The layers are those of Llama 3 8B. There are few of them, and the vocabulary is
 
 import argparse
 import copy
+import importlib
 import pathlib
-import runpy
+import sys
 import time
 
 import timing
@@ -14,7 +15,8 @@ import torch
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-example = runpy.run_path(str(pathlib.Path(__file__).parents[1] / "examples/pytorch/llama.py"))
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+example = importlib.import_module("examples.pytorch.llama")  # torch.compile finds a function's globals by that name
 
 
 def build(layers):
@@ -33,7 +35,7 @@ def burst(model, tokens):
     def step():
         torch.cuda.synchronize()
         start = time.perf_counter()
-        example["logits_and_gradients"](model, tokens)
+        example.logits_and_gradients(model, tokens)
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
@@ -50,14 +52,14 @@ def main():
 
     torch.manual_seed(0)
     theirs, tokens = build(options.layers), torch.randint(8192, (options.batch, options.length), device="cuda")
-    models = {"PyTorch": theirs, "Hocket": example["on_hocket"](theirs)}
+    models = {"PyTorch": theirs, "Hocket": example.on_hocket(theirs)}
     if not options.eager:
         models |= {f"{name}, compiled": torch.compile(model, fullgraph=True) for name, model in models.items()}
     print(f"{torch.cuda.get_device_name()}, bf16, {options.layers} layers, {options.batch} x {options.length} tokens")
 
-    exact = example["logits_and_gradients"](copy.deepcopy(theirs).float(), tokens)
+    exact = example.logits_and_gradients(copy.deepcopy(theirs).float(), tokens)
     errors = {
-        name: example["errors"](example["logits_and_gradients"](model, tokens), exact) for name, model in models.items()
+        name: example.errors(example.logits_and_gradients(model, tokens), exact) for name, model in models.items()
     }
     seconds = timing.race({name: burst(model, tokens) for name, model in models.items()}, rounds=7)
     print(f"{'':>18} {'ms':>7} {'speed':>6}   error beside float32: logits, worst gradient")
