@@ -152,6 +152,18 @@ def ring(device):
         ring_attention(*[q[:, :, :3]] * 3, layout="zigzag")
 
 
+def collectives_through_the_host():
+    """DTensor's own collectives crash on CUDA tensors with Gloo, and NCCL refuses processes that share a GPU."""
+    functional = torch.ops._c10d_functional
+
+    def through_host(op):
+        return lambda x, *options: functional.wait_tensor(op(x.cpu(), *options)).to(x.device)
+
+    for name in "all_gather_into_tensor", "all_reduce", "reduce_scatter_tensor":
+        torch.library.impl(f"_c10d_functional::{name}", "CUDA", through_host(getattr(functional, name)))
+    torch.library.impl("_dtensor::shard_dim_alltoall", "CUDA", through_host(torch.ops._dtensor.shard_dim_alltoall))
+
+
 def run(rank, size, device, folder, checks):
     store = dist.FileStore(f"{folder}/store of {size}", size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=120))
@@ -164,5 +176,6 @@ def run(rank, size, device, folder, checks):
 
 
 if __name__ == "__main__":
+    collectives_through_the_host()
     for size in 2, 4:
         torch.multiprocessing.start_processes(run, (size, *sys.argv[1:3], sys.argv[3:]), size, start_method="fork")
