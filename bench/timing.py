@@ -40,12 +40,15 @@ def graph_burst(call: Callable[..., object], sets: Sequence[Inputs]) -> Burst:
 def race(bursts: dict[str, Burst], rounds: int | None = None, sustained: bool = False) -> dict[str, float]:
     """The median seconds for a call. The order rotates, so that nobody always gets the coolest chip."""
     names = list(bursts)
+    sample = _sustained if sustained else _rested
+    for name in names[-1:] if sustained else names:  # to warm up: a sustained sample has only the chip to warm
+        sample(bursts[name])
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range((rounds or (2 if sustained else 11)) + 1):
+    for turn in range(rounds or (2 if sustained else 11)):
         for i in range(len(names)):
             name = names[(i + turn) % len(names)]
-            samples[name].append((_sustained if sustained else _rested)(bursts[name]))
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+            samples[name].append(sample(bursts[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def host_seconds(call: Callable[[], object], calls: int = 200, rounds: int = 15) -> float:
