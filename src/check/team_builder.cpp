@@ -87,8 +87,10 @@ void TeamBuilder::branch(const Op& op) {
     leap = here() - 1;
   }
   --depth_;
-  if (shared_.effort == Effort::Quick && only_store(std::span(team_.steps).subspan(first)))
-    team_.steps[first].term = terms_.claim_that(opaque(condition, op));
+  if (!only_store(std::span(team_.steps).subspan(first))) return;
+  Step& choice = team_.steps[first];
+  choice.shape = terms_.claim_that(opaque(condition, op));  // it is private, whatever other teams' look like
+  if (shared_.effort == Effort::Quick) choice.term = choice.shape;
 }
 
 // Both sides run, each on its own threads. Only if they hold a wait or a choice must the team's warps agree.

@@ -126,3 +126,22 @@ def test_a_pair_of_blocks_that_defer_their_stores_is_proved_quickly():
         return time.process_time() - start
 
     assert seconds(2) < 100 * seconds(1)
+
+
+def test_a_store_is_deferred_into_a_loop_that_only_one_role_runs(launch):
+    """The other consumer has the same choices of what to send, but makes them at other times."""
+
+    @ct.kernel(schedule=ct.Schedule(ping_pong=True))
+    def kernel(a, c, steps):
+        acc, ones = ct.ones((64, 32), ct.float32), ct.ones((64, 32), ct.bfloat16)
+        for _ in range(4):
+            acc = ct.mma(ct.ones((64, 64), ct.bfloat16), ones, acc)
+        for k in range(steps):
+            acc = ct.mma(ct.load(a, (ct.bid(0), k), (64, 64)), ones, acc)
+        ct.store(c, (ct.bid(0), 0), acc)
+
+    a, out = integers((704, 128)), Output((704, 32))
+    launch((11,), kernel, a, out.array, 2)
+    out.check(257 + product(a, np.ones((128, 32))))
+    report = ct.compile(kernel, (a, out.array, 2), target="sm_90a").report
+    assert DEFERRED in str(report) and len(report.roles) == 3 and report.verdict == "proved"
