@@ -91,7 +91,8 @@ def forward_kernel(function: ScoreFunction | None, warp_groups: int | None) -> c
             mask = mask_tile(scoring.mask, (batch, head, tile, j), (T.queries, T.keys))
             scores = place.visible(masked(place.of(products), mask))
             if scoring.is_bounded:
-                weights, shrink = exp2(scores * scoring.factor), 1
+                weights = exp2(scores * scoring.factor)
+                shrink: ct.Tile | int = 1
             else:
                 weights, base, shrink = weigh(scores, scoring.factor, base, v.dtype)
             total = total * shrink + ct.sum(weights, 1, keepdims=True)
