@@ -22,7 +22,11 @@ EMULATOR_SEEDS = 4
 REASONS = [
     (r"\w+ sync_warp", "refuted", "not harmless, but the emulator does not order the lanes of a warp"),
     (r"\w+ sync_warp", "proved", "each lane has waited for itself, and the meeting only helps ptxas"),
-    (r".* (branch|loop|lap|await_\w+|mma_wait|arrive|advance)", "refuted", "not harmless, but needs other trip counts"),
+    (
+        r".* (branch|loop|lap|await_\w+|mma_wait|bulk_wait read|arrive|advance)",
+        "refuted",
+        "not harmless, but needs other trip counts",
+    ),
     (r"lengthen loop", "proved", "nobody reads the last slot, and its copy is drained"),
     (r"raise count of set_registers", "proved", "the pool has those registers to spare"),
     (r"remove mma_fence", "refuted", "no thread has touched those registers since the last fence"),
