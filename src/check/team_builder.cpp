@@ -161,7 +161,11 @@ void TeamBuilder::loop(const Op& op) {
   assign(end, carried, end.operands);
   team_.steps[entry].target = here();
   --depth_;
-  if (!counts || std::ranges::any_of(std::span(team_.steps).subspan(entry), concerns_other_roles)) return;
+  // A scalar that two roles work out in a loop is known to be equal only if they take its trips together.
+  const auto steers = [&](const Value* x) { return x->type.kind != Kind::Slot && shared_.relevance.is_needed(x); };
+  if (!counts || std::ranges::any_of(carried, steers) ||
+      std::ranges::any_of(std::span(team_.steps).subspan(entry), concerns_other_roles))
+    return;
   // Another role must not take a trip of its own for one of this loop, however alike their bounds are.
   team_.steps[entry].shape = team_.steps[again].shape = terms_.opaque(body.arguments[0], {}, 0);
 }

@@ -84,3 +84,26 @@ def kernel(a, b, c, n):
 def test_the_proof_tells_a_roles_own_loops_from_those_that_it_shares():
     """After each loop, the consumer alone has another with the same bounds, for values that do not split."""
     assert compare(TWO_LOOPS, "checker", "sm_90a", False, ["cut", "pad"]).failure is None
+
+
+A_CARRIED_TEST = """
+import hocket as ct
+
+GRID = (1, 1, 1)
+ARGUMENTS = [Array(name, "float16", (128, 128), (128, 1), 0, -2, 2) for name in "abc"] + [2]
+
+@ct.kernel
+def kernel(a, b, c, n):
+    state = ct.bid(0)
+    for k in range(n):
+        state = (state * state + 3) % 8
+        ct.store(c, (64, k), ct.full((1, 4), state, ct.float16))
+    total = ct.zeros((64, 64), ct.float32)
+    for k in range(state):
+        total = ct.mma(ct.load(a, (0, k), (64, 64)), ct.load(b, (k, 0), (64, 64)), total)
+    ct.store(c, (0, 0), total.astype(ct.float16))
+"""
+
+
+def test_the_proof_follows_a_scalar_that_two_roles_carry_through_loops_of_their_own():
+    assert compare(A_CARRIED_TEST, "checker", "sm_90a").failure is None
