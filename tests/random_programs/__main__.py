@@ -87,6 +87,7 @@ def main():
     task.add_argument("--shrink", type=int, metavar="SEED", help="cut a failing program down")
     task.add_argument("--replay", type=Path, metavar="FILE", help="run a saved program, in this process")
     parser.add_argument("--backend", choices=("interpreter", "checker", "emulator", "gpu"), default="emulator")
+    parser.add_argument("--also-emulate", action="store_true", help="the code that the GPU runs, in one compile")
     parser.add_argument("--target", default="sm_90a", help="the code path, such as sm_80")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--through-explicit", action="store_true", help="the backend runs the .explicit form")

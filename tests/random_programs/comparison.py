@@ -85,11 +85,11 @@ def difference(name, expected, actual):
     )
 
 
-def compare(source, backend, target, written_out=False, retilings=(), division=None):
+def compare(source, backend, target, written_out=False, retilings=(), division=None, also_emulate=False):
     """`backend` runs the `.explicit` form if `written_out`, or else the program with `retilings` forced on.
 
     With neither, "interpreter" only tells whether it is valid. "checker" proves the program, and does not run it.
-    A `division` asks for a cluster to share each block.
+    A `division` asks for a cluster to share each block. With `also_emulate`, the emulator first runs the same code.
     """
     outcome = Outcome()
     with contextlib.ExitStack() as stack:
@@ -120,12 +120,14 @@ def compare(source, backend, target, written_out=False, retilings=(), division=N
             settings = {"HOCKET_TARGET": target, "HOCKET_BOUNDED_WAITS": str(int(backend == "gpu"))}
             if backend == "interpreter" and retilings:
                 settings["HOCKET_STRICT"] = "1"
-            actual, lines = execute(module, backend, **settings)
+            results = {each: execute(module, each, **settings) for each in ["emulator"] * also_emulate + [backend]}
         except ct.TileError as error:
             outcome.failure = f"{type(error).__name__}: {error}"
             return outcome
-    differences = [difference(name, expected[name], actual[name]) for name in expected]
-    if backend != "gpu" and lines != expected_lines:  # a GPU prints past Python
-        differences.append(f"wrong text: {lines}, not {expected_lines}")
+    differences = []
+    for each, (actual, lines) in results.items():
+        differences += [difference(f"{name} on the {each}", expected[name], actual[name]) for name in expected]
+        if each != "gpu" and lines != expected_lines:  # a GPU prints past Python
+            differences.append(f"wrong text: {lines}, not {expected_lines}")
     outcome.failure = next(filter(None, differences), None)
     return outcome

@@ -8,7 +8,14 @@ from .comparison import Outcome, compare
 
 def settings_of(options):
     """What `compare` takes beside a program."""
-    return options.backend, options.target, options.through_explicit, options.retile, options.divide
+    return (
+        options.backend,
+        options.target,
+        options.through_explicit,
+        options.retile,
+        options.divide,
+        options.also_emulate,
+    )
 
 
 def serve(connection, *settings):
