@@ -16,6 +16,7 @@ endfunction()
 set(prelude numbers atomics registers memory asynchrony printing probes)
 list(TRANSFORM prelude REPLACE ".+" "emit/prelude/\\0.cuh")
 hocket_embed(hocket_emit emit/prelude.hpp prelude ${prelude})
+hocket_embed(hocket_emit emit/prelude.hpp tensor_memory_prelude emit/prelude/tensor_memory.cuh)
 
 hocket_embed(hocket_export export/texts.hpp interface_text export/interface.h)
 hocket_embed(hocket_export export/texts.hpp launcher_text runtime/grids.h runtime/overlaps.h export/checksum.h

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "emit/tensor_memory.hpp"
 #include "ir/print_format.hpp"
 #include "target/target.hpp"
 
@@ -68,6 +69,16 @@ class Call {
         return fmt::format("hk::fence_{}({})", op_.attributes.text("of"), fmt::join(map_and_scalars(), ", "));
       case Opcode::TmaWait: return call(numbers({"pending", "read"}), {});
       case Opcode::MmaWait: return call(numbers({"pending"}), {});
+      case Opcode::AllocateTensor:
+      case Opcode::FreeTensor: return call(fmt::format("{}, {}", number("columns"), group()), scalars());
+      case Opcode::TensorBuffer: return fmt::format("u32({} + {})", scalar(0), number("offset"));
+      case Opcode::LoadTensor: return tile(call(move_of() + result_dtype(), {scalar(0), each(1)}));
+      case Opcode::StoreTensor: return call(move_of(), {scalar(0), each(1), each(2)});
+      case Opcode::TensorWait: return call(numbers({"stores"}), {});
+      case Opcode::TensorFence: return call(numbers({"after"}), {});
+      case Opcode::TensorMma: return tensor_products(op_, expressions_);
+      case Opcode::TensorCopy: return tensor_copies(op_, expressions_);
+      case Opcode::TensorCommit: return call(fmt::format("{}, {}", number("blocks"), group()), scalars());
       default:
         return op_.has(kElementwise) || op_.is(Opcode::Take) ? expressions_.definition(op_) : call("", scalars());
     }
@@ -79,6 +90,8 @@ class Call {
   [[nodiscard]] std::string each(int i) const { return expressions_.each(op_.operands[i]); }
   [[nodiscard]] std::string result_dtype() const { return fmt::format(", {}", short_name(op_.result()->dtype())); }
   [[nodiscard]] const Attributes& ring() const { return op_.operands[0]->op->attributes; }
+  [[nodiscard]] std::int64_t group() const { return op_.attributes.integer("group", 1); }
+  [[nodiscard]] std::string move_of() const { return fmt::format("{}, {}", tensor_move_name(op_), number("count")); }
 
   [[nodiscard]] std::string numbers(std::initializer_list<std::string_view> names) const {
     Ints values;
@@ -118,7 +131,8 @@ class Call {
 
   [[nodiscard]] std::string slot() const {
     if (op_.operands.size() == 1) return scalar(0);
-    return fmt::format("{} + {}.slot * {}", scalar(0), scalar(1), ring().integer("slot_bytes", kBarrierBytes));
+    const std::int64_t pitch = ring().integer("slot_bytes", ring().integer("columns", kBarrierBytes));
+    return fmt::format("{} + {}.slot * {}", scalar(0), scalar(1), pitch);
   }
 
   // The IR's formats have no length modifiers, and C's need them.

@@ -10,6 +10,7 @@
 #include "emit/foreign.hpp"
 #include "emit/prelude.hpp"
 #include "emit/tensor_cores.hpp"
+#include "emit/tensor_memory.hpp"
 #include "ir/access.hpp"
 #include "target/target.hpp"
 
@@ -25,8 +26,9 @@ class Emitter {
   std::string run(bool bounded_waits) {
     const std::string head = signature();
     statements(*kernel_.body);
-    return fmt::format("{}{}{}{}{} {{\n{}}}\n", bounded_waits ? "#define HK_BOUNDED_WAITS\n" : "", prelude(),
-                       foreign_declarations(kernel_), tensor_cores_.definitions(), head, text_);
+    return fmt::format("{}{}{}{}{}{} {{\n{}}}\n", bounded_waits ? "#define HK_BOUNDED_WAITS\n" : "", prelude(),
+                       tensor_memory_definitions(kernel_), foreign_declarations(kernel_), tensor_cores_.definitions(),
+                       head, text_);
   }
 
  private:

@@ -4,7 +4,8 @@
 
 namespace hocket {
 
-// The text of prelude/*.cuh, which every generated kernel starts with.
+// The text of prelude/*.cuh: what every generated kernel starts with, and what only one with tensor memory needs.
 std::string_view prelude();
+std::string_view tensor_memory_prelude();
 
 }  // namespace hocket
