@@ -111,6 +111,7 @@ class Pipeline {
     } else {
       if (schedule.specialize) run("start-loads-early");
       const bool has_producer = !all_ops(*kernel.body, Opcode::LoadAsync).empty();
+      if (has_producer) run("stack-rows");
       if (has_producer) run("round-loads");
       const bool is_persistent = schedule.persistent && has_producer;
       if (schedule.relay && has_producer) run("relay-operands");
@@ -180,6 +181,7 @@ class Pipeline {
         {"fuse-multiplies", [&] { fuse_multiplies(kernel); }},
         {"square-exponentials", [&] { square_exponentials(kernel); }},
         {"start-loads-early", [&] { start_loads_early(kernel, remarks); }},
+        {"stack-rows", [&] { stack_rows(kernel); }},
         {"round-loads", [&] { round_loads(kernel, target_); }},
         {"widen-late", [&] { widen_late(kernel); }},
         {"drop-truncations", [&] { drop_truncations(kernel); }},

@@ -11,6 +11,7 @@ std::optional<Ints> renamed_axes(const Op& op) {
     for (int axis = 0; axis < std::ssize(to); ++axis) renamed[op.attributes.ints("axes")[axis]] = axis;
     return renamed;
   }
+  if (op.attributes.has("stacks")) return Ints{-1, 0, 1};
   int next = 0;
   for (int axis = 0; axis < std::ssize(from); ++axis) {
     if (from[axis] == 1) continue;

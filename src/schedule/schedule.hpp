@@ -76,6 +76,10 @@ bool hoist_products(Kernel& kernel);
 // its wait. It is enough that nothing in the load's innermost loop can: see hand_overs.hpp.
 void start_loads_early(Kernel& kernel, Remarks& remarks);
 
+// Where an early load of several matrices is reshaped into one tall left operand, marks the reshape as one that
+// `stacks`. Products then read the slot as it is.
+void stack_rows(Kernel& kernel);
+
 // TMA can round f32 to tf32 on the way. Where an early load is only cast to that and multiplied, makes the load round,
 // so that products read its slot as it is. So too where it is only bitcast, which any load can do.
 void round_loads(Kernel& kernel, const Target& target);
