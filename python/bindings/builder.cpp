@@ -187,6 +187,7 @@ void bind_operations(nb::class_<Builder>& builder) {
   BIND(is_nan);
   BIND(sigmoid);
   BIND(derivative);
+  BIND(add_gradient);
   BIND(call_elementwise);
   BIND(astype);
   BIND(bitcast);

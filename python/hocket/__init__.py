@@ -123,6 +123,7 @@ from hocket._language.enums import Eviction, MemoryOrder, MemoryScope, PaddingMo
 from hocket._language.futures import Future, gather_async, load_async, load_at_async, mma_async
 from hocket._language.mapping import elementwise
 from hocket._language.memory import (
+    add_gradient,
     atomic_add,
     atomic_and,
     atomic_cas,
@@ -214,6 +215,7 @@ __all__ = [
     "__version__",
     "abs",
     "add",
+    "add_gradient",
     "alias_cutile",
     "arange",
     "argmax",

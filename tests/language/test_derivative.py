@@ -38,3 +38,38 @@ def test_only_elementwise_code_has_one():
 
     with pytest.raises(ct.TileTypeError, match=r"through the reduce at test_derivative\.py:\d+"):
         ct.launch(None, (1,), centred, (np.ones(16),))
+
+
+@ct.kernel
+def looked_up(table, rows, outer, total):
+    at = ct.load(rows, (0, 0), (4, 1))
+    y = ct.sin(ct.gather(table, at) * ct.load(table, 0, 8)) * ct.gather(table, 2)
+    ct.add_gradient(total, y, ct.load(outer, (0, 0), (4, 8)), table)
+
+
+def test_a_gradient_goes_back_to_where_each_load_read(launch):
+    table, rows = np.linspace(0.2, 1.5, 8), np.int32([[1], [7], [1], [9]])
+    outer, total = np.random.default_rng(0).standard_normal((4, 8)), np.ones(8)
+    launch((1,), looked_up, table, rows, outer, total)
+
+    def loss(x):
+        return (np.sin(np.where(rows < 8, x[rows % 8], 0) * x) * x[2] * outer).sum()
+
+    np.testing.assert_allclose(total - 1, [(loss(table + h) - loss(table - h)) / 2e-6 for h in 1e-6 * np.eye(8)], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("read", "words"),
+    [
+        (lambda x: ct.cumsum(ct.load(x, 0, 4), 0), "through the scan"),
+        (lambda x: ct.load(x, 0, 4) if ct.bid(0) > 0 else ct.zeros(4, x.dtype), "through the if"),
+        (lambda x: ct.load(x.slice(0, 1, 5), 0, 4), "reads another view of the array"),
+    ],
+)
+def test_no_gradient_is_lost_in_silence(read, words):
+    @ct.kernel
+    def kernel(x, total):
+        ct.add_gradient(total, read(x), ct.ones(4, x.dtype), x)
+
+    with pytest.raises(ct.TileTypeError, match=words):
+        ct.launch(None, (1,), kernel, (np.ones(8), np.ones(8)))

@@ -304,6 +304,15 @@ def atomic_add(
 
 
 @operation
+def add_gradient(total: Array, y: Tile, d_y: Tile, array: Array, /) -> None:
+    """Adds to `total`, of the shape of `array`, the gradient of `sum(y * d_y)` with respect to that array.
+
+    Only elementwise operations and broadcasts may lead from the array's loads to `y`. The adds are relaxed atomics.
+    """
+    builder().add_gradient(_core_array(total), typed(y), typed(d_y), _core_array(array))
+
+
+@operation
 def atomic_min(
     array: Array,
     indices: Index,

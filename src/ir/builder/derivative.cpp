@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "ir/access.hpp"
 #include "ir/builder/operations.hpp"
 #include "ir/builder/typing.hpp"
 #include "ir/rewrite.hpp"
@@ -27,15 +28,66 @@ bool can_saturate(Opcode opcode) {
   return std::ranges::count(std::array{Div, Pow, Rsqrt, Exp, Exp2, Expm1, Tanh, Erf, Atan2}, opcode) != 0;
 }
 
+// Whether the op only repeats its operand, as NumPy's broadcasting does.
+bool only_stretches(const Op& op) {
+  if (!op.is(Opcode::Reshape)) return op.is(Opcode::Broadcast);
+  const Shape& from = op.operands[0]->shape();
+  const Shape& to = op.result()->shape();
+  return from.size() <= to.size() && std::equal(from.rbegin(), from.rend(), to.rbegin());
+}
+
+// What has run so far that y depends on, in the regions from `outermost` inwards.
+std::vector<const Op*> sources_within(const Region& outermost, const Value* y) {
+  std::vector<const Op*> ops;
+  const Op* open = nullptr;
+  for (Region* region = y->scope(); region != nullptr && outermost.encloses(region);) {
+    std::vector<const Op*> own;
+    for (auto op = region->ops.begin(); op != region->ops.end() && &*op != open; ++op) own.push_back(&*op);
+    ops.insert(ops.begin(), own.begin(), own.end());
+    open = region->parent;
+    region = open != nullptr ? open->parent : nullptr;
+  }
+  std::unordered_set<const Value*> needed{y};
+  const auto note_operands = [&](const Op& op) {
+    needed.insert(op.operands.begin(), op.operands.end());
+    return false;
+  };
+  const auto is_needed = [&](const Op* op) {
+    return std::ranges::any_of(op->results.all(), [&](const Value* result) { return needed.contains(result); });
+  };
+  for (auto op = ops.rbegin(); op != ops.rend(); ++op) {
+    if (is_needed(*op)) contains(**op, note_operands);
+  }
+  std::erase_if(ops, std::not_fn(is_needed));
+  return ops;
+}
+
+[[noreturn]] void refuse_to_differentiate(const Builder& b, const Op& obstacle) {
+  b.type_error(
+      fmt::format("the derivative cannot be taken through the {} at {}", obstacle.name(), obstacle.location.brief()),
+      "use elementwise operations alone, and ct.where for choices");
+}
+
 class Slopes {
  public:
-  Slopes(Builder& b, Value* x) : b_(b), x_(x) { slopes_[x] = b.constant(1.0, x->dtype()); }
+  Slopes(Builder& b, Value* x, bool may_stretch) : b_(b), x_(x), may_stretch_(may_stretch) {
+    slopes_[x] = b.constant(1.0, x->dtype());
+  }
 
+  // That of y, which these ops lead to.
+  Value* along(const std::vector<const Op*>& ops, const Value* y) {
+    for (const Op* op : ops) visit(*op);
+    if (of(y) == nullptr) refuse_to_differentiate(b_, *obstacle_);
+    return of(y);
+  }
+
+ private:
   void visit(const Op& op) {
     const auto varies = [&](const Value* value) { return slopes_.contains(value); };
     if (!contains(op, [&](const Op& inner) { return std::ranges::any_of(inner.operands, varies); })) return;
     const auto is_unknown = [&](const Value* value) { return varies(value) && slopes_.at(value) == nullptr; };
-    const bool known = op.has(kElementwise) && std::ranges::none_of(op.operands, is_unknown);
+    const bool has_rule = op.has(kElementwise) || (may_stretch_ && only_stretches(op));
+    const bool known = has_rule && std::ranges::none_of(op.operands, is_unknown);
     for (const Value* result : op.results.all()) {
       if (!is_float(result->dtype())) {  // it moves in steps, unless it holds the bits of a float
         const auto holds_bits = [&](const Value* value) { return is_unknown(value) && !is_float(value->dtype()); };
@@ -46,7 +98,7 @@ class Slopes {
       if (op.is(Opcode::Cast) && !is_float(op.operands[0]->dtype())) continue;
       Value* slope = known ? through(op) : nullptr;
       slopes_[result] = slope;
-      if (slope == nullptr && obstacle == nullptr) obstacle = &op;
+      if (slope == nullptr && obstacle_ == nullptr) obstacle_ = &op;
     }
   }
 
@@ -55,9 +107,6 @@ class Slopes {
     return found != slopes_.end() ? found->second : b_.constant(0.0, value->dtype());
   }
 
-  const Op* obstacle = nullptr;
-
- private:
   Value* add(const Operand& x, const Operand& y) { return binary(b_, Opcode::Add, x, y); }
   Value* sub(const Operand& x, const Operand& y) { return binary(b_, Opcode::Sub, x, y); }
   Value* mul(const Operand& x, const Operand& y) { return binary(b_, Opcode::Mul, x, y); }
@@ -68,6 +117,7 @@ class Slopes {
   // By the chain rule. An operand that does not vary adds nothing, even where its partial derivative is not finite.
   Value* through(const Op& op) {
     const Values& in = op.operands;
+    if (only_stretches(op)) return of(in[0]);
     if (op.is(Opcode::Select)) return where(b_, in[0], of(in[1]), of(in[2]));
     if (op.is(Opcode::Min) || op.is(Opcode::Max))
       return where(b_, binary(b_, Opcode::Eq, op.result(), in[0]), of(in[0]), of(in[1]));
@@ -90,7 +140,8 @@ class Slopes {
   // as is sqrt(maximum(x, 0)) at -1, or 1 / (1 + exp(-x)) at -100.
   Value* term(const Op& op, Value* slope, const Operand& factor) {
     Value* product = mul(op.is(Opcode::Div) ? div(slope, op.operands[1]) : slope, factor);
-    const bool is_uniform = slope->shape() != x_->shape();  // so the operand is x, scaled and shifted
+    const bool is_uniform =
+        slope->type.is_scalar() && !x_->type.is_scalar();  // so the operand is x, scaled and shifted
     if (can_saturate(op.opcode) && !is_loose(factor) && (!is_uniform || op.is(Opcode::Div)))
       product = zero_where_zero(factor, product);
     return can_be_steep(op.opcode) ? zero_where_zero(slope, product) : product;
@@ -140,8 +191,36 @@ class Slopes {
 
   Builder& b_;
   const Value* x_;
+  bool may_stretch_;
+  const Op* obstacle_ = nullptr;
   std::unordered_map<const Value*, Value*> slopes_;  // null where no rule applies
 };
+
+// Undoes broadcasting.
+Value* summed_to(Builder& b, Value* x, const Shape& shape) {
+  const int added = x->type.rank() - static_cast<int>(shape.size());
+  Ints axes;
+  for (int axis = 0; axis < x->type.rank(); ++axis) {
+    if (x->shape()[axis] > 1 && (axis < added || shape[axis - added] == 1)) axes.push_back(axis);
+  }
+  return reshaped(b, axes.empty() ? x : reduce_with(b, Opcode::Add, x, axes, true), shape);
+}
+
+// The elements of `other` that stand where the load reads those of `array`.
+Selection selection_like(const Builder& b, const Op& load, const Array& array, const Array& other) {
+  const Access access(load);
+  Selection selection{other, access.tile().shape, {}, load.attributes.ints("axes"), access.mask()};
+  for (int axis = 0; axis < access.rank(); ++axis) {
+    if (access.rank() != array.rank() || access.view.origin(axis) != array.origins[axis] ||
+        access.view.extent(axis) != array.extents[axis] || access.view.stride(axis) != array.strides[axis]) {
+      b.type_error(
+          fmt::format("the load at {} reads another view of the array, and gets no gradient", load.location.brief()),
+          "index the array itself");
+    }
+    selection.indices.push_back(access.index(axis));
+  }
+  return selection;
+}
 
 }  // namespace
 
@@ -151,38 +230,30 @@ Value* derivative(Builder& b, Value* y, Value* x) {
                              describe(x)));
   }
   if (splat_constant(x) != nullptr) b.type_error("a derivative cannot be taken with respect to a constant");
+  return broadcast_to(b, Slopes(b, x, false).along(sources_within(*x->scope(), y), y), y->shape());
+}
 
-  // What has run so far, in the regions from x's inwards.
-  std::vector<const Op*> ops;
-  const Op* open = nullptr;
-  for (Region* region = y->scope(); region != nullptr && x->scope()->encloses(region);) {
-    std::vector<const Op*> own;
-    for (auto op = region->ops.begin(); op != region->ops.end() && &*op != open; ++op) own.push_back(&*op);
-    ops.insert(ops.begin(), own.begin(), own.end());
-    open = region->parent;
-    region = open != nullptr ? open->parent : nullptr;
+void add_gradient(Builder& b, const Array& total, Value* y, Value* outer, const Array& array) {
+  const auto is_real = [](DType dtype) { return is_float(dtype) && !is_restricted(dtype); };
+  if (!is_real(y->dtype()) || y->type != outer->type || y->type.kind != Kind::Tile) {
+    b.type_error(fmt::format("a gradient needs two float tiles of one dtype and shape, not {} and {}", describe(y),
+                             describe(outer)));
   }
-  std::unordered_set<const Value*> needed{y};
-  const auto note_operands = [&](const Op& op) {
-    needed.insert(op.operands.begin(), op.operands.end());
-    return false;
-  };
-  const auto is_needed = [&](const Op* op) {
-    return std::ranges::any_of(op->results.all(), [&](const Value* result) { return needed.contains(result); });
-  };
-  for (auto op = ops.rbegin(); op != ops.rend(); ++op) {
-    if (is_needed(*op)) contains(**op, note_operands);
-  }
-  Slopes slopes(b, x);
+  if (!is_real(array.base->dtype()) || !is_real(total.base->dtype()) || total.rank() != array.rank())
+    b.type_error("an array and the total of its gradient must hold floats of 16 bits or more, and have one rank");
+
+  const auto reads_array = [&](const Op& op) { return op.is(Opcode::Load) && Access(op).view.base() == array.base; };
+  const std::vector<const Op*> ops = sources_within(*array.base->scope(), y);
   for (const Op* op : ops) {
-    if (is_needed(op)) slopes.visit(*op);
+    if (!contains(*op, reads_array)) continue;
+    if (!reads_array(*op)) refuse_to_differentiate(b, *op);
+    Value* slope = Slopes(b, op->result(), true).along(ops, y);
+    if (is_zero(slope)) continue;
+    Value* is_flat = binary(b, Opcode::Or, binary(b, Opcode::Eq, outer, 0.0), binary(b, Opcode::Eq, slope, 0.0));
+    Value* terms = astype(b, where(b, is_flat, 0.0, binary(b, Opcode::Mul, outer, slope)), total.base->dtype());
+    atomic(b, "add", selection_like(b, *op, array, total), {summed_to(b, terms, op->result()->shape())},
+           {.order = "relaxed", .scope = "device"});
   }
-  if (slopes.of(y) == nullptr) {
-    b.type_error(fmt::format("the derivative cannot be taken through the {} at {}", slopes.obstacle->name(),
-                             slopes.obstacle->location.brief()),
-                 "use elementwise operations alone, and ct.where for choices");
-  }
-  return broadcast_to(b, slopes.of(y), y->shape());
 }
 
 }  // namespace hocket::language

@@ -137,6 +137,8 @@ std::optional<Operand> padding_of(const Builder& b, const std::string& mode, DTy
 void store(Builder& b, const Selection& to, const Operand& value, const AccessOptions& options);  // broadcasts
 Value* atomic(Builder& b, const std::string& op, const Selection& at, const Operands& values,
               const AccessOptions& options);
+// Adds `outer` times the derivative of y by each element that it has loaded from the array (derivative.cpp).
+void add_gradient(Builder& b, const Array& total, Value* y, Value* outer, const Array& array);
 
 // ---- The block and the outside world (block.cpp) --------------------------------------------------------------------
 
