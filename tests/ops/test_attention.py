@@ -266,7 +266,8 @@ def test_autograd_and_repeatable_bits(backend):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
+        ({"dropout_p": 1.1}, ValueError, "dropout_p must lie between 0 and 1"),
+        ({"sinks": normal((3,))}, ValueError, "sinks needs one number for each of 4 heads"),
         ({"window": 0}, ValueError, "window must be a positive integer"),
         ({"softcap": 0}, ValueError, "softcap"),
         ({"align": "left"}, ValueError, "align"),

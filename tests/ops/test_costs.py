@@ -87,6 +87,9 @@ CALLS = {
         lambda *x: ops.attention(*x, is_causal=True, enable_gqa=True), (1, 8, 1024, 128), *[(1, 2, 1024, 128)] * 2
     ),
     "wide_gradients": lambda: gradients(ops.attention, *[(1, 8, 512, 256)] * 3),
+    "learned_scores": lambda: gradients(
+        lambda *x: ops.attention(*x[:4], 0.1, sinks=x[4]), *[(2, 16, 512, 64)] * 3, (16, 512, 512), (16,)
+    ),
     "softmax": lambda: ops.softmax(zeros(M, M)),
     "rms_norm": lambda: ops.rms_norm(zeros(M, M), M, zeros(M)),
     "layer_norm": lambda: ops.layer_norm(zeros(M, M), M, zeros(M), zeros(M)),

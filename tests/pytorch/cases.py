@@ -134,6 +134,11 @@ def packed_in_torch(q, k, v):
     return attend(*(x.transpose(0, 1) for x in (q, k, v)), sequence == sequence[:, None])[0].transpose(0, 1)
 
 
+def with_bias_and_sinks(q, k, v, bias, sinks):
+    out, lse = attend(q, k, v, change=lambda scores: scores + bias)
+    return out * torch.sigmoid(lse - sinks[:, None])[..., None]
+
+
 CASES = {
     "matmul": Case(ops.matmul, torch.matmul, [(4, 6, 8), (8, 12)]),
     "matmul of batches": Case(ops.matmul, torch.matmul, [(4, 1, 6, 8), (3, 8, 5)]),
@@ -180,9 +185,19 @@ CASES = {
         lambda q, k, v: attend(q, k, v, change=lambda s: s * 0.5 * int32(q, 1, 2)[:, None, None])[0],
         [(2, 8, 16), (2, 9, 16), (2, 9, 16)],
     ),
+    "attention with parameters": Case(
+        lambda q, k, v, bias, sinks: ops.attention(q, k, v, bias, sinks=sinks),
+        with_bias_and_sinks,
+        [(4, 4, 8, 16), (4, 4, 9, 16), (4, 4, 9, 16), (4, 8, 9), (4,)],
+    ),
+    "attention with learned slopes": Case(
+        lambda q, k, v, slopes: ops.attention(q, k, v, score_mod=sloped, score_args=(0.5, slopes)),
+        lambda q, k, v, slopes: attend(q, k, v, change=lambda s: s * 0.5 * slopes[:, None, None])[0],
+        [(2, 8, 16), (2, 9, 16), (2, 9, 16), (2,)],
+    ),
     "packed attention": Case(
         lambda q, k, v: ops.attention(q, k, v, cu_seqlens_q=int32(q, 0, 5, 12)), packed_in_torch, [(12, 2, 16)] * 3
     ),
 }
 MAIN = ["matmul", "epilogue", "linear", "snake", "swiglu", "groups of rows", "softmax", "rms_norm", "layer_norm"]
-MAIN += ["attention", "attention with score_mod", "packed attention"]
+MAIN += ["attention", "attention with score_mod", "attention with parameters", "packed attention"]

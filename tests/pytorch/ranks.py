@@ -37,6 +37,7 @@ LOCAL = [
     ("rms_norm", [S(1), R], S(1)),
     ("layer_norm", [S(0), R, R], S(0)),
     ("attention", [S(0), S(0), S(0)], S(0)),
+    ("attention with parameters", [S(0), S(0), S(0), R, R], S(0)),
     ("attention to shared keys", [S(2), R, R], S(2)),
     ("attention to shared keys", [S(3), R, R], S(3)),
 ]
@@ -47,6 +48,8 @@ MOVED = [
     ("layer_norm", [S(2), S(1), R]),
     ("attention", [S(1), S(1), S(1)]),
     ("attention", [S(2), S(2), S(2)]),
+    ("attention with parameters", [S(1), S(1), S(1), S(0), S(0)]),
+    ("attention with learned slopes", [S(0), S(0), S(0), S(0)]),
 ]
 
 

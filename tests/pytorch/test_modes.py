@@ -5,6 +5,7 @@ import io
 
 import pytest
 
+import hocket as ct
 from hocket import ops
 
 torch = pytest.importorskip("torch")
@@ -111,6 +112,7 @@ def test_flops_are_those_of_pytorch(device, name):
     ("name", "forward", "backward"),
     [
         ("attention", 16 * 12 * 12 * (16 + 8), 16 * 12 * 12 * (3 * 16 + 2 * 8)),
+        ("attention with parameters", 16 * 8 * 9 * 2 * 16, 16 * 8 * 9 * 7 * 16),
         ("packed attention", 2 * (5 * 5 + 7 * 7) * 2 * 16, 2 * (5 * 5 + 7 * 7) * 5 * 16),
         ("epilogue", 12 * 8 * 12, 3 * 12 * 8 * 12),
         ("groups of depth", 6 * 12 * 8, 2 * 6 * 12 * 8),
@@ -120,6 +122,31 @@ def test_flops_of_what_pytorch_computes_in_other_ways(device, name, forward, bac
     function, inputs = CASES[name].ours, CASES[name].inputs(device)
     assert flops(function, *inputs) == 2 * forward
     assert flops(results_and_gradients, function, inputs) == 2 * (forward + backward)
+
+
+def test_dropout_draws_anew_in_each_call_and_follows_the_seed(device):
+    def dropped(*qkv):
+        return ops.attention(*qkv, dropout_p=0.5, enable_gqa=True)
+
+    inputs = CASES["attention"].inputs(device)
+    for function in torch.no_grad()(dropped), dropped, compiled(dropped, device):
+        torch.manual_seed(0)
+        first, second, third = (function(*inputs) for _ in range(3))
+        torch.manual_seed(0)
+        assert torch.equal(function(*inputs), first) and not torch.equal(second, third)
+        if first.requires_grad:  # it is linear in the values
+            assert_close([(torch.autograd.grad(first.sum(), inputs[2])[0] * inputs[2]).sum()], [first.sum()], 1e-4)
+
+
+def test_a_captured_tensor_is_read_anew_and_gets_its_gradient(device):
+    def captured(q, k, v, slopes):
+        return ops.attention(q, k, v, score_mod=lambda score, _, head, *__: score * 0.5 * ct.gather(slopes, head))
+
+    case = CASES["attention with learned slopes"]
+    for function in captured, torch.compile(captured, backend="aot_eager"):
+        for inputs in case.inputs(device), [x.requires_grad_() for x in others(case.inputs(device))]:
+            assert_close(results_and_gradients(function, inputs), results_and_gradients(case.theirs, inputs), 1e-4)
+            assert_close([torch.no_grad()(function)(*inputs)], [case.theirs(*inputs)], 1e-4)
 
 
 def test_flops_of_packed_elements(device):

@@ -208,7 +208,6 @@ def test_both_routes_take_the_same_arguments():
         (lambda x: ops.linear(x, x.T, activation="relu"), ValueError, r"linear: x must be \(\.\.\., K\)"),
         (lambda x: ops.swiglu(x, x, x[:2]), ValueError, "swiglu: gate has the shape"),
         (lambda x: ops.matmul(x, x.T, epilogue=min, extras=((1, 2),)), TypeError, "tensors, numbers or None"),
-        (lambda x: ops.attention(x, x, x, x @ x.T), NotImplementedError, "attn_mask and score_args get no gradient"),
         (lambda x: ops.attention(*[x.to(torch.float8_e4m3fn)] * 3), NotImplementedError, "FP8 has no backward pass"),
         (lambda x: ops.attention(x, x, x, scale=x[0, 0]), NotImplementedError, "scale is a number, and gets no grad"),
         (lambda x: ops.rms_norm(x, 8, None, x[0, 0]), NotImplementedError, "eps is a number, and gets no gradient"),

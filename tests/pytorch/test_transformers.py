@@ -128,7 +128,7 @@ def test_a_compiled_model_still_skips_the_keys_that_it_cannot_see(pair, device):
         ("layoutlm", "masked", "EQUAL"),  # makes its own mask
         ("bloom", "causal", "REFUSED"),
         ("git", "causal", "REFUSED"),
-        ("gpt_oss", "causal", "REFUSED"),
+        ("gpt_oss", "causal", "EQUAL"),  # has sinks
     ],
 )
 def test_a_sample_of_the_families(transformers, device, name, kind, verdict):
@@ -203,12 +203,31 @@ def test_checkpointed_layers(pair, device, is_reentrant):
     assert_close(*([x.grad for x in model.parameters()] for model in (ours, theirs)), 1e-4)
 
 
+@pytest.mark.parametrize("name", ["gpt_oss", "t5"])
+def test_sinks_and_a_position_bias_are_learned(transformers, pair, device, name):
+    inputs, kind = batch(device, "right"), transformers.AutoModel
+    settings = {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 4}
+    if name == "t5":
+        inputs["decoder_input_ids"], settings = inputs["input_ids"], {"d_ff": 48, "num_decoder_layers": 1}
+    ours, theirs = pair(name, kind, **settings)
+    for part in theirs.modules():  # T5's stacks have copies of its configuration
+        vars(getattr(part, "config", part))["_attn_implementation_internal"] = "eager"
+    for model in ours, theirs:
+        model(**inputs)[0][inputs["attention_mask"].bool()].sin().sum().backward()
+    assert_close(*([x.grad for x in model.parameters()] for model in (ours, theirs)), 1e-3)
+
+
+def test_dropout_applies_in_training_alone(pair, device):
+    (ours, theirs), inputs = pair("llama", attention_dropout=0.5), batch(device, "none")
+    assert_close(*([model(**inputs).logits] for model in (ours, theirs)), 1e-4)
+    runs = [(torch.manual_seed(seed), outputs_and_gradients(ours.train(), **inputs))[1] for seed in (0, 0, 1)]
+    assert_close(runs[0], runs[1], 1e-5)
+    assert not torch.allclose(runs[0][0], runs[2][0], atol=0.01)
+
+
 def test_what_is_refused_is_named(pair, device):
-    model, _ = pair("llama", attention_dropout=0.1)
-    with pytest.raises(NotImplementedError, match="has no dropout"):
-        model.train()(**batch(device, "none"))
-    with pytest.raises(NotImplementedError, match=r"attention sinks \(s_aux\)"):
-        model.eval()(**batch(device, "none"), s_aux=torch.zeros(4))
+    with pytest.raises(NotImplementedError, match=r"sparse attention \(indices\)"):
+        pair("llama")[0](**batch(device, "none"), indices=torch.zeros(4))
     with pytest.raises(NotImplementedError, match=r"Hocket cannot run LlamaAttention.*head sizes"):
         pair("llama", head_dim=512)[0](**batch(device, "none"))
 

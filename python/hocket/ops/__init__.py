@@ -4,10 +4,11 @@ They take PyTorch tensors or NumPy arrays, and return the kind that they were gi
 """
 
 from hocket.ops import _attention, _products, _rows
+from hocket.ops._attention.captures import with_captures_as_arguments as _with_captures_as_arguments
 from hocket.ops._dispatch import dispatched as _dispatched
 from hocket.ops._products import Extra
 
-attention = _dispatched(_attention.attention)
+attention = _dispatched(_attention.attention, _with_captures_as_arguments)
 grouped_mm = _dispatched(_products.grouped_mm)
 layer_norm = _dispatched(_rows.layer_norm)
 linear = _dispatched(_products.linear)

@@ -69,6 +69,11 @@ def empty(like: Any, shape: Sequence[int] | None = None, dtype: str | None = Non
     return made
 
 
+def random_words(like: Any, shape: Sequence[int]) -> Any:
+    """Of int64, from the default generator of that array's library and device."""
+    return empty(like, shape, "int64").random_() if is_tensor(like) else np.random.randint(0, 2**63, shape, np.int64)
+
+
 def launch(
     like: Any, grid: tuple[int, ...], kernel: ct.kernel, arguments: tuple[Any, ...], early: bool = False
 ) -> None:

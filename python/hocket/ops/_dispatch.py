@@ -31,8 +31,13 @@ def _tensors(torch: Any, arguments: Iterable[object]) -> list[Any]:
     return found
 
 
-def dispatched(direct: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """`direct`, or its namesake in `hocket.torch._ops` where PyTorch watches."""
+def dispatched(
+    direct: Callable[_Parameters, _Result], completed: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+) -> Callable[_Parameters, _Result]:
+    """`direct`, or its namesake in `hocket.torch._ops` where PyTorch watches.
+
+    `completed` rewrites the keywords, so that they show every array. Under `torch.compile`, the namesake sees to that.
+    """
     name, parameters = direct.__name__, inspect.signature(direct).parameters
     names = tuple(parameters)
     floats = tuple(each for each in names if parameters[each].annotation in ("float", "float | None"))
@@ -41,10 +46,11 @@ def dispatched(direct: Callable[_Parameters, _Result]) -> Callable[_Parameters, 
     def op(*args: Any, **kwargs: Any) -> Any:
         torch: Any = sys.modules.get("torch")
         if torch is None:
-            return direct(*args, **kwargs)
+            return direct(*args, **(completed(kwargs) if completed else kwargs))
         is_compiled = torch.compiler.is_dynamo_compiling()
         if not is_compiled and (result := play(args, kwargs, True)) is not NotImplemented:
             return result
+        kwargs = completed(kwargs) if completed and not is_compiled else kwargs
         tensors = _tensors(torch, (*args, *kwargs.values()))
         if not tensors or not (is_compiled or ct.CallCache.is_watched(tensors)):
             return direct(*args, **kwargs)

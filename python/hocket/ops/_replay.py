@@ -21,7 +21,7 @@ from hocket.ops._arrays import Recording, is_tensor, recording
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_HOST_READS = frozenset(["item", "tolist", "numpy", "equal", "allclose", "is_nonzero"]) | {
+_UNREPEATABLE = frozenset(["item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "random_"]) | {
     f"__{name}__" for name in ("array", "bool", "complex", "contains", "float", "index", "int")
 }
 
@@ -29,12 +29,12 @@ _HOST_READS = frozenset(["item", "tolist", "numpy", "equal", "allclose", "is_non
 @functools.cache
 def _watcher_type() -> Any:
     class Watcher(sys.modules["torch"].overrides.TorchFunctionMode):  # type: ignore[misc]
-        """Sees whether the contents of a tensor reach the host."""
+        """Sees whether the contents of a tensor reach the host, or are drawn by PyTorch."""
 
         has_read = False
 
         def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            self.has_read |= getattr(function, "__name__", "") in _HOST_READS
+            self.has_read |= getattr(function, "__name__", "") in _UNREPEATABLE
             return function(*args, **(kwargs or {}))
 
     return Watcher

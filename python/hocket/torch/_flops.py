@@ -99,5 +99,9 @@ def _attention(call: Any) -> Any:
 
 @_multiplications(attending.backward)
 def _attention_backward(call: Any) -> Any:
-    """The scores again, and a product for the gradient of each of weights, queries, keys and values."""
-    return _scores(call) * (3 * call.key.shape[-1] + 2 * call.value.shape[-1])
+    """The scores again, and a product for the gradient of each of weights, queries, keys and values.
+
+    For the gradient of a mask or of a function's arrays, the first two are made once more.
+    """
+    depth, width = call.key.shape[-1], call.value.shape[-1]
+    return _scores(call) * (3 * depth + 2 * width + any(place != 1 for place in call.wanted) * (depth + width))

@@ -128,7 +128,7 @@ class _RingAttention(torch.autograd.Function):  # type: ignore[misc]
         d_queries, coming, count = zeros(query), iter(zeros(key) + zeros(value)), len(queries)
         for step, keys, values in ring.steps(key, value):
             terms = [
-                (i, j, attending.backward(d_outs[i], None, *kept[i], queries[i], keys[j], values[j], *options))
+                (i, j, attending.backward(d_outs[i], [], None, *kept[i], queries[i], keys[j], values[j], *options))
                 for i, j, options in ring.pairs(step)
             ]
             sums = list(coming)

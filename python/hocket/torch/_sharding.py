@@ -197,10 +197,12 @@ def _attention(call: Any) -> Axes:
     batch = _leading(call.query.ndim - 3)
     queries = ["query", "head"] if call.cu_seqlens_q is not None else [*batch, "head", "query"][1 - call.query.ndim :]
     keys = [name if name == "head" or (name in batch and call.page_table is None) else None for name in queries]
-    whole = ["query"] if call.is_causal or call.window is not None or call.cu_seqlens_q is not None else []
+    is_placed = call.is_causal or any(x is not None for x in (call.window, call.cu_seqlens_q, call.seeds))
+    whole = ["query"] if is_placed else []
     if call.key_lengths is not None and len(batch) > 1:
         whole += batch
-    arguments: dict[str, Names] = {"key_lengths": batch, "page_table": [*batch, None]}
+    arguments: dict[str, Names] = {"key_lengths": batch, "page_table": [*batch, None], "sinks": ["head"]}
+    arguments["seeds"] = [name for name in queries if name != "query"]
     arguments |= dict.fromkeys(("bases", "totals", "d_lse"), queries)
     arguments |= dict.fromkeys(("query", "attn_mask", "out", "d_out"), (*queries, None))
     arguments |= dict.fromkeys(("key", "value"), (*keys, None))
@@ -210,11 +212,14 @@ def _attention(call: Any) -> Axes:
 @_rule(attending.backward)
 def _attention_backward(call: Any) -> Axes:
     forward = _attention(call)
+    names = ["query", "key", "value", *(("attn_mask", "sinks", "tensors")[min(i, 2)] for i in call.wanted)]
+    others = attending.parameters(SimpleNamespace(**vars(call) | {"tensors": _tensors(call.tensors)}))
+    inputs = call.query, call.key, call.value, *(others[i] for i in call.wanted)
     results = [
         [
-            name if extent != 1 else None
-            for name, extent in zip(forward.arguments[each][-x.ndim :], x.shape, strict=True)
-        ]
-        for each, x in (("query", call.query), ("key", call.key), ("value", call.value))
+            name if n != 1 else None
+            for name, n in zip(forward.arguments.get(each, ())[::-1], x.shape[::-1], strict=False)
+        ][::-1]
+        for each, x in zip(names, inputs, strict=True)
     ]
     return dataclasses.replace(forward, results=results)

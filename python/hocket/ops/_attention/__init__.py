@@ -3,16 +3,19 @@
 arguments                  checks the arguments, and describes a `Problem`
 planning                   chooses tiles
 launches                   makes workspaces, and launches
-forward, backward          the kernels, made of `scores`, `masks`, `exponents` and `sequences`
+forward, backward          the kernels, made of `scores`, `masks`, `dropout`, `exponents` and `sequences`
+parameters                 those for the gradients of sinks, masks and a score function's arrays
+captures                   finds the arrays that a score function captures
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from hocket.ops._arrays import empty
+from hocket.ops._arrays import empty, is_array
 from hocket.ops._attention import launches
 from hocket.ops._attention.arguments import arranged
 from hocket.ops._attention.forward import Statistics
@@ -37,6 +40,7 @@ def attention(
     softcap: float | None = None,
     score_mod: ScoreFunction | None = None,
     score_args: Sequence[Any] = (),
+    sinks: Any = None,
     return_lse: bool = False,
     key_lengths: Any = None,
     page_table: Any = None,
@@ -52,13 +56,14 @@ def attention(
     Args:
         attn_mask: Bools that say which keys are seen, or numbers to add to the scores. Unlike torch's, it may be
             combined with `is_causal`.
-        dropout_p: Must be 0.
+        dropout_p: The share of the weights that are dropped, by the default generator of the arrays' library.
         align: For `is_causal` and `window`: whether the first query is level with the first key, or the last with the
             last.
         window: A query sees only keys that are fewer than this many positions away.
         softcap: Scores become `softcap * tanh(score / softcap)`.
         score_mod: `score_mod(score, batch, head, query_index, key_index, *score_args)` gives new scores, after scaling
             and capping and before masking. It is elementwise code in the kernel language.
+        sinks: For each head of queries, the score of one more key, which every query sees and which has no value.
         return_lse: Gives `(output, lse)`, with the log-sum-exp of each row's scores in float32.
         key_lengths: int32 (sequence,): how many of the keys are in use.
         page_table: int32 (sequence, pages). Keys and values are then (page, head, position, size). Needs `key_lengths`.
@@ -80,6 +85,7 @@ def attention(
         softcap=softcap,
         score_mod=score_mod,
         score_args=score_args,
+        sinks=sinks,
         key_lengths=key_lengths,
         page_table=page_table,
         cu_seqlens_q=cu_seqlens_q,
@@ -122,23 +128,46 @@ def attention_gradients(
     value: Any,
     *,
     in_order: bool,
+    wanted: Sequence[int] = (),
     **options: Any,
 ) -> tuple[Any, ...]:
-    """Those of the query, the key and the value. `d_lse` may be None. With `in_order`, they repeat bit for bit."""
+    """Those of the query, the key and the value. `d_lse` may be None. With `in_order`, they repeat bit for bit.
+
+    Those of the `wanted` places among `(attn_mask, sinks, *score_args)` follow, in ascending order.
+    """
     q, k, v, problem = arranged(query, key, value, **options)
+    arrays = [i - 2 for i in wanted if i >= 2]
+    if arrays and in_order:
+        raise NotImplementedError(
+            "attention: the gradients of score_args are summed in no fixed order; detach them, or pass a bias as "
+            "attn_mask, or turn off torch.use_deterministic_algorithms"
+        )
+    if not all(is_array(problem.scoring.extras[i]) for i in arrays):
+        raise ValueError("attention: a tensor of score_args that needs a gradient must be on the device of the query")
     like_q = functools.partial(_like, q, problem)
 
     def as_given(gradient: Any, x: Any) -> Any:
-        if problem.is_packed:
-            return gradient.swapaxes(0, 1)
-        batch = query.shape[:-3]
-        own = (1,) * (len(batch) + 3 - x.ndim) + tuple(x.shape)
-        spread = [axis for axis, extent in enumerate(batch) if own[axis] != extent]
-        return (sum_over(gradient.reshape(*batch, *gradient.shape[1:]), spread) if spread else gradient).reshape(
-            x.shape
-        )
+        return gradient.swapaxes(0, 1) if problem.is_packed else _summed_to(gradient, query.shape[:-3], x)
 
     out, d_out = like_q(out, v.shape[-1]), like_q(d_out, v.shape[-1])
     statistics = Statistics(bases=like_q(bases), totals=like_q(totals))
-    found = launches.gradients(q, k, v, out, statistics, d_out, like_q(d_lse), problem, in_order)
-    return tuple(map(as_given, found, (query, key, value)))
+    *found, offsets = launches.gradients(q, k, v, out, statistics, d_out, like_q(d_lse), problem, in_order)
+    found, mask, d_mask = list(map(as_given, found, (query, key, value))), options["attn_mask"], None
+    if 0 in wanted:
+        *batch, heads, queries, keys = (1,) * (4 - mask.ndim) + tuple(mask.shape)
+        d_mask = empty(mask, (1 if math.prod(batch) == 1 else len(q), heads, queries, keys))
+    of_arrays = (
+        launches.score_gradients((q, k, v, d_out, offsets), problem, d_mask, arrays) if arrays or 0 in wanted else []
+    )
+    found += [as_given(d_mask, mask)] if 0 in wanted else []
+    found += [launches.sink_gradient(offsets, problem.scoring)] if 1 in wanted else []
+    return *found, *of_arrays
+
+
+def _summed_to(gradient: Any, batch: Sequence[int], x: Any) -> Any:
+    """That of an array which was broadcast to these leading axes. The first axis of `gradient` stands for them all."""
+    own = (1,) * (len(batch) + 3 - x.ndim) + tuple(x.shape)
+    if gradient.shape[0] != math.prod(own[:-3]):
+        spread = [axis for axis, extent in enumerate(batch) if own[axis] != extent]
+        gradient = sum_over(gradient.reshape(*batch, *gradient.shape[1:]), spread)
+    return gradient.reshape(x.shape)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from hocket.ops._arrays import FP8, broadcast_to, dtype_name, is_array, require
+from hocket.ops._arrays import FP8, broadcast_to, dtype_name, is_array, random_words, require
 from hocket.ops._attention import launches
 from hocket.ops._attention.masks import Mask
 from hocket.ops._attention.scores import ScoreFunction, Scoring
@@ -72,18 +72,22 @@ def arranged(
     softcap: float | None,
     score_mod: ScoreFunction | None,
     score_args: Sequence[Any],
+    sinks: Any,
     key_lengths: Any,
     page_table: Any,
     cu_seqlens_q: Any,
     cu_seqlens_k: Any,
     max_seqlen_q: int | None,
     max_seqlen_k: int | None,
+    seeds: Any = None,
 ) -> tuple[Any, Any, Any, launches.Problem]:
+    """`seeds` has an int64 for the dropout of each head of each sequence. By default they are drawn."""
     require("attention", "query", query, _DTYPES)
     for name, x in (("key", key), ("value", value)):
         require("attention", name, x, (dtype_name(query.dtype),))
     _check(min(query.ndim, key.ndim, value.ndim) >= 2, "query, key and value need at least two axes")
-    _check(dropout_p == 0, "dropout_p is not supported; pass 0", NotImplementedError)
+    dropout_p = real("attention", "dropout_p", dropout_p)
+    _check(0 <= dropout_p <= 1, f"dropout_p must lie between 0 and 1, not {dropout_p}")
     _check(align in ("start", "end"), f"align must be 'start' or 'end', not {align!r}")
     window = None if window is None else integer("attention", "window", window)
     softcap = None if softcap is None else real("attention", "softcap", softcap)
@@ -126,6 +130,16 @@ def arranged(
             require("attention", "attn_mask", attn_mask, ("bool", "float16", "bfloat16", "float32"))
             attn_mask = _in_four_axes("attn_mask", attn_mask, batch, (*q.shape[1:3], keys))
     _check_heads(q, k, v, enable_gqa)
+    if sinks is not None:
+        require("attention", "sinks", sinks, ("float16", "bfloat16", "float32"))
+        _check(
+            sinks.shape == q.shape[-3:-2],
+            f"sinks needs one number for each of {q.shape[-3]} heads, not {tuple(sinks.shape)}",
+        )
+    dropout = None
+    if dropout_p > 0:
+        seeds = random_words(q, q.shape[:-2]) if seeds is None else seeds.reshape(q.shape[:-2])
+        dropout = launches.drawn_dropout(dropout_p, seeds, q.shape[-2], keys if cu_seqlens_q is None else k.shape[-2])
 
     scale = q.shape[-1] ** -0.5 if scale is None else real("attention", "scale", scale)
     adds = attn_mask is not None and dtype_name(attn_mask.dtype) != "bool"
@@ -142,6 +156,8 @@ def arranged(
         mask=None if attn_mask is None else Mask(attn_mask),
         extras=tuple(sent(beside(x, query), query) for x in score_args),
         group=q.shape[-3] // max(k.shape[-3], 1),
+        sinks=sinks,
+        dropout=dropout,
     )
     batches = Batch(cu_seqlens_q), Batch(cu_seqlens_k, key_lengths, page_table)
     return q, k, v, launches.Problem(sequences, queries, keys, *batches, scoring, score_mod)

@@ -72,6 +72,13 @@ class Results:
         return base, log, delta
 
 
+def weight_gradients(products: ct.Tile, delta: ct.Tile, scoring: Scoring, of_queries: Any, of_keys: Any) -> ct.Tile:
+    """From the products of values and the output's gradient, and the words of dropout."""
+    if scoring.dropout is None:
+        return products - delta
+    return ct.fma(products, ct.where(scoring.dropout.keeps(of_queries, of_keys), scoring.dropout.gain, 0), -delta)
+
+
 def product_gradients(
     weights: ct.Tile, d_weights: ct.Tile, scores: ct.Tile, scaled: ct.Tile, scoring: Scoring
 ) -> ct.Tile:
@@ -121,7 +128,7 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
         key_head, part = ct.bid(1) // sharers, ct.bid(1) % sharers
         count = query_batch.rows(q, batch, 0).length
         keys = key_batch.keys(k, v, batch, key_head, scoring, count)
-        level, exponents = keys.level, scoring.exponents
+        level, exponents, dropout = keys.level, scoring.exponents, scoring.dropout
 
         def across(array: ct.Array, head: ct.Tile, i: ct.Tile) -> ct.Tile:
             return query_batch.rows(array, batch, head).load(i, (T.queries,))[None, :]
@@ -154,8 +161,7 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
                 scaled = scoring.scaled(products)
                 scores = place.of(scaled)
                 shown = mask.applied(scores, is_transposed=True)
-                seen_by_all = scoring.keys_seen((i + 1) * T.queries - 1 + level, i * T.queries + level, keys.length)
-                if (first < seen_by_all[0]) | (seen_by_all[1] - T.keys < first) | has_bases:
+                if keys.hides_any(i * T.queries, (i + 1) * T.queries - 1, first, T.keys) | has_bases:
                     shown = place.visible(shown)
                     if has_bases:
                         shown = exponents.bits(shown, base) * (1 / scoring.factor)
@@ -166,10 +172,18 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
                 if function is not None:  # which may give anything past the last query
                     weights = ct.where(columns < count, weights, 0)
 
-                rounded = weights.astype(q.dtype)
-                d_weights = ct.mma(value, gradient.transpose(), ct.broadcast_to(-delta, zeros.shape))
-                d_value = ct.mma(rounded, gradient, d_value)
-                weights = rounded.astype(ct.float32) if IS_FRUGAL else weights
+                if dropout is None:
+                    rounded = weights.astype(q.dtype)
+                    d_weights = ct.mma(value, gradient.transpose(), ct.broadcast_to(-delta, zeros.shape))
+                    d_value = ct.mma(rounded, gradient, d_value)
+                    weights = rounded.astype(ct.float32) if IS_FRUGAL else weights
+                else:  # the sign of a weight says whether it stays, which takes no registers
+                    of_keys = key_batch.words(scoring, batch, head, tile, T.keys).transpose()
+                    signed = ct.where(dropout.keeps(across(dropout.queries, head, i), of_keys), weights, -weights)
+                    rounded = ct.maximum(signed, 0, propagate_nan=True).astype(q.dtype)
+                    d_weights = ct.mma(value, gradient.transpose(), zeros)
+                    d_value = ct.mma(rounded, gradient, d_value)
+                    weights, d_weights = abs(signed), ct.fma(d_weights, ct.where(signed > 0, dropout.gain, 0), -delta)
                 d_scores = product_gradients(weights, d_weights, scores, scaled, scoring).astype(q.dtype)
 
                 if sums is not None:
@@ -179,7 +193,7 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
                     query_batch.rows(sums, batch, head).add(i, exchange(d_query))
 
             key_batch.rows(d_k, batch, ct.bid(1)).store(tile, d_key * scoring.scale)
-            key_batch.rows(d_v, batch, ct.bid(1)).store(tile, d_value)
+            key_batch.rows(d_v, batch, ct.bid(1)).store(tile, d_value if dropout is None else d_value * dropout.gain)
 
         key_batch.deal(differentiate, keys.length, T.keys)
 
@@ -243,11 +257,13 @@ def query_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None) -
             gradient = own(d_out).load(tile, (T.queries, T.width))
             base, log, delta = offsets_of(tile, gradient)
             base, log, delta = base[:, None], log[:, None], delta[:, None]
+            words = None if scoring.dropout is None else own(scoring.dropout.queries).load(tile, (T.queries,))[:, None]
             rows = first + ct.arange(T.queries, dtype=ct.int32)[:, None]
             columns = ct.arange(T.keys, dtype=ct.int32)[None, :]
             zeros = ct.zeros((T.queries, T.keys), ct.float32)
             d_query = ct.zeros(query.shape, ct.float32)
-            start, stop = keys.tiles_seen(first, min(first + T.queries, queries.length) - 1, T.keys)
+            last = min(first + T.queries, queries.length) - 1
+            start, stop = keys.tiles_seen(first, last, T.keys)
             for j in range(start, stop):
                 mask = MaskTile.at(scoring.mask, batch, head, tile, j)
                 if not mask.shows_any:
@@ -258,8 +274,14 @@ def query_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None) -
                 place = Scores(scoring, function, batch, head, rows, j * T.keys, columns, keys.length, keys.level)
                 scaled = scoring.scaled(products)
                 scores = place.of(scaled)
-                weights = exp2(scoring.exponents.bits(place.visible(mask.applied(scores)), base) - log)
-                d_scores = product_gradients(weights, d_weights - delta, scores, scaled, scoring)
+                shown = mask.applied(scores)
+                if keys.hides_any(first, last, j * T.keys, T.keys):
+                    shown = place.visible(shown)
+                weights = exp2(scoring.exponents.bits(shown, base) - log)
+                d_weights = weight_gradients(
+                    d_weights, delta, scoring, words, key_batch.words(scoring, batch, head, j, T.keys)
+                )
+                d_scores = product_gradients(weights, d_weights, scores, scaled, scoring)
                 d_query = ct.mma(d_scores.astype(q.dtype), key, d_query)
             own(d_q).store(tile, d_query * scoring.scale)
 

@@ -11,7 +11,7 @@ import hocket as ct
 from hocket.ops._attention.exponents import LOWEST, Exponents, exp2
 from hocket.ops._attention.masks import MaskTile
 from hocket.ops._attention.scores import ScoreFunction, Scores, Scoring
-from hocket.ops._attention.sequences import ZERO, Batch, Rows
+from hocket.ops._attention.sequences import ZERO, Batch, GroupedRows, Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +20,11 @@ class Tiles:
     keys: int
     depth: int  # of queries and keys
     width: int  # of values
+    heads: int = 1  # of one group, to which the queries belong in equal shares
+
+    @property
+    def positions(self) -> int:
+        return self.queries // self.heads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +65,8 @@ def weigh(scores: ct.Tile, exponents: Exponents, base: ct.Tile, dtype: ct.DType)
     return exp2(exponents.bits(scores, ct.maximum(moved, LOWEST))), moved, shrink
 
 
-def normalized(sums: ct.Tile, total: ct.Tile) -> ct.Tile:
-    return sums * ct.where(total == 0, 0, ct.truediv(1, total, rounding_mode=ct.RoundingMode.APPROX))
+def normalized(sums: ct.Tile | float, total: ct.Tile) -> ct.Tile:
+    return ct.mul(sums, ct.where(total == 0, 0, ct.truediv(1, total, rounding_mode=ct.RoundingMode.APPROX)))
 
 
 @functools.lru_cache(maxsize=64)
@@ -86,21 +91,24 @@ def forward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None)
         """
         head, part = ct.bid(1), query_batch.sequence(ct.bid(2))
         batch = part if splits is None else part // splits
-        key_head = head // scoring.group if stacked is None else head
+        key_head = head // (scoring.group // T.heads) if stacked is None else head
         queries = query_batch.rows(q, batch, head)
         count = queries.length if stacked is None else stacked
         keys = key_batch.keys(k, v, batch, key_head, scoring, count)
         # Sums of 8-bit products keep 13 bits, which is too few for a row of weights.
         dtype = ct.float16 if v.dtype.bitwidth == 8 else v.dtype
 
-        def results(array: ct.Array) -> Rows:
-            return query_batch.rows(array, part, head)
+        def results(array: ct.Array) -> GroupedRows:
+            return GroupedRows(query_batch.rows(array, part, head), T.heads)
 
         def attend(tile: ct.Tile) -> None:
-            first: ct.Tile | int = tile * T.queries
-            rows = first + ct.arange(T.queries, dtype=ct.int32)[:, None]
+            first: ct.Tile | int = tile * T.positions
+            at = ct.arange(T.queries, dtype=ct.int32)[:, None]
+            heads, rows = (
+                (head, first + at) if T.heads == 1 else (head * T.heads + at // T.positions, first + at % T.positions)
+            )
             if stacked is None:
-                heads, last = head, min(first + T.queries, count) - 1
+                last = min(first + T.positions, count) - 1
             else:
                 heads, rows = head * scoring.group + rows // stacked, rows % stacked
                 first, last = 0, stacked - 1
@@ -111,28 +119,42 @@ def forward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None)
                 start += part % splits * share
                 stop = min(stop, start + share)
 
-            query = queries.load(tile, (T.queries, T.depth))
+            query = GroupedRows(queries, T.heads).load(tile, (T.queries, T.depth))
+            dropout = scoring.dropout
+            words = (
+                None
+                if dropout is None
+                else query_batch.rows(dropout.queries, batch, head).load(tile, (T.queries,))[:, None]
+            )
             columns = ct.arange(T.keys, dtype=ct.int32)[None, :]
             base = ct.full((T.queries, 1), -math.inf, ct.float32)
             total = ct.zeros((T.queries, 1), ct.float32)
             acc = ct.zeros((T.queries, T.width), ct.float32)
             for j in range(start, stop):
-                mask = MaskTile.at(scoring.mask, batch, head, tile, j)
+                mask = MaskTile.at(scoring.mask, batch, head * T.heads, tile, j)
                 if not mask.shows_any:
                     continue
                 key = keys.keys.load(j, (T.keys, T.depth))
                 products = ct.mma(query, key.transpose(), ct.zeros((T.queries, T.keys), ct.float32))
                 place = Scores(scoring, function, batch, heads, rows, j * T.keys, columns, keys.length, keys.level)
-                scores = place.visible(mask.applied(place.of(scoring.scaled(products))))
+                scores = mask.applied(place.of(scoring.scaled(products)))
+                if keys.hides_any(first, last, j * T.keys, T.keys):
+                    scores = place.visible(scores)
                 weights, base, shrink = weigh(scores, scoring.exponents, base, dtype)
                 total = total * shrink + ct.sum(weights, 1, keepdims=True)
+                if dropout is not None:
+                    weights = ct.where(
+                        dropout.keeps(words, key_batch.words(scoring, batch, head, j, T.keys)), weights, 0
+                    )
                 weights = weights.astype(dtype)
                 acc = ct.mma(weights, keys.values.load(j, (T.keys, T.width)).astype(dtype), acc * shrink)
 
-            results(out).store(tile, normalized(acc, total))
+            base, total, gain = scoring.with_sinks(heads, base, total) if splits is None else (base, total, 1.0)
+            gain = gain if dropout is None else gain * dropout.gain
+            results(out).store(tile, acc * normalized(gain, total))
             statistics.store(results, tile, scoring.exponents, base, total)
 
-        query_batch.deal(attend, count, T.queries)
+        query_batch.deal(attend, count, T.positions)
 
     return attention
 
@@ -150,10 +172,14 @@ def merge(
     out: ct.Array,
     statistics: Statistics,
     scoring: Scoring,
+    queries: int,
     SPLITS: ct.Constant[int],
     WIDTH: ct.Constant[int],
 ) -> None:
-    """Weighs the results of the splits, which are (sequence, split, row, ...), by their shares of the softmax."""
+    """Weighs the results of the splits, which are (sequence, split, row, ...), by their shares of the softmax.
+
+    Each head has so many `queries` among the rows.
+    """
     row, batch = ct.bid(0), ct.bid(1)
     ct.grid_dependency_control_wait()
     bases = ct.load(of_parts.bases, (batch, 0, row), (1, SPLITS, 1), padding_mode=ct.PaddingMode.NEG_INF)
@@ -161,6 +187,6 @@ def merge(
     values = ct.load(parts, (batch, 0, row, 0), (1, SPLITS, 1, WIDTH), padding_mode=ZERO).reshape((SPLITS, WIDTH))
     base = ct.maximum(ct.max(bases), LOWEST)
     weights = (totals * scoring.exponents.ratio(bases - base)).reshape((SPLITS, 1))
-    total = ct.sum(weights)
-    Rows(out, (batch,)).store(row, ct.sum(values * normalized(weights, total), 0, keepdims=True))
+    base, total, shrink = scoring.with_sinks(row // queries, base, ct.sum(weights))
+    Rows(out, (batch,)).store(row, ct.sum(values * normalized(weights * shrink, total), 0, keepdims=True))
     statistics.store(lambda array: Rows(array, (batch,)), row, scoring.exponents, base, total)

@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import hocket as ct
-from hocket.ops._arrays import address_of, broadcast_to, empty, launch, sm_count, strides_of
-from hocket.ops._attention import backward, forward, masks, planning
+from hocket.ops._arrays import address_of, broadcast_to, dtype_name, empty, launch, sm_count, strides_of
+from hocket.ops._attention import backward, dropout, forward, masks, parameters, planning
 from hocket.ops._attention.forward import Statistics, Tiles
 from hocket.ops._attention.scores import ScoreFunction, Scoring
 from hocket.ops._attention.sequences import Batch
+from hocket.ops._elementwise import elementwise
+from hocket.ops._sums import sum_over
 
 _TMA_BYTES = 16  # on multiples of which its rows start
 _SMALL_ROWS = 32  # of a block that only moves data
@@ -69,7 +71,7 @@ class Problem:
             before=reach - level,
             after=level + (0 if how.causal else reach),
             mask_bytes=None if mask is None else mask.itemsize * (strides_of(mask)[2] != 0),
-            is_crowded=how.softcap is not None or self.function is not None or self.key_batch.lengths is not None,
+            is_crowded=any(x is not None for x in (how.softcap, how.dropout, self.function, self.key_batch.lengths)),
             is_packed=self.is_packed,
             sms=sm_count(q),
         )
@@ -93,6 +95,18 @@ def _has_aligned_rows(x: Any) -> bool:
 
 def _with_aligned_rows(like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
     return empty(like, (*shape[:-1], ct.cdiv(shape[-1], _TMA_BYTES) * _TMA_BYTES), dtype)[..., : shape[-1]]
+
+
+def _as_one_sequence(x: Any, rank: int) -> Any:
+    """An array of that rank, if it is one of packed sequences."""
+    return x[None] if x is not None and x.ndim < rank else x
+
+
+def drawn_dropout(rate: float, seeds: Any, queries: int, keys: int) -> dropout.Dropout:
+    words = [_with_aligned_rows(seeds, (*seeds.shape, count), "int32") for count in (queries, keys)]
+    arrays = _as_one_sequence(seeds, 2), *(_as_one_sequence(x, 3) for x in words)
+    launch(seeds, (ct.cdiv(max(queries, keys), dropout.WORDS), *arrays[0].shape[::-1]), dropout.draw_words, arrays)
+    return dropout.Dropout.with_rate(rate, *words)
 
 
 def _with_sorted_mask(scoring: Scoring, tiles: Tiles, shaped: Callable[[Any], Any] = lambda x: x) -> Scoring:
@@ -128,7 +142,8 @@ def attend(q: Any, k: Any, v: Any, out: Any, statistics: Statistics, problem: Pr
 
     # A few queries of each head share one tile with those of their group, which reads the keys once for all.
     scoring, heads, rows, stacked = problem.scoring, q.shape[-3], problem.queries, None
-    if not problem.is_packed and scoring.group > 1 and rows * scoring.group <= planning.FEWEST_ROWS:
+    may_stack = not problem.is_packed and scoring.dropout is None
+    if may_stack and scoring.group > 1 and rows * scoring.group <= planning.FEWEST_ROWS:
         heads, rows, stacked = heads // scoring.group, rows * scoring.group, rows
     shape = problem.sequences, heads, rows
 
@@ -141,7 +156,7 @@ def attend(q: Any, k: Any, v: Any, out: Any, statistics: Statistics, problem: Pr
         sizes = dataclasses.replace(sizes, heads=heads, group=1, queries=rows)
     plan = planning.forward(sizes, statistics.bases is not None)
     tiles, splits, kernel = plan.tiles, plan.splits, forward.forward_kernel(problem.function, plan.schedule)
-    grid = problem.grid(rows, tiles.queries, heads)
+    grid = problem.grid(rows, tiles.positions, heads // tiles.heads)
     scoring = _with_sorted_mask(scoring, tiles, stack)
     options = problem.query_batch.with_margins(), problem.key_batch, scoring, stacked
     if splits == 1:
@@ -154,7 +169,7 @@ def attend(q: Any, k: Any, v: Any, out: Any, statistics: Statistics, problem: Pr
     flat, split = (shape[0], heads * rows), (shape[0], splits, heads * rows)
     inputs = parts.reshape(*split, width), _mapped(lambda x: x.reshape(split), of_parts)
     outputs = out.reshape(*flat, width), _mapped(lambda x: x.reshape(flat), statistics)
-    arguments = *inputs, *outputs, scoring, 1 << (splits - 1).bit_length(), tiles.width
+    arguments = *inputs, *outputs, scoring, problem.queries, 1 << (splits - 1).bit_length(), tiles.width
     launch(q, flat[::-1], forward.merge, arguments, early=True)
 
 
@@ -166,6 +181,11 @@ def _room_for_offsets(out: Any, problem: Problem, tile: int) -> backward.Offsets
     return backward.Offsets(bases, logs, deltas, has_bases, tile)
 
 
+def _offsets_of_one_sequence(offsets: backward.Offsets) -> backward.Offsets:
+    bases, logs, deltas = (_as_one_sequence(x, 3) for x in (offsets.bases, offsets.logs, offsets.deltas))
+    return dataclasses.replace(offsets, bases=bases, logs=logs, deltas=deltas)
+
+
 def _prepare(results: backward.Results, d_out: Any, offsets: backward.Offsets, sums: Any, tiles: Tiles) -> None:
     """Packed sequences count as one."""
 
@@ -173,8 +193,7 @@ def _prepare(results: backward.Results, d_out: Any, offsets: backward.Offsets, s
         return x[None] if d_out.ndim == 3 and x is not None else x
 
     results = backward.Results(dense(results.out), _mapped(dense, results.statistics), dense(results.d_lse))
-    vectors = dense(offsets.bases), dense(offsets.logs), dense(offsets.deltas)
-    offsets = backward.Offsets(*vectors, offsets.has_bases, offsets.tile)
+    offsets = _offsets_of_one_sequence(offsets)
     grid = ct.cdiv(d_out.shape[-2], tiles.queries), *dense(d_out).shape[1::-1]
     launch(d_out, grid, backward.prepare, (results, dense(d_out), offsets, dense(sums), tiles))
 
@@ -200,8 +219,8 @@ def _differentiate_keys(inputs: tuple[Any, ...], sums: Any, problem: Problem, pl
 
 def gradients(
     q: Any, k: Any, v: Any, out: Any, statistics: Statistics, d_out: Any, d_lse: Any, problem: Problem, in_order: bool
-) -> tuple[Any, Any, Any]:
-    """Those of q, k and v, given that of the output, and that of the log-sum-exp or None.
+) -> tuple[Any, Any, Any, backward.Offsets]:
+    """Those of q, k and v, given that of the output, and that of the log-sum-exp or None. Any others need the offsets.
 
     With `in_order`, every sum has a fixed order.
     """
@@ -222,4 +241,43 @@ def gradients(
         flat = [(x.swapaxes(0, 1) if problem.is_packed else x).reshape(-1, x.shape[-1]) for x in (sums, d_q)]
         shape = _SMALL_ROWS, sums.shape[-1]
         launch(q, (ct.cdiv(len(flat[0]), _SMALL_ROWS),), backward.round_sums, (*flat, problem.scoring.scale, shape))
-    return d_q, d_k, d_v
+    return d_q, d_k, d_v, offsets
+
+
+def sink_gradient(offsets: backward.Offsets, scoring: Scoring) -> Any:
+    offsets = _offsets_of_one_sequence(offsets)
+    deltas: Any = offsets.deltas
+    shares = empty(scoring.sinks, deltas.shape[:2], "float32")
+    launch(shares, shares.shape[::-1], parameters.sink_gradients, (offsets, scoring, shares))
+    return sum_over(shares, [0], dtype_name(scoring.sinks.dtype))[0]
+
+
+def _zeros(x: ct.Tile) -> tuple[ct.Tile]:
+    return (ct.zeros(x.shape, ct.float32),)
+
+
+def score_gradients(inputs: tuple[Any, ...], problem: Problem, d_mask: Any, wanted: Sequence[int]) -> list[Any]:
+    """Gives those of the wanted arrays of the score function. Fills `d_mask`, if any, whose axes may have one element.
+
+    `inputs` are q, k, v, the output's gradient and the offsets.
+    """
+    q, k, v, *_ = inputs
+    arrays, tiles = problem.scoring.extras, planning.by_scores(problem.sizes(q, k, v))
+    totals = {
+        i: elementwise(_zeros, [arrays[i]], ["float64" if arrays[i].itemsize == 8 else "float32"])[0] for i in wanted
+    }
+    if d_mask is None:
+        shared, grid = (
+            parameters.Sharing(False, False, False, True),
+            problem.grid(problem.queries, tiles.queries, q.shape[-3]),
+        )
+    else:
+        scores = *q.shape[:3], problem.keys
+        shared = parameters.Sharing(*(own != extent for own, extent in zip(d_mask.shape, scores, strict=True)))
+        grid = ct.cdiv(d_mask.shape[2], tiles.queries) * ct.cdiv(d_mask.shape[3], tiles.keys), *d_mask.shape[1::-1]
+    options = problem.query_batch, problem.key_batch, _with_sorted_mask(problem.scoring, tiles), tiles, shared
+    results = d_mask, tuple(map(totals.get, range(len(arrays))))
+    launch(q, grid, parameters.score_kernel(problem.function), (*inputs, *results, *options))
+    return [
+        x if x.dtype == arrays[i].dtype else sum_over(x, [], dtype_name(arrays[i].dtype)) for i, x in totals.items()
+    ]

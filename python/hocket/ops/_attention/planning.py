@@ -313,3 +313,12 @@ def backward(sizes: Sizes, in_order: bool) -> tuple[Plan, Plan | None]:
     rounding = _preparing(sizes, 4 * sizes.depth) + _streaming(sizes, sizes.query_rows * sizes.depth * 6)
     adding = [] if in_order else [(seconds + rounding, plan, None) for seconds, plan in _choices_by_keys(sizes, True)]
     return min([*choices, *adding], key=lambda choice: choice[0])[1:]
+
+
+def by_scores(sizes: Sizes) -> Tiles:
+    """For the kernel that finds the gradients of the scores. Each of its steps loads all four operands."""
+    for queries, keys in (128, 64), (64, 64), (64, 32):
+        T = sizes.padded(queries, keys)
+        if sizes.itemsize == 2 and _fits(sizes, T, queries, keys * 2, 0, 2 * (queries + keys) * (T.depth + T.width)):
+            return T
+    return sizes.padded(32, 32)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import hocket as ct
-from hocket.ops._attention.exponents import LOG2_E, Binary, Exponents, Natural
+from hocket.ops._attention.dropout import Dropout
+from hocket.ops._attention.exponents import LOG2_E, LOWEST, Binary, Exponents, Natural, exp2
 from hocket.ops._attention.masks import Mask
 from hocket.ops._scalars import received
 
@@ -27,6 +28,7 @@ class Scoring:
         at_end: The last query is level with the last key, and not the first with the first.
         extras: For the user's function.
         group: How many query heads read one head of keys.
+        sinks: For each head of queries, the score of one more key, which all see and which has no value.
     """
 
     scale: float
@@ -40,6 +42,8 @@ class Scoring:
     mask: Mask | None
     extras: tuple[Any, ...]
     group: ct.Constant[int]
+    sinks: Any = None
+    dropout: Dropout | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -67,6 +71,19 @@ class Scoring:
         """How fast scores change with products, but for the factor `scale`, which could take float16 out of range."""
         slope = ct.derivative(scores, scaled)
         return slope if self.softcap is None or self.ends_scaled else slope * (1 / self.softcap)
+
+    def sink(self, heads: Any) -> Any:
+        """As `Scores.of` would give it."""
+        return ct.gather(self.sinks, heads).astype(ct.float32) * (LOG2_E / self.factor)
+
+    def with_sinks(self, heads: Any, base: ct.Tile, total: ct.Tile) -> tuple[ct.Tile, ct.Tile, Any]:
+        """The base and the total of finished rows once they have met their sinks, and what their weights shrink by."""
+        if self.sinks is None:
+            return base, total, 1.0
+        sink, exponents = self.sink(heads), self.exponents
+        moved = ct.maximum(ct.maximum(base, exponents.base_for(sink)), LOWEST)
+        shrink = exponents.ratio(base - moved)
+        return moved, total * shrink + exp2(exponents.bits(sink, moved)), shrink
 
     def level(self, queries: Any, keys: Any) -> Any:
         """The key that is level with query 0, given how many there are of each."""
@@ -123,11 +140,10 @@ class Scores:
     def visible(self, scores: ct.Tile) -> ct.Tile:
         """Hides the keys that lie past the end, in the future or outside the window."""
         diagonal = self.queries + (self.level - self.first_key)
-        visible = self.keys < self.key_count - self.first_key
-        if self.scoring.causal:
-            visible = visible & (self.keys <= diagonal)
-        elif self.scoring.window is not None:
-            visible = visible & (self.keys < diagonal + self.scoring.window)
+        end = self.key_count - self.first_key
+        if self.scoring.causal or self.scoring.window is not None:
+            end = ct.minimum(end, diagonal + (1 if self.scoring.causal else self.scoring.window))
+        visible = self.keys < end
         if self.scoring.window is not None:
             visible = visible & (diagonal - self.scoring.window < self.keys)
         return ct.where(visible, scores, -math.inf)

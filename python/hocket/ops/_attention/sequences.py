@@ -42,6 +42,24 @@ class Rows:
 
 
 @dataclasses.dataclass(frozen=True)
+class GroupedRows:
+    """Neighbouring heads of one sequence. A tile has the same few positions of each, one head below the other."""
+
+    rows: Rows
+    heads: int
+
+    def _shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (1,) * (len(self.rows.prefix) - 1) + (self.heads, shape[0] // self.heads) + shape[1:]
+
+    def load(self, tile: Any, shape: tuple[int, ...]) -> ct.Tile:
+        return ct.load(self.rows.array, self.rows.index(tile), self._shape(shape), padding_mode=ZERO).reshape(shape)
+
+    def store(self, tile: Any, values: ct.Tile) -> None:
+        array = self.rows.array
+        ct.store(array, self.rows.index(tile), values.astype(array.dtype).reshape(self._shape(values.shape)))
+
+
+@dataclasses.dataclass(frozen=True)
 class CachedRows:
     """The rows from `start` to `stop` of one head of one sequence. The others load as zeros."""
 
@@ -94,6 +112,11 @@ class Keys:
     def tiles_seen(self, first: Any, last: Any, size: int) -> tuple[Any, Any]:
         """The span of tiles of keys that queries `first` to `last` can see."""
         return _tiles(self.scoring.keys_seen(first + self.level, last + self.level, self.length), size)
+
+    def hides_any(self, first: Any, last: Any, first_key: Any, size: int) -> Any:
+        """Whether one of the queries `first` to `last` may not see one of so many keys."""
+        start, stop = self.scoring.keys_seen(last + self.level, first + self.level, self.length)
+        return (first_key < start) | (stop - size < first_key)
 
     def tiles_seeing(self, first: Any, last: Any, queries: Any, size: int) -> tuple[Any, Any]:
         """The span of tiles of queries that can see keys `first` to `last`."""
@@ -160,6 +183,11 @@ class Batch:
         start = clamp(ct.gather(self.starts, batch, padding_value=before), 0, end)
         stop = clamp(ct.gather(self.starts, batch + 1, padding_value=after), start, end)
         return Rows(array.slice(1, start, stop), (head,))
+
+    def words(self, scoring: Scoring, batch: Any, head: Any, tile: Any, size: int) -> Any:
+        """Those by which a tile of keys is dropped for one head of queries, as a row. None without dropout."""
+        dropout = scoring.dropout
+        return None if dropout is None else self.rows(dropout.keys, batch, head).load(tile, (size,))[None, :]
 
     def keys(self, k: ct.Array, v: ct.Array, batch: Any, head: Any, scoring: Scoring, queries: Any) -> Keys:
         """Of a cache, only the rows that some query sees are read: the others may hold anything."""

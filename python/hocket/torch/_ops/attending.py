@@ -5,17 +5,21 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from hocket.ops import _attention
-from hocket.torch._library import define
+from hocket.ops._attention.captures import with_captures_as_arguments, without_captures
+from hocket.torch._library import constant, define
 from hocket.torch._ops.arguments import joined, split
 from hocket.torch._ops.functions import function_named, name_of
 
 OPTIONS = {
     "attn_mask": "Tensor?",
+    "sinks": "Tensor?",
+    "seeds": "Tensor?",
     "key_lengths": "Tensor?",
     "page_table": "Tensor?",
     "cu_seqlens_q": "Tensor?",
@@ -36,7 +40,7 @@ OPTIONS = {
 }
 _ARGUMENTS = "Tensor query, Tensor key, Tensor value, " + ", ".join(f"{kind} {name}" for name, kind in OPTIONS.items())
 _PARAMETERS = inspect.signature(_attention.attention).parameters
-_DEFAULTS = {name: _PARAMETERS[name].default for name in list(OPTIONS)[:-3]}
+_DEFAULTS = {name: None if name == "seeds" else _PARAMETERS[name].default for name in list(OPTIONS)[:-3]}
 
 
 def flattened(score_args: Sequence[Any] = (), **options: Any) -> tuple[Any, ...]:
@@ -62,8 +66,6 @@ def _fake(query: Any, key: Any, value: Any, *_: Any) -> tuple[Any, ...]:
 
 
 def _keep(call: Any, results: tuple[Any, ...]) -> tuple[Any, ...]:
-    if any(x is not None and x.requires_grad for x in (call.attn_mask, *call.tensors)):
-        raise NotImplementedError("attention: attn_mask and score_args get no gradient; detach them")
     if call.query.itemsize == 1 or call.page_table is not None:
         form = "FP8" if call.page_table is None else "page_table"
         raise NotImplementedError(f"attention: {form} has no backward pass; detach the inputs")
@@ -71,24 +73,41 @@ def _keep(call: Any, results: tuple[Any, ...]) -> tuple[Any, ...]:
     return out, bases, totals
 
 
-def _run_backward(d_out: Any, *arguments: Any) -> Any:
+def parameters(call: Any) -> list[Any]:
+    """What else may have a gradient, at the places by which the backward op is asked for them."""
+    tensors = iter(call.tensors)
+    return [call.attn_mask, call.sinks, *(next(tensors) if kind == "t" else None for kind in call.kinds)]
+
+
+def _run_backward(d_out: Any, wanted: list[int], *arguments: Any) -> Any:
     d_out = d_out if d_out.stride(-1) == 1 else d_out.contiguous()
-    tensors, flat = arguments[: -len(OPTIONS)], arguments[-len(OPTIONS) :]
-    in_order = torch.are_deterministic_algorithms_enabled()
-    return _attention.attention_gradients(d_out, *tensors, in_order=in_order, **_keywords(flat))
+    tensors, options = arguments[: -len(OPTIONS)], _keywords(arguments[-len(OPTIONS) :])
+    is_lenient = torch.is_deterministic_algorithms_warn_only_enabled() and max(wanted, default=0) >= 2
+    in_order = torch.are_deterministic_algorithms_enabled() and not is_lenient
+    return list(_attention.attention_gradients(d_out, *tensors, in_order=in_order, wanted=wanted, **options))
 
 
-def _gradients(call: Any, _: Any, d_out: Any, d_lse: Any, *__: Any) -> dict[str, Any]:
+def _fake_backward(_: Any, wanted: list[int], *arguments: Any) -> list[Any]:
+    others = parameters(SimpleNamespace(**dict(zip(OPTIONS, arguments[-len(OPTIONS) :], strict=True))))
+    return [x.new_empty(x.shape) for x in (*arguments[4:7], *(others[i] for i in wanted))]
+
+
+def _gradients(call: Any, needs: Any, d_out: Any, d_lse: Any, *_: Any) -> dict[str, Any]:
     names, d_out = ("query", "key", "value"), torch.zeros_like(call.kept[0]) if d_out is None else d_out
-    found = backward(d_out, d_lse, *call.kept, *(getattr(call, name) for name in (*names, *OPTIONS)))
-    return dict(zip(names, found, strict=True))
+    places = [2 + i for i, kind in enumerate(call.kinds) if kind == "t"]
+    needed = zip((0, 1, *places), (needs.attn_mask, needs.sinks, *needs.tensors), strict=True)
+    wanted = [place for place, is_needed in needed if is_needed]
+    results = backward(d_out, wanted, d_lse, *call.kept, *(getattr(call, name) for name in (*names, *OPTIONS)))
+    found = dict(zip((*names, *wanted), results, strict=True))
+    others = {"attn_mask": found.get(0), "sinks": found.get(1), "tensors": [found.get(place) for place in places]}
+    return {name: found[name] for name in names} | others
 
 
 backward = define(
-    f"attention_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor bases, Tensor totals, {_ARGUMENTS})"
-    " -> (Tensor, Tensor, Tensor)",
+    "attention_backward(Tensor d_out, int[] wanted, Tensor? d_lse, Tensor out, Tensor bases, Tensor totals, "
+    f"{_ARGUMENTS}) -> Tensor[]",
     _run_backward,
-    lambda *args: tuple(x.new_empty(x.shape) for x in args[5:8]),
+    _fake_backward,
 )
 forward = define(
     f"attention({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
@@ -119,6 +138,29 @@ def _bias_as_options(bias: Any, query: Any, key: Any, is_causal: bool, options: 
     return {**options, "align": align}
 
 
+@constant
+def _may_capture() -> bool:
+    """For the `function` of its caller."""
+    from hocket.torch._ops import dynamo
+
+    function = dynamo.pinned("function")
+    return function is None or len(without_captures(function)[1]) > 0
+
+
+def _with_captures(function: Any, options: dict[str, Any]) -> dict[str, Any]:
+    if not torch.compiler.is_dynamo_compiling():
+        return with_captures_as_arguments(options)
+    from hocket.torch._ops.dynamo import between_graphs
+
+    return between_graphs(with_captures_as_arguments, options) if _may_capture() else options
+
+
+def _seeds(query: Any, is_packed: bool) -> Any:
+    """One for each head of each sequence, so that a shard of those drops what the whole would."""
+    shape = query.shape[1:2] if is_packed else query.shape[:-2]
+    return torch.randint_like(query.new_empty(shape, dtype=torch.int64), 2**62)
+
+
 def attention(
     query: Any,
     key: Any,
@@ -132,6 +174,9 @@ def attention(
 ) -> Any:
     if attn_mask is not None and _is_causal_bias(attn_mask):
         attn_mask, is_causal, options = None, True, _bias_as_options(attn_mask, query, key, is_causal, options)
-    flat = flattened(attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, **options)
+    if options.get("score_mod") is not None:
+        options = _with_captures(options["score_mod"], options)
+    seeds = _seeds(query, options.get("cu_seqlens_q") is not None) if dropout_p else None
+    flat = flattened(attn_mask=attn_mask, seeds=seeds, dropout_p=dropout_p, is_causal=is_causal, **options)
     out, lse, _, _ = forward(query, key, value, *flat)
     return (out, lse) if return_lse else out

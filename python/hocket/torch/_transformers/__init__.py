@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
+import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+import hocket as ct
 from hocket import ops
 from hocket.torch._transformers import masks, models
 
 _REFUSED = {
-    "s_aux": "attention sinks",
-    "position_bias": "a learned position bias",
     "indices": "sparse attention",
     "block_indices": "sparse attention",
     "cache": "a paged cache",
 }
+
+
+def _hide_padding(score: ct.Tile, batch: ct.Tile, head: Any, query: Any, key: ct.Tile, is_shown: ct.Array) -> ct.Tile:
+    return ct.where(ct.gather(is_shown, (batch % is_shown.shape[0], key)), score, -math.inf)
+
+
+def _with_bias(options: dict[str, Any], bias: Any) -> dict[str, Any]:
+    """The bias takes the place of the mask. Padding stays apart, so that all sequences go on sharing one bias."""
+    mask = options.get("attn_mask")
+    if mask is not None and mask.dtype == torch.bool and mask.shape[1:-1] == (1, 1):
+        return options | {"attn_mask": bias, "score_mod": _hide_padding, "score_args": (mask[:, 0, 0],)}
+    if mask is not None:
+        bias = bias.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else bias + mask
+    return options | {"attn_mask": bias}
 
 
 def _attention(
@@ -29,20 +44,22 @@ def _attention(
     scaling: float | None = None,
     is_causal: bool | None = None,
     softcap: float | None = None,
+    s_aux: Any = None,
+    position_bias: Any = None,
     **others: Any,
 ) -> tuple[Any, None]:
     for name, meaning in _REFUSED.items():
         if others.get(name) is not None:
             raise NotImplementedError(f'Hocket\'s attention does not support {meaning} ({name}); use "eager"')
-    if dropout:
-        raise NotImplementedError("Hocket's attention has no dropout; set the model's attention dropout to 0")
 
     options = masks.options_of(attention_mask, query.shape[2], key.shape[2])
     is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     if attention_mask is None and is_causal and query.shape[2] > 1:  # a model that makes no mask
         options = {"is_causal": True}
+    options = options if position_bias is None else _with_bias(options, position_bias)
+    options = options | {"dropout_p": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
     try:
-        out = ops.attention(query, key, value, scale=scaling, softcap=softcap, enable_gqa=True, **options)
+        out = ops.attention(query, key, value, enable_gqa=True, **options)
     except NotImplementedError as error:
         raise NotImplementedError(f'Hocket cannot run {type(module).__name__}; use "eager". {error}') from error
     return out.transpose(1, 2).contiguous(), None
