@@ -1,6 +1,7 @@
 // The emulator by itself, on any PTX. Tests use it; kernels reach the emulator through the runtime.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
@@ -24,9 +25,15 @@ using Bytes = nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu>;
 Statistics run(const emulate::Program& program, const std::string& kernel, Dim3 grid, Dim3 block, uint32_t shared_bytes,
                const std::vector<nb::bytes>& parameters,
                const std::vector<std::tuple<std::string, Bytes, bool>>& buffers,
-               const std::vector<std::tuple<std::string, uint32_t, uint32_t>>& roles, uint32_t sms, uint64_t seed) {
-  emulate::Launch launch{
-      .kernel = kernel, .grid = grid, .block = block, .dynamic_shared_bytes = shared_bytes, .sms = sms, .seed = seed};
+               const std::vector<std::tuple<std::string, uint32_t, uint32_t>>& roles, uint32_t sms, uint64_t seed,
+               bool strict) {
+  emulate::Launch launch{.kernel = kernel,
+                         .grid = grid,
+                         .block = block,
+                         .dynamic_shared_bytes = shared_bytes,
+                         .sms = sms,
+                         .seed = seed,
+                         .follows_custom = !strict};
   for (const nb::bytes& parameter : parameters) {
     const auto* data = static_cast<const std::byte*>(parameter.data());
     launch.parameters.emplace_back(data, data + parameter.size());
@@ -91,11 +98,15 @@ void bind_emulate(nb::module_& module) {
   nb::class_<Statistics>(module, "PtxStatistics")
       .def_ro("total", &Statistics::total)
       .def_ro("roles", &Statistics::roles)
+      .def_ro("fields", &Statistics::fields)
       .def_ro("output", &Statistics::output);
   nb::class_<emulate::Program>(module, "PtxProgram")
       .def(nb::init<std::string_view>(), "ptx"_a)
       .def("run", run, "kernel"_a, "grid"_a, "block"_a, "shared_bytes"_a, "parameters"_a, "buffers"_a, "roles"_a,
-           "sms"_a, "seed"_a, "A buffer is (name, bytes, writable), and a role (name, first warp, warps).");
+           "sms"_a, "seed"_a, "strict"_a = false,
+           "A buffer is (name, bytes, writable), and a role (name, first warp, warps). Unless it is `strict`, tcgen05 "
+           "is "
+           "ordered as other compilers take it to be. Hocket's own kernels always run strictly.");
   module.def("encode_emulated_tensor_map", encode_tensor_map, "element"_a, "base"_a, "extents"_a, "strides"_a, "box"_a,
              "swizzle_bytes"_a);
 }

@@ -103,7 +103,7 @@ void MbarrierUse::count_copy(int64_t bytes, const Clock& clock) const {
 }
 
 void MbarrierUse::arrive_as(const Access& access, const Clock& clock) const {
-  record_access(place_, kMbarrierSize, access, clock);
+  if (!warp_->machine.launch.follows_custom) record_access(place_, kMbarrierSize, access, clock);
   require_last_phase_seen(clock);
   release(clock);
   expect(-1, 0);

@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -112,6 +113,9 @@ struct Launch {
   uint32_t sms = 2;
   uint32_t blocks_per_sm = 1;
   uint64_t seed = 0;
+  // Admits two things that other compilers rely on, and that the ISA does not promise: a tcgen05.cp runs after the
+  // earlier products and copies of its thread, and nobody need wait for the arrival of a tcgen05.commit.
+  bool follows_custom = false;
   std::function<void()> poll;  // called now and then; may throw, to end the run
 };
 
@@ -128,8 +132,9 @@ struct Counters {
 
 struct Statistics {
   Counters total;
-  std::vector<Counters> roles;  // in the order of Launch::roles
-  std::string output;           // what the kernel printed
+  std::vector<Counters> roles;   // in the order of Launch::roles
+  std::string output;            // what the kernel printed
+  std::set<std::string> fields;  // the values that descriptors of tcgen05 have had, other than addresses and sizes
 };
 
 struct Module;

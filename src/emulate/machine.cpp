@@ -67,7 +67,8 @@ Statistics Machine::run() {
   }
   while (complete_some_work()) continue;
 
-  Statistics statistics{.roles = {counters.begin(), counters.end() - 1}, .output = std::move(output)};
+  Statistics statistics{
+      .roles = {counters.begin(), counters.end() - 1}, .output = std::move(output), .fields = std::move(fields)};
   for (const auto field :
        {&Counters::instructions, &Counters::shared_requests, &Counters::bank_conflicts, &Counters::global_requests,
         &Counters::global_sectors, &Counters::bulk_copies, &Counters::products}) {

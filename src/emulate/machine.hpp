@@ -259,6 +259,7 @@ class Machine {
   std::vector<std::byte> variables;
   std::vector<Counters> counters;  // by role, and then for the warps that have none
   std::string output;
+  std::set<std::string> fields;
   std::set<const Buffer*> written_buffers;
   size_t last_buffer = 0;  // a cache for the search of buffers
 

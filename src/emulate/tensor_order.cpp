@@ -74,6 +74,7 @@ Clock TensorOrder::released_by(const TensorAccess& commit) const {
 
 bool TensorOrder::may_follow(const TensorAccess& earlier, const TensorAccess& later) const {
   if (!earlier.writes && !later.writes) return true;
+  if (warp_.machine.launch.follows_custom && later.op == TensorOp::Copy && earlier.queue == later.queue) return true;
   return earlier.time <= view_.seen(is_pipelined(earlier, later) ? issued_in(earlier.queue) : ended_in(earlier.queue));
 }
 

@@ -1,6 +1,7 @@
 """Compiles CUDA C++ and runs it in the emulator, on NumPy arrays."""
 
 import functools
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,17 @@ Kind = _core.PtxFaultKind
 @functools.cache
 def program(source, target="sm_90a"):
     return _core.PtxProgram(_core.compile_cuda(source, target, prepare()).ptx)
+
+
+def forms_in(ptx):
+    """Blackwell's own instructions, without their repeat counts, and with one spelling for what has two."""
+    ptx = re.sub(r"\.x\d+|(?<=arrive::one)\.shared::cluster|(?<=tensor)\.\dd|\.L2::cache_hint", "", ptx)
+    ptx = re.sub(r"scale_vec::[12]X", "block32", ptx).replace("scale_vec::4X", "block16")
+    forms = set(re.findall(r"\btcgen05\.(?!fence)[\w.:]+|cp\.async\.bulk\S*cta_group\S*", ptx))
+    for name, operands in re.findall(r"\b(mma\.sync\S*block_scale\S*)([^;]*);", ptx):
+        selectors = re.findall(r"\{\d,\d\}", operands.replace(" ", ""))
+        forms.add(" ".join(["mma.sync", *sorted(set(name.split(".")[2:])), *selectors]))
+    return forms | {"mma.sync of fp8" for _ in re.findall(r"mma\.sync\S*e[45]m[32]\.f32\s", ptx)}
 
 
 def aligned(values):
@@ -58,6 +70,7 @@ class Launch:
     roles: tuple = ()
     sms: int = 2
     seed: int = 0
+    strict: bool = True
 
     def __call__(self, program, *arguments):
         arrays = [*(a for a in arguments if isinstance(a, np.ndarray) and a.flags.c_contiguous), *self.memory]
@@ -71,4 +84,5 @@ class Launch:
             self.roles,
             self.sms,
             self.seed,
+            self.strict,
         )

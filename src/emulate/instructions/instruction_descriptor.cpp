@@ -76,7 +76,18 @@ InstructionDescriptor::InstructionDescriptor(const Warp& warp, uint32_t bits, Pr
     require(!is_across || type.bits >= 8, "a transposed operand of under 8 bits");
     require(!is_across || type.bits < 32, "transposed tf32, which the emulator does not know", FaultKind::Unsupported);
   }
+  const auto note = [&](std::string_view name, uint32_t value) {
+    warp.machine.fields.insert(
+        fmt::format("kind {} with {} scales: {} = {}", int{kind.name}, kind.scales, name, value));
+  };
+  note("type of A", field(7, 3));
+  note("type of B", field(10, 3));
+  note("signs and saturation", bits & 0x6008);
+  warp.machine.fields.insert(fmt::format("{} rows in each of {} blocks", rows, blocks));
+  note(kind.scales == 0 ? "type of the result" : "byte of B's scales", field(4, 2));
   if (kind.scales == 0) return;
+  note("type of the scales", field(23, 1));
+  note("byte of A's scales", field(29, 2));
   scale_byte = {field(29, 2), field(4, 2)};
   for (const uint32_t byte : scale_byte)
     require(kind.allows_scales(form.scale_format, byte), "a type or a byte of scales that this form does not take");

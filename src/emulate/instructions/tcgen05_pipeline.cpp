@@ -29,7 +29,7 @@ void complete_in_order(Block& block, std::function<void()> work) {
   });
 }
 
-MatrixDescriptor checked_descriptor(const Warp& warp, uint64_t bits) {
+MatrixDescriptor checked_descriptor(const Warp& warp, uint64_t bits, std::string_view use) {
   if ((bits >> 46 & 7) != 1 || (bits >> 53 & 0xff) != 0) {
     warp.fail(
         FaultKind::IllegalInstruction,
@@ -38,6 +38,7 @@ MatrixDescriptor checked_descriptor(const Warp& warp, uint64_t bits) {
   if ((bits >> 52 & 1) != 0 || (bits >> 61 & 1) != 0)
     warp.fail(FaultKind::Unsupported,
               "has an absolute stride or a swizzle by 32 bytes, which the emulator does not know");
+  warp.machine.fields.insert(fmt::format("{}: swizzle = {}, base offset = {}", use, bits >> 62, bits >> 49 & 7));
   return MatrixDescriptor(bits);
 }
 
@@ -66,7 +67,9 @@ class BlockProduct {
   void read_shared(Warp& warp, const Block& block, int side, uint64_t descriptor, uint32_t first, uint32_t count,
                    const TensorAccess& access) {
     const Access read = access.in_shared_memory({.async_proxy = true});
-    checked_descriptor(warp, descriptor)
+    // The two sides share a layout. It depends on the elements only across the depth.
+    const std::string use = shape_.is_mn_major[side] ? fmt::format("MN-major, {} deep", shape_.form.depth) : "K-major";
+    checked_descriptor(warp, descriptor, use)
         .for_each_unit(shape_.is_mn_major[side], shape_.form.depth, 0, count,
                        [&](uint32_t mn, uint32_t k, uint32_t offset) {
                          units_[side].push_back({first + mn, k, read_unit(warp, block, offset, read)});
@@ -78,6 +81,7 @@ class BlockProduct {
       warp.fail(FaultKind::IllegalInstruction, "needs A in tensor memory untransposed, and in the lanes of its result");
     if (panels_ > 1 || unit_bytes(shape_.form.a) != MatrixDescriptor::kUnitBytes)
       warp.fail(FaultKind::Unsupported, "has A in tensor memory, in a form that the emulator does not know");
+    warp.machine.fields.insert(fmt::format("A in tensor memory, {} deep", shape_.form.depth));
     record_rows(warp, a, 0, 2 * kCellsInUnit, reading(access));
     for (uint32_t row = 0; row < shape_.rows; ++row) {
       for (const uint32_t half : {0, 1}) {
@@ -255,8 +259,9 @@ Action tensor_copy(Decoder& d) {
     for (const int lane : warp.active) {
       const TensorAccess access = warp.tensor_order.issue(TensorOp::Copy, lane);
       for (Block* block : blocks_of_group(warp, group)) {
-        copy_rows(warp, *block, checked_descriptor(warp, warp[source][lane]), tensor_address(warp, target, lane),
-                  shape == 2 ? kQuarter : TensorMemory::kHeight, shape == 0 ? 2 : 1, access);
+        copy_rows(warp, *block, checked_descriptor(warp, warp[source][lane], "a copy"),
+                  tensor_address(warp, target, lane), shape == 2 ? kQuarter : TensorMemory::kHeight, shape == 0 ? 2 : 1,
+                  access);
       }
     }
   };
