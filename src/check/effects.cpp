@@ -63,6 +63,16 @@ void TeamBuilder::effect(const Op& op) {
       for (int block = 0; block < number("blocks") && block < protocol_.blocks; ++block) tma_copy(op, block);
       return;
     case Opcode::Wgmma: return product(op);
+    case Opcode::AllocateTensor:
+    case Opcode::TensorBase:
+    case Opcode::FreeTensor:
+    case Opcode::LoadTensor:
+    case Opcode::StoreTensor:
+    case Opcode::TensorWait:
+    case Opcode::TensorFence:
+    case Opcode::TensorMma:
+    case Opcode::TensorCopy:
+    case Opcode::TensorCommit: return tensor_effect(op);
     case Opcode::InitBarriers: add(Action::Init, op).barrier = {barriers()}; return;
     case Opcode::AwaitBarrier:
       queued(Action::Await, Queue::None, number("previous_lap")).barrier = {barriers(), place(op.operands[1])};

@@ -23,6 +23,8 @@ void add_once(std::vector<std::string>& lines, std::string line) {
   if (std::ranges::count(lines, line) == 0) lines.push_back(std::move(line));
 }
 
+bool moves_cells(const Op& op) { return op.is(Opcode::LoadTensor) || op.is(Opcode::StoreTensor); }
+
 // What a step is to the user of a channel.
 enum class Verb : std::uint8_t { None, Put, Get, Consumed };
 
@@ -46,20 +48,32 @@ class Narrator {
       case Miscount:
         verdict.message = subject + " does not agree with the number of arrivals that its barrier takes";
         break;
-      case Stray: verdict.message = subject + " goes to a block outside the cluster"; break;
+      case Stray:
+        verdict.message = subject + (moves_cells(*event.step->op) ? " leaves that warp's lanes"
+                                                                  : " goes to a block outside the cluster");
+        break;
       case Race:
         verdict.message = fmt::format("{} races with {}", subject, earlier);
-        if (channel_of(event.step->buffer.ring) != nullptr)
+        if (event.step->action == Action::Touch && channel_of(event.step->buffer.ring) != nullptr)
           verdict.help =
               "use the tiles of a `get` only until its `consumed`, and wait for products that read them first";
         break;
       case MissingFence: verdict.message = fmt::format("{} follows {} with no proxy fence", subject, earlier); break;
+      case UnfencedSignal:
+        verdict.message = fmt::format("{} follows {} with no tcgen05 fence before the signal", subject, earlier);
+        break;
+      case UnfencedWait:
+        verdict.message = fmt::format("{} follows {} with no tcgen05 fence after the wait", subject, earlier);
+        break;
+      case Unallocated: verdict.message = subject + " may come while the block holds no tensor memory"; break;
+      case Unfreed: verdict.message = "a block ends without freeing its tensor memory"; break;
       case Unpublished:
         verdict.message =
             subject +
             " is not ordered with an access of that warp to global memory, for lack of a wait or a proxy fence";
         break;
       case Uninitialized: verdict.message = subject + " may come before its barrier is initialized"; break;
+      case Reallocated:
       case Reinitialized: verdict.message = subject + " is not the only one"; break;
       case EarlyArrival:
         verdict.message = subject + " may come before the last phase of its barrier has ended";
@@ -142,7 +156,7 @@ class Narrator {
     if (named.kind == Ring::Kind::Named) return "a named barrier";
     const std::string& name = named.op->result()->name;
     if (channel_of(ring) == nullptr) return fmt::format("the buffer `{}`", name);
-    return fmt::format("channel `{}`", named.kind == Ring::Kind::Buffer ? name : name.substr(0, name.rfind('_')));
+    return fmt::format("channel `{}`", named.holds_data() ? name : name.substr(0, name.rfind('_')));
   }
 
   [[nodiscard]] Verb verb_of(const Step& step) const {
@@ -160,14 +174,21 @@ class Narrator {
   [[nodiscard]] std::string deed(const Event& event) const {
     const Step& step = *event.step;
     if (step.action == Action::Registers) return "taking registers from other roles";
-    if (step.action == Action::Stray) return step.op->is(Opcode::ArriveAt) ? "a signal" : "a copy";
+    if (step.action == Action::Allocate) return "the allocation of tensor memory";
+    if (step.action == Action::Free) return "freeing tensor memory";
+    if (step.action == Action::Stray && moves_cells(*step.op)) return "an access to tensor memory";
+    if (step.action == Action::Stray)
+      return step.op->is(Opcode::ArriveAt) || step.op->is(Opcode::TensorCommit) ? "a signal" : "a copy";
     if (step.action == Action::Init) return "the initialization of " + name_of(step.barrier.ring);
     if (step.action == Action::Touch) {
-      const bool writes = protocol_.rings[step.buffer.ring].accesses[step.parts[0].access].writes;
-      const bool is_copy = step.barrier.ring >= 0 || step.queue != Queue::None;
-      const char* kind = step.queue == Queue::Products ? "the product that reads"
-                         : writes                      ? (is_copy ? "the copy into" : "the write to")
-                                                       : (is_copy ? "the copy out of" : "the read of");
+      const Access& access = protocol_.rings[step.buffer.ring].accesses[step.parts[0].access];
+      const bool writes = access.writes;
+      const bool multiplies =
+          step.queue == Queue::Products || access.stage == Stage::Operand || access.stage == Stage::Result;
+      const bool is_copy = step.barrier.ring >= 0 || (step.queue != Queue::None && !moves_cells(*step.op));
+      const char* kind = multiplies ? (writes ? "the product into" : "the product that reads")
+                         : writes   ? (is_copy ? "the copy into" : "the write to")
+                                    : (is_copy ? "the copy out of" : "the read of");
       return fmt::format("{} {}", kind, name_of(step.buffer.ring));
     }
     constexpr std::array kVerbs{"the arrival at", "`put` to", "`get` from", "`consumed` on"};

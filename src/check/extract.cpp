@@ -18,7 +18,7 @@ std::int64_t slot_bytes(const Op& ring) { return ring.attributes.integer("slot_b
 void require_disjoint(const Kernel& machine, const Protocol& protocol, int block) {
   std::map<std::int64_t, const Ring*> by_offset;
   for (const Ring& ring : protocol.rings) {
-    if (ring.kind == Ring::Kind::Named || ring.block != block) continue;
+    if (ring.kind == Ring::Kind::Named || ring.kind == Ring::Kind::Columns || ring.block != block) continue;
     const std::int64_t offset = ring.op->attributes.integer("offset");
     if (!by_offset.emplace(offset, &ring).second) throw BeyondReach{ring.op->location, "two rings share memory"};
   }
@@ -32,6 +32,30 @@ void require_disjoint(const Kernel& machine, const Protocol& protocol, int block
       if (!ranges.empty() && (ranges.front().first < 0 || ranges.back().second > slot_bytes(*ring.op)))
         throw BeyondReach{ring.op->location, "an access reaches outside its slot"};
     }
+  }
+}
+
+// The same for tensor memory. Its rings lie within the one allocation, which is also what is freed.
+void require_disjoint_columns(const Kernel& machine) {
+  const std::vector<Op*> allocations = all_ops(*machine.body, Opcode::AllocateTensor);
+  const auto size_behind = [&](const Op& user) {
+    const Op* base = user.operands[0]->made_by(Opcode::TensorBase);
+    if (allocations.size() != 1 || base == nullptr || base->operands[0] != allocations[0]->operands[0])
+      throw BeyondReach{user.location, "an address in tensor memory does not come from the kernel's one allocation"};
+    return allocations[0]->attributes.integer("columns");
+  };
+  for (const Op* end : all_ops(*machine.body, Opcode::FreeTensor)) {
+    if (end->attributes.integer("columns") != size_behind(*end))
+      throw BeyondReach{end->location, "other columns are freed than were allocated"};
+  }
+  std::vector<Op*> rings = all_ops(*machine.body, Opcode::TensorBuffer);
+  std::ranges::sort(rings, {}, [](const Op* ring) { return ring->attributes.integer("offset"); });
+  std::int64_t end = 0;
+  for (const Op* ring : rings) {
+    const Attributes& own = ring->attributes;
+    const std::int64_t first = own.integer("offset");
+    if (first < std::exchange(end, first + (own.integer("slots") * own.integer("columns"))) || end > size_behind(*ring))
+      throw BeyondReach{ring->location, "a ring runs into another, or past the block's tensor memory"};
   }
 }
 
@@ -62,7 +86,7 @@ void find_wheels(Extraction& shared) {
 int add_ring(Protocol& protocol, Ring::Kind kind, const Op& op, int block, int slots) {
   protocol.rings.push_back(
       {.kind = kind, .op = &op, .block = block, .slots = slots, .first_barrier = protocol.barriers});
-  if (kind != Ring::Kind::Buffer) protocol.barriers += slots;
+  if (!protocol.rings.back().holds_data()) protocol.barriers += slots;
   return static_cast<int>(protocol.rings.size()) - 1;
 }
 
@@ -72,8 +96,10 @@ int Extraction::ring_number(const Op& declaration, int block) {
   const auto found = std::ranges::find_if(
       protocol.rings, [&](const Ring& ring) { return ring.op == &declaration && ring.block == block; });
   if (found != protocol.rings.end()) return static_cast<int>(found - protocol.rings.begin());
-  return add_ring(protocol, declaration.is(Opcode::Buffer) ? Ring::Kind::Buffer : Ring::Kind::Mbarriers, declaration,
-                  block, static_cast<int>(declaration.attributes.integer("slots")));
+  const Ring::Kind kind = declaration.is(Opcode::Buffer)         ? Ring::Kind::Buffer
+                          : declaration.is(Opcode::TensorBuffer) ? Ring::Kind::Columns
+                                                                 : Ring::Kind::Mbarriers;
+  return add_ring(protocol, kind, declaration, block, static_cast<int>(declaration.attributes.integer("slots")));
 }
 
 int Extraction::named_barrier(std::int64_t number, int block, const Op& user) {
@@ -87,6 +113,12 @@ int Extraction::named_barrier(std::int64_t number, int block, const Op& user) {
 
 // It is a named barrier of no block.
 int Extraction::cluster_barrier(const Op& user) { return named_barrier(0, -1, user); }
+
+int Extraction::pair_barrier(int block, const Op& user) {
+  const int ring = named_barrier(0, -2 - (block / 2), user);
+  protocol.rings[ring].is_mute = true;
+  return ring;
+}
 
 int Extraction::cell_number(const Op& load, int block) {
   const Cell cell{ring_number(ring_of(load.operands[0]), block), threads.evaluate(load.operands[1])->numbers[0],
@@ -130,6 +162,7 @@ Protocol extract(const Kernel& machine, Terms& terms, Effort effort) {
     }
   }
   for (int block = 0; block < blocks; ++block) require_disjoint(machine, shared.protocol, block);
+  require_disjoint_columns(machine);
   find_wheels(shared);
   return std::move(shared.protocol);
 }

@@ -60,7 +60,7 @@ std::optional<Fault> find_disorder_folded(const Protocol& protocol, Graph graph)
     if (gaps[ring.wheel].count > 0) ring.far = gaps[ring.wheel].first;
     ring.slots = gaps[ring.wheel].folded(ring.slots);
     ring.first_barrier = barriers;
-    if (ring.kind != Ring::Kind::Buffer) barriers += ring.slots;
+    if (!ring.holds_data()) barriers += ring.slots;
   }
   for (std::vector<Edge>& edges : graph) {
     for (Edge& edge : edges) {

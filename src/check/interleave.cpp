@@ -16,7 +16,7 @@ namespace {
 constexpr std::size_t kMostStates = 200'000;
 constexpr int kNever = std::numeric_limits<int>::max();
 
-// What an agent does to the others. Agents are warps, their queues of cp.async arrivals, and TMA loads.
+// What an agent does to the others. Agents are warps, their queues of late arrivals, and TMA loads.
 struct Move {
   enum class Kind : std::uint8_t { Init, Count, CountLater, Await, Park, Launch };
   auto operator<=>(const Move&) const = default;
@@ -28,7 +28,7 @@ struct Move {
   std::int64_t expects = 0;  // arrivals in each phase
 };
 
-// An access is under way while its agent has made from `first` to `last` moves. A cp.async also ends with its arrival.
+// An access is under way while its agent has made from `first` to `last` moves. Queued work also ends with its arrival.
 struct Touch {
   int ring, slot;
   const Access* access;
@@ -55,8 +55,7 @@ struct Position {
 };
 
 bool conflict(const Touch& a, const Touch& b) {
-  return a.ring == b.ring && a.slot == b.slot && (a.access->writes || b.access->writes) &&
-         a.access->footprint.meets(b.access->footprint);
+  return a.ring == b.ring && a.slot == b.slot && a.access->conflicts_with(*b.access);
 }
 
 bool is_under_way(const Touch& touch, Position at) {
@@ -147,7 +146,7 @@ class Search {
       while (agents_[kind].moves != agents_[number].moves) ++kind;
     }
     for (const Ring& ring : protocol.rings) {
-      if (ring.kind != Ring::Kind::Buffer) blocks_.resize(blocks_.size() + ring.slots, ring.block);
+      if (!ring.holds_data()) blocks_.resize(blocks_.size() + ring.slots, ring.block);
     }
   }
 

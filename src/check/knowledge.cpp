@@ -8,10 +8,15 @@ namespace hocket::checker {
 Chart::Chart(const Protocol& protocol) : protocol(protocol), queues_(protocol.warps) {
   first_barrier_ = warp(protocol.warps, View::All);
   holders = arrived(protocol.barriers);
+  bool has_tensor_memory = std::ranges::count(protocol.rings, Ring::Kind::Columns, &Ring::kind) > 0;
   for (const Team& team : protocol.teams) {
     for (const Step& step : team.steps) {
+      has_tensor_memory |= step.action >= Action::FenceBefore && step.action <= Action::Free;
       if (step.queue == Queue::None) continue;
+      has_tensor_memory |= step.queue >= Queue::TensorLoads;
       for (const Step::Part& part : step.parts) {
+        if (step.queue == Queue::Pipeline && std::ranges::count(committers, part.warp) == 0)
+          committers.push_back(part.warp);
         int& ages = queues_[part.warp][static_cast<int>(step.queue)].count;
         ages = std::max(ages, step.action == Action::Drain ? static_cast<int>(step.amount) + 2 : 1);
       }
@@ -20,14 +25,23 @@ Chart::Chart(const Protocol& protocol) : protocol(protocol), queues_(protocol.wa
   for (auto& queues : queues_) {
     for (Extent& span : queues) span.first = std::exchange(holders, holders + span.count);
   }
+  if (has_tensor_memory) {
+    first_tensor_unit_ = std::exchange(holders, holders + first_barrier_);
+    words = 1;
+    for (int block = 0; block < protocol.blocks; ++block) inits.push_back(allocation(block));
+  }
   for (const Ring& ring : protocol.rings) {
-    const int deeds =
-        ring.kind == Ring::Kind::Buffer ? static_cast<int>(ring.accesses.size()) : kFirstWait + protocol.warps;
+    const int deeds = ring.holds_data() ? static_cast<int>(ring.accesses.size())
+                                        : kFirstWait + protocol.warps + static_cast<int>(committers.size());
     rings_.push_back({words, (deeds + kDeedsInWord - 1) / kDeedsInWord});
     words += ring.slots * rings_.back().count;
     for (int slot = 0; slot < ring.slots && ring.kind == Ring::Kind::Mbarriers; ++slot)
       inits.push_back(deed(static_cast<int>(rings_.size()) - 1, slot, kInit));
   }
+}
+
+int Chart::commit_of(int warp) const {
+  return kFirstWait + protocol.warps + static_cast<int>(std::ranges::find(committers, warp) - committers.begin());
 }
 
 Knowledge::Knowledge(const Chart& chart) : chart_(&chart), bits_(std::size_t{1} * chart.holders * chart.words) {
@@ -55,13 +69,19 @@ void Knowledge::learn(int to, int from) {
   for (int word = 0; word < chart_->words; ++word) learner[word] &= teacher[word];
 }
 
-void Knowledge::learn_of_barriers(int to, int from) {
-  for (int ring = 0; ring < std::ssize(chart_->protocol.rings); ++ring) {
-    const Ring& barriers = chart_->protocol.rings[ring];
-    if (barriers.kind == Ring::Kind::Buffer) continue;
-    for (int word = chart_->deed(ring, 0, 0).word, end = chart_->deed(ring, barriers.slots, 0).word; word < end; ++word)
-      at(to, word) &= at(from, word);
+template <class Visit>
+void Knowledge::for_words_of(Ring::Kind kind, const Visit& visit) const {
+  for (int number = 0; number < std::ssize(chart_->protocol.rings); ++number) {
+    const Ring& ring = chart_->protocol.rings[number];
+    if (ring.kind != kind) continue;
+    for (int word = chart_->deed(number, 0, 0).word, end = chart_->deed(number, ring.slots, 0).word; word < end; ++word)
+      visit(word);
   }
+}
+
+void Knowledge::learn_of_barriers(int to, int from) {
+  for (const Ring::Kind kind : {Ring::Kind::Mbarriers, Ring::Kind::Named})
+    for_words_of(kind, [&](int word) { at(to, word) &= at(from, word); });
 }
 
 void Knowledge::learn_of_published(int to, int from) {
@@ -74,13 +94,12 @@ void Knowledge::publish(int holder) {
 
 void Knowledge::copy(int to, int from) { std::copy_n(&at(from, 0), chart_->words, &at(to, 0)); }
 
-void Knowledge::fence(int to, int from) {
-  for (int ring = 0; ring < std::ssize(chart_->protocol.rings); ++ring) {
-    const Ring& buffer = chart_->protocol.rings[ring];
-    if (buffer.kind != Ring::Kind::Buffer) continue;
-    for (int word = chart_->deed(ring, 0, 0).word, end = chart_->deed(ring, buffer.slots, 0).word; word < end; ++word)
-      at(to, word) &= kFirstBits | (at(from, word) << 1);
-  }
+void Knowledge::fence(Ring::Kind kind, int to, int from) {
+  for_words_of(kind, [&](int word) { at(to, word) &= kFirstBits | (at(from, word) << 1); });
+}
+
+void Knowledge::learn_of_fenced(int to, int from) {
+  for_words_of(Ring::Kind::Columns, [&](int word) { at(to, word) &= ~kFirstBits | (at(from, word) >> 1); });
 }
 
 void Knowledge::turn(std::span<const int> turns) {
@@ -107,7 +126,7 @@ void Knowledge::pass_far_slot(const std::vector<int>& rings) {
     const int next = (ring.far + 1) % ring.slots;
     const auto word = [&](int slot) { return chart_->deed(number, slot, 0).word; };
     for (int i = 0; i < word(1) - word(0); ++i) words.emplace_back(word(ring.far) + i, word(next) + i);
-    if (ring.kind == Ring::Kind::Buffer) continue;
+    if (ring.holds_data()) continue;
     holders.emplace_back(chart_->arrived(ring.first_barrier + ring.far), chart_->arrived(ring.first_barrier + next));
     holders.emplace_back(chart_->released(ring.first_barrier + ring.far), chart_->released(ring.first_barrier + next));
   }
@@ -134,7 +153,7 @@ void Knowledge::rotate(int number, int by) {
     Word* row = &at(holder, 0);
     std::rotate(row + columns[0], row + columns[1], row + columns[2]);
   }
-  if (ring.kind == Ring::Kind::Buffer) return;
+  if (ring.holds_data()) return;
   const auto row = [&](int slot) {
     return bits_.data() + (chart_->arrived(ring.first_barrier + slot) * chart_->words);
   };

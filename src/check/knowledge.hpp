@@ -6,13 +6,18 @@
 // These are vector clocks that keep only "up to date or not", which is all that a conflict asks, and so they stay
 // finite.
 //
-//   holder                  knows
-//   a warp, in three views  what all its lanes know, what lane 0 knows, and what any lane knows
-//   a barrier, twice        what its arrivals have brought, and what they had brought when its last phase ended
-//   a queue, for each age   the work that a wait which leaves so many groups pending will have seen end
+//   holder                    knows
+//   a warp, in three views    what all its lanes know, what lane 0 knows, and what any lane knows
+//   a barrier, twice          what its arrivals have brought, and what they had brought when its last phase ended
+//   a queue, for each age     the work that a wait which leaves so many groups pending will have seen end
+//   a warp's tcgen05, thrice  the accesses to tensor memory that its next ones will follow
 //
-// Each deed has a second bit beside it. For a write or an initialization it says "and no fence has followed", and for
-// the end of a phase it stands for the phase before.
+// Each deed has a second bit beside it. For a write, an initialization or any access to tensor memory it says "and no
+// fence has followed", and for the end of a phase it stands for the phase before.
+//
+// So an access to tensor memory is handed on in three moves. A wait makes it known to its own warp's tcgen05. The fence
+// before a signal clears the second bit of what that knows. The fence after a wait tells the other warp's tcgen05 of
+// what has come with its second bit clear.
 #pragma once
 
 #include <array>
@@ -44,6 +49,7 @@ class Chart {
   explicit Chart(const Protocol& protocol);
 
   static int warp(int warp, View view) { return (3 * warp) + static_cast<int>(view); }
+  [[nodiscard]] int tensor_unit(int warps_view) const { return first_tensor_unit_ + warps_view; }
   [[nodiscard]] int arrived(int barrier) const { return first_barrier_ + (2 * barrier); }
   [[nodiscard]] int released(int barrier) const { return arrived(barrier) + 1; }
   // Age 0 is all that was started, and age n + 1 what is older than the last n groups.
@@ -61,10 +67,15 @@ class Chart {
     return {rings_[ring].first + (slot * rings_[ring].count) + (number / kDeedsInWord), 2 * (number % kDeedsInWord)};
   }
 
+  // After the waits come the arrivals of the warps that commit their pipelines.
+  [[nodiscard]] int commit_of(int warp) const;
+  [[nodiscard]] Deed allocation(int block) const { return {0, 2 * block}; }
+
   const Protocol& protocol;
+  std::vector<int> committers;
   int holders = 0;
   int words = 0;
-  std::vector<Deed> inits;  // of every mbarrier
+  std::vector<Deed> inits;  // of every mbarrier, and the allocations
 
  private:
   struct Extent {
@@ -73,6 +84,7 @@ class Chart {
   };
 
   int first_barrier_ = 0;
+  int first_tensor_unit_ = 0;
   std::vector<std::array<Extent, kQueues>> queues_;
   std::vector<Extent> rings_;
 };
@@ -90,7 +102,8 @@ class Knowledge {
   void learn_of_published(int to, int from);  // initializations
   void publish(int holder);                   // those that it knows of
   void copy(int to, int from);
-  void fence(int to, int from);  // what `from` knows of buffers is fenced for `to`
+  void fence(Ring::Kind kind, int to, int from);  // what `from` knows of such rings is fenced for `to`
+  void learn_of_fenced(int to, int from);         // accesses to tensor memory
 
   void turn(std::span<const int> turns);
   bool unite(const Knowledge& other);  // returns whether this changed
@@ -98,6 +111,8 @@ class Knowledge {
  private:
   void pass_far_slot(const std::vector<int>& rings);  // of one wheel
   void rotate(int ring, int by);
+  template <class Visit>
+  void for_words_of(Ring::Kind kind, const Visit& visit) const;
 
   const Chart* chart_;
   std::vector<Word> bits_;

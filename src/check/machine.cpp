@@ -38,7 +38,8 @@ State Machine::start() const {
            .parked = std::vector<int>(protocol_.teams.size()),
            .places = std::vector<int>(protocol_.places.size()),
            .barriers = std::vector<Barrier>(protocol_.barriers),
-           .free_registers = Ints(protocol_.blocks)},
+           .free_registers = Ints(protocol_.blocks),
+           .tenures = std::vector<Tenure>(protocol_.blocks)},
           std::vector<Term>(protocol_.variables.size(), terms_.constant(0))};
 }
 
@@ -81,9 +82,8 @@ std::optional<Fault> Machine::settle(State& state, Trace& trace) const {
         const Event event = event_of(control, team);
         if (!is_ready(control, event)) break;
         moved = true;
-        if (run(state, event, trace)) continue;
-        const Fault::Kind kind = event.step->action == Action::Stray ? Fault::Kind::Stray : Fault::Kind::Miscount;
-        return Fault{kind, event, event.step->parts[0].warp, {}, 0, trace.size()};
+        if (const std::optional<Fault::Kind> kind = run(state, event, trace))
+          return Fault{*kind, event, event.step->parts[0].warp, {}, 0, trace.size()};
       }
     }
   }
@@ -92,11 +92,12 @@ std::optional<Fault> Machine::settle(State& state, Trace& trace) const {
     return Fault{
         .kind = Fault::Kind::Deadlock, .event = event_of(control, team), .position = trace.size(), .control = control};
   }
+  if (std::ranges::count(control.tenures, Tenure::Held) > 0 && choosers(control).empty())
+    return Fault{.kind = Fault::Kind::Unfreed, .position = trace.size()};
   return {};
 }
 
-// Returns false for a miscount or a stray.
-bool Machine::run(State& state, const Event& event, Trace& trace) const {
+std::optional<Fault::Kind> Machine::run(State& state, const Event& event, Trace& trace) const {
   Control& control = state.control;
   const Step& step = *event.step;
   const auto cell = [&]() -> Term& {
@@ -104,31 +105,46 @@ bool Machine::run(State& state, const Event& event, Trace& trace) const {
   };
   if (step.action != Action::Meet) ++control.next[event.team];
   switch (step.action) {
-    case Action::Jump: control.next[event.team] = step.target; return true;
-    case Action::Assign: assign(state, step); return true;
-    case Action::Receive: state.variables[step.target] = cell(); return true;
+    case Action::Jump: control.next[event.team] = step.target; return {};
+    case Action::Assign: assign(state, step); return {};
+    case Action::Receive: state.variables[step.target] = cell(); return {};
     case Action::Send:
       if (!step.parts.empty()) cell() = terms_.substitute(step.term, state.variables);
-      return true;
+      return {};
     case Action::Assume:
       if (!step.parts.empty()) state.asserted.push_back(terms_.substitute(step.term, state.variables));
-      return true;
+      return {};
     case Action::Advance: {
       int& position = control.places[step.buffer.place];
       position = (position + 1) % (2 * protocol_.places[step.buffer.place].slots);
-      return true;
+      return {};
     }
-    case Action::Registers:
-      control.free_registers[block_of(event)] -= step.amount * std::ssize(step.parts);
-      return true;
-    default: break;
+    case Action::Registers: control.free_registers[block_of(event)] -= step.amount * std::ssize(step.parts); return {};
+    default: return step.parts.empty() ? std::nullopt : act(control, event, trace);
   }
-  if (step.parts.empty()) return true;
-  if (step.action == Action::Stray) return false;
+}
+
+// The steps that others can observe.
+std::optional<Fault::Kind> Machine::act(Control& control, const Event& event, Trace& trace) const {
+  const Step& step = *event.step;
+  if (step.action == Action::Stray) return Fault::Kind::Stray;
   trace.push_back(event);
-  if (step.action == Action::Signal || step.action == Action::Meet) return meet(control, event, trace);
-  const bool counts = step.action == Action::Arrive || (step.action == Action::Touch && step.barrier.ring >= 0);
-  return !counts || count(control, event, trace);
+  const auto unless = [](bool is_well, Fault::Kind kind) { return is_well ? std::nullopt : std::optional(kind); };
+  const auto pass = [&](Tenure from, Tenure to) {
+    return std::exchange(control.tenures[block_of(event)], to) == from && step.parts.size() == 1;
+  };
+  switch (step.action) {
+    case Action::Signal:
+    case Action::Meet: return unless(meet(control, event, trace), Fault::Kind::Miscount);
+    case Action::Allocate: return unless(pass(Tenure::Ahead, Tenure::Held), Fault::Kind::Reallocated);
+    case Action::Free: return unless(pass(Tenure::Held, Tenure::Over), Fault::Kind::Unallocated);
+    case Action::Touch:
+      if (const Ring& ring = protocol_.rings[step.buffer.ring]; ring.kind == Ring::Kind::Columns)
+        return unless(control.tenures[ring.block] == Tenure::Held, Fault::Kind::Unallocated);
+      [[fallthrough]];
+    case Action::Arrive: return unless(step.barrier.ring < 0 || count(control, event, trace), Fault::Kind::Miscount);
+    default: return {};
+  }
 }
 
 bool Machine::count(Control& control, const Event& event, Trace& trace) const {

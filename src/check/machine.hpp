@@ -40,6 +40,8 @@ struct Barrier {
   std::int64_t bytes = 0;     // still to come
 };
 
+enum class Tenure : std::uint8_t { Ahead, Held, Over };  // of a block's tensor memory
+
 // All of a state but its numbers.
 struct Control {
   auto operator<=>(const Control&) const = default;
@@ -49,6 +51,7 @@ struct Control {
   std::vector<int> places;
   std::vector<Barrier> barriers;
   Ints free_registers;  // of each block
+  std::vector<Tenure> tenures;
 };
 
 struct State {
@@ -60,17 +63,22 @@ struct State {
 struct Fault {
   enum class Kind : std::uint8_t {
     Deadlock,
-    Miscount,       // more arrivals than a barrier takes, or arrivals that disagree on its count
-    Stray,          // a signal or a copy, to a block outside the cluster
-    Race,           //
-    MissingFence,   //
-    Unpublished,    // a hand-over does not order an access to global memory
-    Uninitialized,  // a barrier
-    Reinitialized,  //
-    EarlyArrival,   // it may count toward the phase before its own
-    EarlyWait,      // it may pass on a phase two before its own
-    LateWait,       // the barrier may complete another phase before the wait has seen its own
-    Unfinished,     // a block ends with an access in flight, or while its peer can still signal it
+    Miscount,        // more arrivals than a barrier takes, or arrivals that disagree on its count
+    Stray,           //
+    Race,            //
+    MissingFence,    //
+    UnfencedSignal,  // an access to tensor memory has ended, but was handed on with no fence before the signal
+    UnfencedWait,    // or there is none after the wait
+    Unallocated,     // tensor memory is used or freed, where the block may not hold it
+    Reallocated,     //
+    Unfreed,         //
+    Unpublished,     // a hand-over does not order an access to global memory
+    Uninitialized,   // a barrier
+    Reinitialized,   //
+    EarlyArrival,    // it may count toward the phase before its own
+    EarlyWait,       // it may pass on a phase two before its own
+    LateWait,        // the barrier may complete another phase before the wait has seen its own
+    Unfinished,      // a block ends with an access in flight, or while its peer can still signal it
   };
 
   Kind kind{};
@@ -103,7 +111,8 @@ class Machine {
   [[nodiscard]] bool is_ready(const Control& control, const Event& event) const;
   [[nodiscard]] bool is_far_ahead(const Control& control, int team) const;
   [[nodiscard]] int block_of(const Event& event) const;
-  bool run(State& state, const Event& event, Trace& trace) const;
+  std::optional<Fault::Kind> run(State& state, const Event& event, Trace& trace) const;
+  std::optional<Fault::Kind> act(Control& control, const Event& event, Trace& trace) const;
   bool count(Control& control, const Event& event, Trace& trace) const;
   bool meet(Control& control, const Event& event, Trace& trace) const;
   void assign(State& state, const Step& step) const;

@@ -26,6 +26,15 @@ int first_learner(Lanes lanes) {
   return static_cast<int>(lanes == kEveryLane ? View::All : (lanes & kLeader) != 0 ? View::Leader : View::Any);
 }
 
+// Calls `pass(to, from)` for each view of the warp that a fence by these lanes bears on. A lane fences what it knows.
+template <class Pass>
+void for_fenced_views(const Part& part, const Pass& pass) {
+  for (int view = first_learner(part.lanes); view <= static_cast<int>(View::Any); ++view) {
+    const int holder = Chart::warp(part.warp, static_cast<View>(view));
+    pass(holder, std::min(holder, pooled(part)));
+  }
+}
+
 // What holds at a node.
 struct Standing {
   Knowledge knowledge;
@@ -47,6 +56,11 @@ class Walk {
       const Event& event = trace_[position_];
       if (event.kind == Event::Kind::Completion) {
         complete(event);
+      } else if (event.step->action == Action::Maybe) {
+        if_skipped_.push_back(known_);
+      } else if (event.step->action == Action::Rejoin) {
+        known_.unite(if_skipped_.back());
+        if_skipped_.pop_back();
       } else if (event.step->action != Action::Branch) {
         for (const Part& part : event.step->parts) act(event, part);
       }
@@ -61,7 +75,8 @@ class Walk {
     if (event.kind == Event::Kind::Release) return learn(part, chart_.released(event.barrier));
     if (!debts_.act(step, part)) fail(Fault::Kind::Unpublished, event, part.warp);
     switch (step.action) {
-      case Action::Touch: return touch(event, part);
+      case Action::Touch:
+        return rings_[step.buffer.ring].kind == Ring::Kind::Columns ? touch_columns(event, part) : touch(event, part);
       case Action::Init: return initialize(event, part);
       case Action::Publish:
         for (int view = first_learner(part.lanes); view <= static_cast<int>(View::Any); ++view)
@@ -73,30 +88,41 @@ class Walk {
       case Action::Await: return await(event, part);
       case Action::SyncWarp: return learn(part, pooled(part));
       case Action::Fence:
-        for (int view = first_learner(part.lanes); view <= static_cast<int>(View::Any); ++view) {
-          const int holder = Chart::warp(part.warp, static_cast<View>(view));
-          known_.fence(holder, std::min(holder, pooled(part)));
-        }
-        return;
+        return for_fenced_views(part, [&](int to, int from) { known_.fence(Ring::Kind::Buffer, to, from); });
+      case Action::FenceBefore:
+        return for_fenced_views(
+            part, [&](int to, int from) { known_.fence(Ring::Kind::Columns, to, chart_.tensor_unit(from)); });
+      case Action::FenceAfter:
+        return for_fenced_views(part, [&](int to, int from) { known_.learn_of_fenced(chart_.tensor_unit(to), from); });
+      case Action::Allocate: {
+        const Deed allocation = chart_.allocation(chart_.protocol.block_of(part.warp));
+        return tell(part.warp, part.lanes, allocation.word, allocation.first());
+      }
+      case Action::Free: return free(event, part);
       case Action::Commit:
         for (int age = chart_.ages(part.warp, step.queue) - 1; age > 0 && owns_queue(step, part); --age)
           known_.copy(chart_.queue(part.warp, step.queue, age), chart_.queue(part.warp, step.queue, age - 1));
         return;
-      case Action::Drain: {
-        // Each lane waits for its own copies alone, and only the leader starts stores.
-        const Lanes seeing = step.queue == Queue::Products ? kEveryLane
-                             : step.queue == Queue::Stores ? kLeader
-                                                           : ~kLeader;
-        if (owns_queue(step, part))
-          learn({part.warp, seeing}, chart_.queue(part.warp, step.queue, static_cast<int>(step.amount) + 1));
-        return;
-      }
+      case Action::Drain: return drain(step, part);
       default: return;
     }
   }
 
   static bool owns_queue(const Step& step, const Part& part) {
-    return step.queue == Queue::Stores ? (part.lanes & kLeader) != 0 : part.lanes == kEveryLane;
+    const bool is_leaders = step.queue == Queue::Stores || step.queue == Queue::Pipeline;
+    return is_leaders ? (part.lanes & kLeader) != 0 : part.lanes == kEveryLane;
+  }
+
+  // Each lane waits for its own copies alone, and only the leader starts stores.
+  void drain(const Step& step, const Part& part) {
+    if (!owns_queue(step, part)) return;
+    const int ended = chart_.queue(part.warp, step.queue, static_cast<int>(step.amount) + 1);
+    learn({part.warp, step.queue == Queue::Copies   ? ~kLeader
+                      : step.queue == Queue::Stores ? kLeader
+                                                    : kEveryLane},
+          ended);
+    if (step.queue == Queue::TensorLoads || step.queue == Queue::TensorStores)
+      for_fenced_views(part, [&](int view, int) { known_.learn(chart_.tensor_unit(view), ended); });
   }
 
   void learn(const Part& part, int from) {
@@ -118,7 +144,7 @@ class Walk {
       for (unknown &= access.async_proxy ? ~Word{0} : kFirstBits; unknown != 0; unknown &= unknown - 1) {
         const int bit = std::countr_zero(unknown);
         const Access& other = rings_[ring].accesses[number + (bit / 2)];
-        if (!(access.writes || other.writes) || !access.footprint.meets(other.footprint)) continue;
+        if (!other.conflicts_with(access)) continue;
         return fail(bit % 2 == 0 ? Fault::Kind::Race : Fault::Kind::MissingFence, event, part.warp, other.warp,
                     is_access(ring, event.buffer_slot, number + (bit / 2)));
       }
@@ -137,6 +163,51 @@ class Walk {
       known_.at(chart_.queue(part.warp, step.queue, 0), deed.word) &= ~deed.first();
     } else {
       tell(part.warp, part.lanes == kLeader && leader_knew ? kLeader : ~kLeader, deed.word, deed.first());
+    }
+  }
+
+  [[nodiscard]] bool may_miss(int holder, int word, Word bit) { return (known_.at(holder, word) & bit) != 0; }
+
+  void require_allocated(const Event& event, const Part& part, int block) {
+    const Deed allocation = chart_.allocation(block);
+    if (may_miss(sure(part), allocation.word, allocation.first())) fail(Fault::Kind::Unallocated, event, part.warp);
+  }
+
+  void touch_columns(const Event& event, const Part& part) {
+    const int ring = event.step->buffer.ring;
+    const std::vector<Access>& accesses = rings_[ring].accesses;
+    require_allocated(event, part, rings_[ring].block);
+    for (int number = 0; number < std::ssize(accesses); ++number) {
+      const Deed other = chart_.deed(ring, event.buffer_slot, number);
+      if (!may_miss(chart_.tensor_unit(sure(part)), other.word, other.first()) ||
+          !accesses[number].conflicts_with(accesses[part.access]))
+        continue;
+      const Fault::Kind kind = may_miss(sure(part), other.word, other.first())    ? Fault::Kind::Race
+                               : may_miss(sure(part), other.word, other.second()) ? Fault::Kind::UnfencedSignal
+                                                                                  : Fault::Kind::UnfencedWait;
+      return fail(kind, event, part.warp, accesses[number].warp, is_access(ring, event.buffer_slot, number));
+    }
+    if (event.step->queue == Queue::Pipeline && part.lanes != kLeader)  // each lane issues the same work
+      fail(Fault::Kind::Race, event, part.warp, part.warp, is_access(ring, event.buffer_slot, part.access));
+    const Deed deed = chart_.deed(ring, event.buffer_slot, part.access);
+    known_.begin(deed.word, deed.first() | deed.second());
+    const Word fenced = event.step->queue == Queue::Pipeline ? deed.second() : 0;  // by the commit
+    known_.at(chart_.queue(part.warp, event.step->queue, 0), deed.word) &= ~(deed.first() | fenced);
+  }
+
+  void free(const Event& event, const Part& part) {
+    const int block = chart_.protocol.block_of(part.warp);
+    require_allocated(event, part, block);
+    for (int ring = 0; ring < std::ssize(rings_); ++ring) {
+      const Ring& columns = rings_[ring];
+      if (columns.kind != Ring::Kind::Columns || columns.block / event.step->amount != block / event.step->amount)
+        continue;
+      for (int slot = 0; slot < columns.slots; ++slot) {
+        for (int number = 0; number < std::ssize(columns.accesses); ++number) {
+          if (const Deed deed = chart_.deed(ring, slot, number); may_miss(sure(part), deed.word, deed.first()))
+            fail(Fault::Kind::Race, event, part.warp, columns.accesses[number].warp, is_access(ring, slot, number));
+        }
+      }
     }
   }
 
@@ -167,13 +238,20 @@ class Walk {
     require_initialized(event, part);
     const Deed phase = barrier_deed(event, Chart::kPhase);
     if ((known_.at(sure(part), phase.word) & phase.first()) != 0) fail(Fault::Kind::EarlyArrival, event, part.warp);
+    if (rings_[event.step->barrier.ring].is_mute) return;
     // A copy publishes none of its issuer's accesses, but it does come after what its issuer saw of barriers.
     if (event.step->action == Action::Touch)
       return known_.learn_of_barriers(chart_.arrived(event.barrier), pooled(part));
     if (rings_[event.step->barrier.ring].is_of_cluster())
       return known_.learn_of_published(chart_.arrived(event.barrier), pooled(part));
     known_.learn(chart_.arrived(event.barrier), pooled(part));
-    if (rings_[event.step->barrier.ring].block != chart_.protocol.block_of(part.warp)) {
+    if (event.step->queue == Queue::Pipeline) {
+      // A commit fences as it signals. It arrives late, but before the thread's next one.
+      known_.fence(Ring::Kind::Columns, chart_.arrived(event.barrier), chart_.tensor_unit(pooled(part)));
+      const Deed commit = barrier_deed(event, chart_.commit_of(part.warp));
+      known_.begin(commit.word, commit.first());
+      known_.at(chart_.queue(part.warp, Queue::Pipeline, 0), commit.word) &= ~commit.first();
+    } else if (rings_[event.step->barrier.ring].block != chart_.protocol.block_of(part.warp)) {
       const Deed visit = barrier_deed(event, Chart::kFirstWait + part.warp);
       known_.begin(visit.word, visit.first());
       known_.at(chart_.arrived(event.barrier), visit.word) &= ~visit.first();
@@ -227,8 +305,11 @@ class Walk {
             return fail(Fault::Kind::Unfinished, {}, 0, warp, is_access(ring, slot, number));
         }
         for (int warp = 0; warp < protocol.warps && is_own && rings_[ring].kind == Ring::Kind::Mbarriers; ++warp) {
-          if (protocol.block_of(warp) == block || !may_go_on(chart_.deed(ring, slot, Chart::kFirstWait + warp)))
-            continue;
+          const bool visits =
+              protocol.block_of(warp) != block && may_go_on(chart_.deed(ring, slot, Chart::kFirstWait + warp));
+          const bool commits = std::ranges::count(chart_.committers, warp) > 0 &&
+                               may_go_on(chart_.deed(ring, slot, chart_.commit_of(warp)));
+          if (!visits && !commits) continue;
           return fail(Fault::Kind::Unfinished, {}, 0, warp, [&](const Event& event, const Part& part) {
             return event.barrier == rings_[ring].first_barrier + slot && event.step->action == Action::Arrive &&
                    part.warp == warp;
@@ -260,6 +341,7 @@ class Walk {
   const Chart& chart_;
   const std::vector<Ring>& rings_;
   Knowledge& known_;
+  std::vector<Knowledge> if_skipped_;
   Debts& debts_;
   const Trace& trace_;
   std::size_t position_ = 0;

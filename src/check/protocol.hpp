@@ -1,4 +1,4 @@
-// A kernel, cut down to what orders its accesses to shared memory.
+// A kernel, cut down to what orders its accesses to shared and tensor memory.
 //
 // Warps that take the same path and make the same waits form a *team*, which runs a flat list of steps. A role is one
 // team or several. Each step lists which lanes of which warps do it, and on which bytes.
@@ -22,21 +22,37 @@ struct BeyondReach {
   std::string reason;
 };
 
-// The bytes of a slot that one warp touches in one way.
+// What an access to tensor memory is to the pipeline of its thread.
+enum class Stage : std::uint8_t { None, Copy, Operand, Result };
+
+// The bytes of a slot, or its cells in tensor memory, that one warp touches in one way.
 struct Access {
   auto operator<=>(const Access&) const = default;
 
+  [[nodiscard]] bool conflicts_with(const Access& later) const {
+    return (writes || later.writes) && footprint.meets(later.footprint) && !runs_before(later);
+  }
+  // Issue order holds from a copy to a product, and from a product to one with the same accumulator, shape and kind.
+  [[nodiscard]] bool runs_before(const Access& later) const {
+    if (warp != later.warp) return false;
+    if (stage == Stage::Copy) return later.stage == Stage::Operand || later.stage == Stage::Result;
+    return stage == Stage::Result && later.stage == Stage::Result && kind == later.kind && footprint == later.footprint;
+  }
+
   int warp = 0;
   bool writes = false;
-  bool async_proxy = false;  // TMA and wgmma
+  bool async_proxy = false;  // TMA, wgmma and tcgen05
   int unit = 0;              // tells apart the accesses that end in different ways
   Footprint footprint;
+  Stage stage = Stage::None;
+  std::string kind;  // of a product
 };
 
-// A ring of buffers or of mbarriers, or a named barrier as a ring of one.
+// A ring of buffers, of columns of tensor memory or of mbarriers, or a named barrier as a ring of one.
 struct Ring {
-  enum class Kind : std::uint8_t { Buffer, Mbarriers, Named };
+  enum class Kind : std::uint8_t { Buffer, Columns, Mbarriers, Named };
 
+  [[nodiscard]] bool holds_data() const { return kind == Kind::Buffer || kind == Kind::Columns; }
   [[nodiscard]] bool is_of_cluster() const { return block < 0; }  // the cluster's barrier, which counts its laps
 
   Kind kind{};
@@ -45,7 +61,8 @@ struct Ring {
   int slots = 1;
   int wheel = -1;  // the rings and places of one wheel turn together
   int first_barrier = 0;
-  int far = -1;  // the slot that stands for many: see fold.hpp
+  bool is_mute = false;  // a barrier that passes no knowledge on
+  int far = -1;          // the slot that stands for many: see fold.hpp
   std::vector<Access> accesses;
 };
 
@@ -70,9 +87,9 @@ struct Cell {
   int first_variable = 0;
 };
 
-// The asynchronous work that a warp itself can wait for.
-enum class Queue : std::uint8_t { None, Copies, Stores, Products };
-inline constexpr int kQueues = 4;
+// The asynchronous work of a warp. The pipeline holds the products and copies of tcgen05, which only an arrival ends.
+enum class Queue : std::uint8_t { None, Copies, Stores, Products, TensorLoads, TensorStores, Pipeline };
+inline constexpr int kQueues = 7;
 
 enum class Action : std::uint8_t {
   Touch,        // `buffer`. It ends at once, in `queue`, or by counting `amount` bytes on `barrier`
@@ -82,13 +99,19 @@ enum class Action : std::uint8_t {
   Await,        // `barrier`, `amount` laps before the cursor's
   Signal,       // the named `barrier`, at which `amount` warps meet
   Meet,         // the same, and wait
-  Stray,        // to a block outside the cluster, with a signal or a copy
+  Stray,        // to a block outside the cluster, or to another warp's lanes of tensor memory
   SyncWarp,     //
   Fence,        // between the proxies, in shared memory
   FenceGlobal,  // the same, in global memory
+  FenceBefore,  // lets the next signal hand on the accesses to tensor memory that the thread has seen end
+  FenceAfter,   // lets the thread's next accesses to tensor memory follow those that have been handed to it
+  Allocate,     // the block's tensor memory
+  Free,         // the same. `amount` blocks, the first of which is a multiple of that, must be done with theirs
   Share,        // global memory with other roles. It ends at once or in `queue`; with `amount`, it needs a fence
   Commit,       // a group of `queue`
   Drain,        // `queue`, until at most `amount` groups are left; with -1, what is not committed too
+  Maybe,        // any warp may skip the steps from here, which wait for no other,
+  Rejoin,       // to here
   Registers,    // takes `amount` from the block's pool
   Advance,      // the place `buffer`
   Assign,       // `variables` and `places`, all at once

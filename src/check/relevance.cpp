@@ -11,17 +11,22 @@
 namespace hocket::checker {
 namespace {
 
-enum class Bearing : std::uint8_t { None, Reads, Writes, Synchronizes };
+enum class Bearing : std::uint8_t { None, Reads, Writes, WaitsAlone, Synchronizes };
 
 Bearing bearing_of(const Op& op) {
   switch (op.opcode) {
     case Opcode::LoadShared:
     case Opcode::LoadMatrices:
     case Opcode::TmaStore:
+    case Opcode::LoadTensor:
     case Opcode::Wgmma: return Bearing::Reads;
     case Opcode::StoreShared:
     case Opcode::StoreMatrices:
+    case Opcode::StoreTensor:
+    case Opcode::TensorMma:
+    case Opcode::TensorCopy:
     case Opcode::CopyAsync: return Bearing::Writes;
+    case Opcode::TensorWait: return Bearing::WaitsAlone;
     case Opcode::Role:
     case Opcode::Print:
     case Opcode::LockOutput:
@@ -68,7 +73,7 @@ const Op& ring_of(const Value* slot) {
     pending.insert(pending.end(), sources.begin(), sources.end());
   }
   const Op& ring = **rings.begin();
-  if (rings.size() > 1 || (!ring.is(Opcode::Buffer) && !ring.is(Opcode::Barriers)))
+  if (rings.size() > 1 || (!ring.is(Opcode::Buffer) && !ring.is(Opcode::TensorBuffer) && !ring.is(Opcode::Barriers)))
     throw BeyondReach{ring.location, "which ring a slot belongs to is decided at run time"};
   return ring;
 }
@@ -85,7 +90,7 @@ Relevance::Relevance(const Kernel& kernel, Threads& threads, Effort effort)
     if (bearing == Bearing::Synchronizes) keep(*op);
     for (const Op* outer = op; bearing != Bearing::None && outer != nullptr; outer = outer->parent->parent) {
       const bool is_followed = effort == Effort::Thorough && (Loop::matches(*outer) || is_common_branch(*outer));
-      if (is_followed || (Loop::matches(*outer) && bearing == Bearing::Writes)) keep(*outer);
+      if (is_followed || (Loop::matches(*outer) && bearing != Bearing::Reads)) keep(*outer);
     }
     if (op->is(Opcode::Yield) || op->is(Opcode::Slot)) continue;
     for (const Value* operand : op->operands) {

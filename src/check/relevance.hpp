@@ -2,7 +2,8 @@
 //
 // Those that synchronize do, then the loops and branches around them, then whatever those depend on, through shared
 // memory too. A branch around nothing but accesses may be left out, and so may a loop around nothing but reads: the
-// accesses are then taken to happen, which can only add conflicts.
+// accesses are then taken to happen, which can only add conflicts. A warp's wait for its own accesses to tensor memory
+// may stand in such a branch too.
 #pragma once
 
 #include <set>

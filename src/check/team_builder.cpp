@@ -75,8 +75,8 @@ void TeamBuilder::branch(const Op& op) {
   const Value* condition = op.operands[0];
   if (const PerThread* table = shared_.threads.evaluate(condition)) return branch_on_thread(op, *table);
   if (!shared_.relevance.is_kept(op)) {
-    visit(*op.regions[0], narrowed(acting(op), condition));
-    return visit(*op.regions[1], acting(op));
+    visit_optional(op, *op.regions[0], narrowed(acting(op), condition));
+    return visit_optional(op, *op.regions[1], acting(op));
   }
   Values slots = op.results.all();
   std::ranges::replace_if(slots, [](const Value* result) { return result->type.kind != Kind::Slot; }, nullptr);
@@ -98,6 +98,14 @@ void TeamBuilder::branch(const Op& op) {
   if (shared_.effort == Effort::Quick) choice.term = choice.shape;
 }
 
+// The accesses of a side that is not followed are taken to happen. Its waits are not.
+void TeamBuilder::visit_optional(const Op& branch, const Region& side, Acting acting) {
+  const bool waits = contains(branch, [](const Op& op) { return op.is(Opcode::TensorWait); });
+  if (waits) add(Action::Maybe, branch);
+  visit(side, std::move(acting));
+  if (waits) add(Action::Rejoin, branch);
+}
+
 // Both sides run, each on its own threads. Only if they hold a wait or a choice must the team's warps agree.
 void TeamBuilder::branch_on_thread(const Op& op, const PerThread& condition) {
   if (std::ranges::any_of(op.results.all(), [](const Value* result) { return result->type.kind == Kind::Slot; }))
@@ -107,7 +115,8 @@ void TeamBuilder::branch_on_thread(const Op& op, const PerThread& condition) {
     if (inner.is(Opcode::If)) return shared_.threads.evaluate(inner.operands[0]) == nullptr;
     return Loop::matches(inner) || inner.is(Opcode::AwaitBarrier) || inner.is(Opcode::Sync) ||
            inner.is(Opcode::AwaitSignal) || inner.is(Opcode::Signal) || inner.is(Opcode::Advance) ||
-           inner.is(Opcode::LoadShared) || inner.is(Opcode::AwaitCluster);
+           inner.is(Opcode::LoadShared) || inner.is(Opcode::AwaitCluster) || inner.is(Opcode::AllocateTensor) ||
+           inner.is(Opcode::FreeTensor);
   };
   for (const bool holds : {true, false}) {
     const Region& side = *op.regions[holds ? 0 : 1];

@@ -18,6 +18,7 @@ struct Extraction {
   int ring_number(const Op& declaration, int block);
   int named_barrier(std::int64_t number, int block, const Op& user);
   int cluster_barrier(const Op& user);
+  int pair_barrier(int block, const Op& user);
   int cell_number(const Op& load, int block);  // or -1
   int access_number(int ring, Access access);
 
@@ -44,6 +45,7 @@ class TeamBuilder {
   void visit(const Region& region, Acting acting);
   void role(const Op& op);
   void branch(const Op& op);
+  void visit_optional(const Op& branch, const Region& side, Acting acting);
   void branch_on_thread(const Op& op, const PerThread& condition);
   void loop(const Op& op);
   Acting narrowed(Acting acting, const Value* condition);
@@ -71,6 +73,14 @@ class TeamBuilder {
   void store_async(const Op& op, int block);
   void product(const Op& op);
   void meet(Action action, const Op& op, int ring, std::int64_t warps);
+
+  // tensor_effects.cpp: the ops of tcgen05
+  void tensor_effect(const Op& op);
+  void change_tenure(Action action, const Op& op);
+  void tensor_move(const Op& op);
+  void pipelined(const Op& op);
+  void tensor_copy(const Op& op, int block);
+  void tensor_product(const Op& op, int block);
 
   [[nodiscard]] const Acting& acting(const Op& op) const { return acting_.at(op.parent); }
   [[nodiscard]] int here() const { return static_cast<int>(team_.steps.size()); }

@@ -13,16 +13,30 @@ WAITS = [
     "sync_warp",
     "tma_wait",
     "mma_wait",
+    "tensor_wait",
 ]
-SIGNALS = ["arrive", "arrive_at", "arrive_after_copies", "signal", "advance", "tma_commit", "mma_commit"]
+SIGNALS = [
+    "arrive",
+    "arrive_at",
+    "arrive_after_copies",
+    "signal",
+    "advance",
+    "tma_commit",
+    "mma_commit",
+    "tensor_commit",
+]
 OTHERS = ["fence", "mma_fence", "init_barriers", "tma_load", "multicast", "store_async", "signal_cluster"]
+OTHERS += ["tensor_fence", "free_tensor"]
 ACCESSES = ["load_shared", "store_shared", "load_matrices", "store_matrices", "copy_async", "tma_store", "wgmma"]
+ACCESSES += ["load_tensor", "store_tensor", "tensor_mma", "tensor_copy", "free_tensor"]
+ARRIVALS = ["arrive", "arrive_at", "arrive_after_copies", "signal", "tensor_commit", "tma_load", "multicast"]
 
 # The amounts by which each count of an op is altered.
 COUNTS = {
     "barriers": {"arrivals": (-1, 1)},
     "arrive": {"bytes": (-16, 16)},
     "multicast": {"blocks": (-1, 1)},
+    "tensor_commit": {"blocks": (-1, 1)},
     "sync": {"warps": (-1, 1)},
     "signal": {"warps": (-4, 4)},
     "await_signal": {"warps": (-4, 4)},
@@ -45,8 +59,8 @@ def opcode(line):
 
 
 def label(line):
-    kind = re.search(r'of = "(\w+)"', line) or re.search(r"\b(read) = 1|, (read)\}", line)
-    return opcode(line) + (f" {kind[kind.lastindex]}" if kind else "")
+    kind = re.search(r'of = "(\w+)"', line) or re.search(r"\b(read|after|stores)( = 1|\})", line)
+    return opcode(line) + (f" {kind[1]}" if kind else "")
 
 
 def indent(line):
@@ -100,7 +114,11 @@ def replacements(lines, at):
     if name == "arrive_at":
         yield "misdirect arrive_at", [re.sub(r"(arrive_at \S+), \S+", r"\1, i32(0)", line)]
     yield from altered_counts(line)
-    if holds(lines, at, ["await_barrier", "arrive", "arrive_at", "advance", "signal", "await_signal", "init_barriers"]):
+    if holds(
+        lines,
+        at,
+        ["await_barrier", "arrive", "arrive_at", "advance", "signal", "await_signal", "init_barriers", "tensor_commit"],
+    ):
         yield from altered_control(line)
 
 
@@ -109,11 +127,29 @@ def postponed(lines, at):
     after = at + 1
     while indent(lines[after]) == indent(lines[at]) and opcode(lines[after]) not in ("yield", "role"):
         end = end_of(lines, after)
-        if holds(
-            lines, after, [*ACCESSES, "arrive", "arrive_at", "arrive_after_copies", "signal", "tma_load", "multicast"]
-        ):
+        if holds(lines, after, [*ACCESSES, *ARRIVALS, *(["sync"] if opcode(lines[at]).startswith("tensor") else [])]):
             return lines[:at] + lines[at + 1 : end] + [lines[at]] + lines[end:]
         after = end
+    return None
+
+
+def hastened(lines, at):
+    """The lines with a commit or a fence moved before the last op of its region that it has to follow."""
+    before = at - 1
+    while indent(lines[before]) >= indent(lines[at]):
+        if (
+            indent(lines[before]) == indent(lines[at])
+            and opcode(lines[before]) != "}"
+            and holds(lines, before, [*WAITS, "tensor_mma", "tensor_copy"])
+        ):
+            # A commit takes along the slot of its barrier.
+            moved = [i for i in range(before, at) if lines[i].split()[0] in lines[at].split()[1:2]] + [at]
+            return (
+                lines[:before]
+                + [lines[i] for i in moved]
+                + [x for i, x in enumerate(lines) if i >= before and i not in moved]
+            )
+        before -= 1
     return None
 
 
@@ -122,5 +158,7 @@ def mutants_of(text):
     for at, line in enumerate(lines[1:-1], 1):
         for change, new in replacements(lines, at):
             yield Mutant(change, at + 1, "\n".join(lines[:at] + new + lines[at + 1 :]))
-        if opcode(line) in [*WAITS, "fence"] and (moved := postponed(lines, at)):
+        if opcode(line) in [*WAITS, "fence", "tensor_fence"] and (moved := postponed(lines, at)):
             yield Mutant(f"postpone {label(line)}", at + 1, "\n".join(moved))
+        if opcode(line) in ["tensor_commit", "tensor_fence"] and (moved := hastened(lines, at)):
+            yield Mutant(f"hasten {label(line)}", at + 1, "\n".join(moved))
