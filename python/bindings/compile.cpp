@@ -3,6 +3,7 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -60,6 +61,7 @@ void bind_results(nb::module_& module) {
       .def_prop_ro("fallbacks", [](const Compiled& c) { return c.generated.report.fallbacks; })
       .def_prop_ro("verdict", [](const Compiled& c) { return c.generated.report.verdict; })
       .def_prop_ro("warnings", [](const Compiled& c) { return c.generated.report.warnings; })
+      .def_prop_ro("forms", [](const Compiled& c) { return forms_of(*c.generated.machine); })
       .def_prop_ro("registers", [](const Compiled& c) { return c.resources.registers; })
       .def_prop_ro("spill_bytes", [](const Compiled& c) { return c.resources.spill_bytes; })
       .def_prop_ro("notes", [](const Compiled& c) { return c.resources.notes; })

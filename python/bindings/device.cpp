@@ -1,5 +1,8 @@
 #include "runtime/device.hpp"
 
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <bit>
@@ -9,6 +12,7 @@
 #include "runtime/executor.hpp"
 #include "runtime/partitions.hpp"
 #include "runtime/stopwatch.hpp"
+#include "runtime/trials.hpp"
 #include "target/target.hpp"
 #include "threads.hpp"
 
@@ -21,6 +25,16 @@ void bind_device(nb::module_& module) {
   module.def("current_gpu", current_gpu);
   module.def("gpu_of", gpu_of, "address"_a);
   module.def("gpu_name", [](int gpu) { return nb::str(Device::get(gpu).name().c_str()); }, "gpu"_a);
+  module.def(
+      "untried_target",
+      [](int gpu) {
+        const Trials* trials = trials_of(Device::get(gpu));
+        return trials != nullptr ? std::optional(trials->native) : std::nullopt;
+      },
+      "gpu"_a, "The GPU's own target, if that needs a self-test.");
+  module.def(
+      "store_passed_forms", [](int gpu, Forms forms) { store_passed_forms(Device::get(gpu), std::move(forms)); },
+      "gpu"_a, "forms"_a);
   module.def(
       "is_capturing",
       [](int gpu, Stream stream) {

@@ -353,6 +353,7 @@ void bind_launch(nb::module_& module) {
           },
           "traced"_a, "executor"_a, "timeout"_a, nb::call_guard<WithoutGil>(), "It uses up the IR.")
       .def("retries", &Executable::retries, nb::call_guard<WithoutGil>())
+      .def_ro("advice", &Executable::advice)
       .def_ro("warnings", &Executable::warnings);
 
   const nb::class_<PreparedLaunch> prepared(module, "PreparedLaunch");

@@ -148,12 +148,16 @@ class TileProtocolWarning(UserWarning):
 
 
 def warn_unproved(messages: Iterable[str]) -> None:
-    """Issues each as a warning of the nearest caller outside Hocket."""
+    for message in messages:
+        warn(message, TileProtocolWarning)
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Issues a warning of the nearest caller outside Hocket."""
     level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "hocket":
         level, frame = level + 1, frame.f_back
-    for message in messages:
-        warnings.warn(message, TileProtocolWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def from_core(kind: str, message: str, help: str, locations: Iterable[tuple[str, int, int]]) -> TileError:

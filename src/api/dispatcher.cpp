@@ -78,6 +78,7 @@ void Dispatcher::run(const Arguments& passed, hocket::Arguments& arguments, cons
   const auto make = [&] {
     std::shared_ptr<Executable> made = Executable::make(trace(passed, arguments), executor);
     warn_unproved(made->warnings);
+    if (!made->advice.empty()) warn_unproved({made->advice});
     return made;
   };
   cache_.get(arguments.key(), std::cref(make)).launch(arguments, launch);

@@ -129,9 +129,7 @@ std::vector<std::string> channel_lines(const Report& report) {
   return lines;
 }
 
-}  // namespace
-
-Compiled compile(const Kernel& kernel, const CompileOptions& options, const BuildOptions& build) {
+Compiled compile_as_told(const Kernel& kernel, const CompileOptions& options, const BuildOptions& build) {
   Builds builds(build.architecture.empty() ? options.target : build.architecture, deadline_after(build.timeout));
   try {
     Compiled compiled = builds.finish(generate(kernel, options, [&](const Generated& candidate) {
@@ -145,6 +143,28 @@ Compiled compile(const Kernel& kernel, const CompileOptions& options, const Buil
     if (error.location.known()) throw;
     throw Error(error.kind, kernel.location, error.message, error.help);
   }
+}
+
+}  // namespace
+
+Compiled compile(const Kernel& kernel, const CompileOptions& options, const BuildOptions& build) {
+  if (options.trials == nullptr) return compile_as_told(kernel, options, build);
+  const Trials& trials = *options.trials;
+  std::string lack = "this GPU has not passed the self-test";
+  if (const auto passed = trials.passed.find(nvrtc_identity()); passed != trials.passed.end()) {
+    Compiled native = compile_as_told(kernel, options, build);
+    Forms forms = forms_of(*native.generated.machine);
+    std::erase_if(forms, [&](const std::string& form) { return passed->second.contains(form); });
+    if (forms.empty()) return native;
+    lack += fmt::format(" of {}", fmt::join(forms, ", and of "));
+  }
+  CompileOptions portable = options;
+  portable.target = trials.portable;
+  Compiled compiled = compile_as_told(kernel, portable, build);
+  compiled.advice = fmt::format("{} takes the portable path, since {}: run `hocket doctor`, or set HOCKET_TARGET={}",
+                                kernel.name, lack, trials.native);
+  compiled.generated.report.fallbacks.push_back(fmt::format("{}: {}", kernel.location.brief(), compiled.advice));
+  return compiled;
 }
 
 Compiled compile_cuda(Generated generated, const std::string& architecture, std::optional<Deadline> deadline) {

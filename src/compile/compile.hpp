@@ -21,8 +21,10 @@ struct Compiled {
   Binary binary;
   Resources resources;
   bool from_cache = false;
+  std::string advice;  // how to get the GPU's own path, if that has been withheld
 };
 
+// With `trials`, a kernel that would use a form which has not passed is compiled for the portable target instead.
 Compiled compile(const Kernel& kernel, const CompileOptions& options, const BuildOptions& build = {});
 
 // The second half of `compile`, for any CUDA C++. The result has no name and no report.

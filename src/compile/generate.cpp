@@ -291,7 +291,7 @@ Generated generate(const Kernel& kernel, const CompileOptions& options, const As
 
   Generated generated = std::move(finished.at(choice));
   Remarks remarks = planner.explain();
-  if (target.is_untried)
+  if (target.is_untried && options.trials == nullptr)
     remarks.chose(kernel.location, fmt::format("the path for {} has never run on hardware", options.target));
   generated.report.choices = std::move(remarks.choices);
   generated.report.fallbacks = std::move(remarks.fallbacks);

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "compile/forms.hpp"
 #include "compile/launch_plan.hpp"
 #include "ir/kernel.hpp"
 #include "plan/fault.hpp"
@@ -23,6 +24,7 @@ struct CompileOptions {
   int probe_events = 0;           // if not 0, the kernel has probes: see profile/add_probes.hpp
   bool has_long_axis = false;     // the grid may have an extent past kLongestUsualAxis
   GuardPolicy guards;
+  const Trials* trials = nullptr;  // where nobody has named the target, and the GPU's own needs a self-test
 };
 
 // What the compiler chose, for people.

@@ -10,6 +10,7 @@
 namespace hocket {
 
 #define HOCKET_DRIVER_FUNCTIONS(F)               \
+  F(cuDriverGetVersion)                          \
   F(cuInit)                                      \
   F(cuGetErrorName)                              \
   F(cuGetErrorString)                            \

@@ -21,7 +21,9 @@ class Guarded final : public Executable {
         kernel_(std::move(kernel)),
         usual_(std::move(usual)),
         executor_(std::move(executor)),
-        timeout_(timeout) {}
+        timeout_(timeout) {
+    advice = usual_->advice;
+  }
 
   [[nodiscard]] std::vector<Compiled> retries() const override {
     std::unique_lock lock(mutex_);

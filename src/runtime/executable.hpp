@@ -62,6 +62,7 @@ class Executable {
   const Accessed written;
   const bool points_anywhere;  // it makes pointers of integers, which have no bounds
   const Guards guards;         // that its code rests on. What `make` gives has none: it tests them itself
+  std::string advice;          // a warning, which only the first kernel of a process has that lacks a self-test
 
  protected:
   explicit Executable(const Kernel& kernel, std::vector<std::string> warnings = {}, Guards guards = {})

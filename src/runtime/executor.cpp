@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "compile/environment.hpp"
-#include "runtime/device.hpp"
+#include "runtime/trials.hpp"
 
 namespace hocket {
 namespace {
@@ -31,7 +31,10 @@ CompileOptions options_for(int device, std::optional<std::string> forced) {
   if (forced) {
     options.target = std::move(*forced);
   } else if (device != kHost) {
-    options.target = Device::get(device).architecture();
+    const Device& gpu = Device::get(device);
+    options.trials = trials_of(gpu);
+    const bool is_native = options.trials != nullptr && !options.trials->passed.empty();
+    options.target = is_native ? options.trials->native : gpu.architecture();
   }
   return options;
 }
@@ -49,7 +52,7 @@ Executor Executor::for_grid(std::span<const std::int32_t> grid) const {
 void Executor::add_to_key(Key& key) const {
   key.add_to_key(static_cast<int>(backend) | static_cast<int>(options.bounded_waits) << 8 |
                  static_cast<int>(options.has_long_axis) << 9 | static_cast<int>(normalizes) << 10 |
-                 (device - kHost) << 16);
+                 static_cast<int>(options.trials != nullptr) << 11 | (device - kHost) << 16);
   key.add_to_key(options.target);
 }
 

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 #include <map>
 
@@ -212,7 +213,10 @@ std::shared_ptr<Executable> make_for_gpu(const Kernel& kernel, const Executor& e
       return Executable::make(clone(*whole), executor, timeout);
     };
   }
-  return std::make_shared<Loaded>(kernel, compiled, device, std::move(make_whole));
+  auto loaded = std::make_shared<Loaded>(kernel, compiled, device, std::move(make_whole));
+  static std::atomic_flag has_advised;
+  if (!compiled.advice.empty() && !has_advised.test_and_set()) loaded->advice = compiled.advice;
+  return loaded;
 }
 
 }  // namespace hocket

@@ -10,7 +10,7 @@ from pathlib import Path
 _TESTS = str(Path(__file__).parents[1])
 
 # It leaves by _exit, since the mock driver cannot answer while Python shuts down.
-_PROGRAM = """
+PROGRAM = """
 import importlib, os, sys
 from runtime.processes import call_here
 call_here(getattr(importlib.import_module(sys.argv[1]), sys.argv[2]), sys.argv[3:])
@@ -22,7 +22,7 @@ os._exit(0)
 def start(function, *arguments, **environment):
     """The arguments are strings. The keywords are environment variables."""
     module = f"runtime.{Path(inspect.getfile(function)).stem}"
-    command = [sys.executable, "-c", _PROGRAM, module, function.__name__, *arguments]
+    command = [sys.executable, "-c", PROGRAM, module, function.__name__, *arguments]
     path = os.pathsep.join([_TESTS, *sys.path])
     variables = os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"} | environment
     return subprocess.Popen(command, env=variables, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)

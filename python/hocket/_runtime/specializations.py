@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from hocket import _core
-from hocket._errors import warn_unproved
+from hocket._errors import warn, warn_unproved
 from hocket._frontend import readings
 from hocket._frontend.signature import Argument
 from hocket._locks import KeyedLocks
@@ -63,6 +63,8 @@ class Specializations:
                     executable = _core.Executable.make(traced, executor, timeout)
                     warn_unproved(executable.warnings)
                     self.executables[program] = executable
+                    if executable.advice:
+                        warn(executable.advice, RuntimeWarning)
             return self.executables[program]
 
     @contextlib.contextmanager

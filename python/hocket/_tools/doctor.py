@@ -19,6 +19,7 @@ from hocket import _core
 from hocket._runtime.compiler import prepare
 from hocket._runtime.kernel import dispatcher_of
 from hocket._tools.script import ToolError, say
+from hocket._tools.self_test import self_test
 
 SUMMARY = "try each part of the installation, and say how to mend what fails"
 
@@ -29,6 +30,7 @@ _RIGHT = "a product is right"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Prints versions and settings, and runs a small matrix product on the interpreter, the emulator and each GPU. "
+        "A Blackwell GPU also gets the self-test that lets kernels use its own instructions. "
         "Paste its output into a bug report."
     )
     parser.epilog = "The exit status is 1 if anything failed, and 2 for bad usage."
@@ -48,8 +50,11 @@ def _run(options: argparse.Namespace) -> int:
     checks |= {f"GPU {gpu}": functools.partial(_on_gpu, gpu) for gpu in range(_core.gpu_count())}
     if not ct.gpu.is_available():
         checks["GPU"] = functools.partial(_no_gpu, options.require_gpu)
-    passed = [_report(name, check) for name, check in checks.items()]
-    return 0 if all(passed) else 1
+    passed = {name: _report(name, check) for name, check in checks.items()}
+    for gpu in range(_core.gpu_count()):
+        if passed[f"GPU {gpu}"] and (target := _core.untried_target(gpu)):
+            passed[f"self-test {gpu}"] = _report(f"self-test {gpu}", functools.partial(self_test, gpu, target))
+    return 0 if all(passed.values()) else 1
 
 
 def _report(name: str, check: Callable[[], str]) -> bool:
