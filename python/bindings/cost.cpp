@@ -53,6 +53,14 @@ void bind_cost(nb::module_& module) {
                                      sms.value_or(target.typical_sms));
           },
           "gpu"_a, "sms"_a, "rates"_a = nb::none(), "`rates` stand in for the target's, in the order of their table.");
+
+  module.def(
+      "target_limits",
+      [](std::optional<int> gpu) {
+        const Target& target = target_named(executor_for(gpu.value_or(kHost)).options.target);
+        return std::tuple(target.shared_bytes, target.best_unit().m, target.best_unit().is_asynchronous());
+      },
+      "gpu"_a);
 }
 
 }  // namespace hocket

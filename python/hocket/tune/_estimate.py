@@ -29,6 +29,26 @@ class Transfer(NamedTuple):
     is_shared: bool = False
 
 
+class Limits(NamedTuple):
+    """What decides which tiles suit a target.
+
+    Attributes:
+        shared_bytes: The most that a block can have.
+        product_rows: Of one instruction of its best tensor cores.
+        is_asynchronous: Those read their operands from shared memory while threads go on. Otherwise operands pass
+            through registers.
+    """
+
+    shared_bytes: int
+    product_rows: int
+    is_asynchronous: bool
+
+
+def limits(gpu: int | None = None) -> Limits:
+    """Those of a GPU's target, by its ordinal. HOCKET_TARGET overrides it, and the default is "sm_90a"."""
+    return Limits(*_core.target_limits(gpu))
+
+
 def estimate(
     *,
     blocks: int,
