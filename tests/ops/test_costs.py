@@ -96,6 +96,10 @@ CALLS = {
     "softmax_vocabulary": lambda: ops.softmax(zeros(512, 50257)),
     "long_layer_norm": lambda: ops.layer_norm(zeros(256, 131072), 131072, zeros(131072), zeros(131072)),
     "softmax_gradients": lambda: gradients(ops.softmax, (K, M)),
+    "loss_gradients": lambda: gradients(
+        lambda x: ops.cross_entropy(x, torch.zeros(256, dtype=torch.int64)), (256, 32000)
+    ),
+    "loss": lambda: ops.cross_entropy(zeros(256, 32000), zeros(256, dtype=np.int64)),
     "norm_gradients": lambda: gradients(lambda x, weight: ops.rms_norm(x, M, weight), (512, M), (M,)),
     "gelu_gradients": lambda: gradients(lambda *x: ops.linear(*x, activation="gelu_tanh"), (2 * K, K), (K, K)),
 }

@@ -134,6 +134,10 @@ def packed_in_torch(q, k, v):
     return attend(*(x.transpose(0, 1) for x in (q, k, v)), sequence == sequence[:, None])[0].transpose(0, 1)
 
 
+def classes_of(x):
+    return 3 * (x[:, 0] > 0).long() + (x[:, 1] > 0).long()
+
+
 def with_bias_and_sinks(q, k, v, bias, sinks):
     out, lse = attend(q, k, v, change=lambda scores: scores + bias)
     return out * torch.sigmoid(lse - sinks[:, None])[..., None]
@@ -171,6 +175,16 @@ CASES = {
         lambda x, w, b: F.layer_norm(x, (6, 8), w, b),
         [(4, 6, 8), (6, 8), (6, 8)],
     ),
+    "cross_entropy": Case(
+        lambda x: ops.cross_entropy(x, classes_of(x), reduction="none").to(x.dtype),
+        lambda x: F.cross_entropy(x, classes_of(x), reduction="none"),
+        [(12, 8)],
+    ),
+    "linear_cross_entropy": Case(
+        lambda x, w: ops.linear_cross_entropy(x, w, classes_of(x), reduction="sum").to(x.dtype),
+        lambda x, w: F.cross_entropy(x @ w.T, classes_of(x), reduction="sum"),
+        [(12, 8), (10, 8)],
+    ),
     "attention": Case(
         lambda q, k, v: ops.attention(q, k, v, is_causal=True, enable_gqa=True, return_lse=True),
         lambda q, k, v: attend(q, k, v, causal(12)),
@@ -200,4 +214,5 @@ CASES = {
     ),
 }
 MAIN = ["matmul", "epilogue", "linear", "snake", "swiglu", "groups of rows", "softmax", "rms_norm", "layer_norm"]
+MAIN += ["cross_entropy", "linear_cross_entropy"]
 MAIN += ["attention", "attention with score_mod", "attention with parameters", "packed attention"]

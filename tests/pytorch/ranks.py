@@ -36,6 +36,8 @@ LOCAL = [
     ("softmax", [S(2)], S(2)),
     ("rms_norm", [S(1), R], S(1)),
     ("layer_norm", [S(0), R, R], S(0)),
+    ("cross_entropy", [S(0)], S(0)),
+    ("linear_cross_entropy", [S(0), R], P),
     ("attention", [S(0), S(0), S(0)], S(0)),
     ("attention with parameters", [S(0), S(0), S(0), R, R], S(0)),
     ("attention to shared keys", [S(2), R, R], S(2)),

@@ -3,15 +3,17 @@
 They take PyTorch tensors or NumPy arrays, and return the kind that they were given. To PyTorch they are custom ops.
 """
 
-from hocket.ops import _attention, _products, _rows
+from hocket.ops import _attention, _losses, _products, _rows
 from hocket.ops._attention.captures import with_captures_as_arguments as _with_captures_as_arguments
 from hocket.ops._dispatch import dispatched as _dispatched
 from hocket.ops._products import Extra
 
 attention = _dispatched(_attention.attention, _with_captures_as_arguments)
+cross_entropy = _dispatched(_losses.cross_entropy)
 grouped_mm = _dispatched(_products.grouped_mm)
 layer_norm = _dispatched(_rows.layer_norm)
 linear = _dispatched(_products.linear)
+linear_cross_entropy = _dispatched(_losses.linear_cross_entropy)
 matmul = _dispatched(_products.matmul)
 quantize = _dispatched(_products.quantize)
 rms_norm = _dispatched(_rows.rms_norm)
@@ -24,9 +26,11 @@ swizzle_scales = _dispatched(_products.swizzle_scales)
 __all__ = [
     "Extra",
     "attention",
+    "cross_entropy",
     "grouped_mm",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "quantize",
     "rms_norm",

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils import flop_counter
 
 from hocket.ops._products.encodings import ELEMENTS
-from hocket.torch._ops import attending, fused, grouped, products, quantized
+from hocket.torch._ops import attending, fused, grouped, losses, products, quantized
 
 Formula = Callable[[Any], Any]
 
@@ -55,6 +55,11 @@ def _linear(call: Any) -> Any:
 @_multiplications(fused.gated_linear)
 def _swiglu(call: Any) -> Any:
     return 2 * call.x.numel() * call.gate.shape[0]
+
+
+@_multiplications(losses.of_layer)
+def _linear_cross_entropy(call: Any) -> Any:
+    return _linear(call) * (1 + (0 in call.wanted) + (1 in call.wanted))
 
 
 @_multiplications(products.sum_outer_products)

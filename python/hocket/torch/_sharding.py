@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor._op_schema import OpStrategy, RuntimeSchemaInfo, TupleStrategy
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
-from hocket.torch._ops import attending, fused, grouped, products, quantized, rows, sums
+from hocket.torch._ops import attending, fused, grouped, losses, products, quantized, rows, sums
 
 Names = Sequence[str | None]
 
@@ -189,6 +189,23 @@ def _norm(call: Any) -> Axes:
 def _norm_backward(call: Any) -> Axes:
     names = _leading(call.x.ndim)
     return Axes([names] + [[]] * call.wants_weight, {"x": names, "outer": names}, whole=names[-call.rank :])
+
+
+@_rule(losses.forward, losses.backward, losses.of_layer)
+def _loss(call: Any) -> Axes:
+    """Classes stay whole. So do the rows of a mean, which counts the targets of all."""
+    rows = _leading(call.x.ndim - 1)
+    loss, whole = rows if call.reduction == "none" else [], rows if call.reduction == "mean" else []
+    arguments: dict[str, Names] = {"x": [*rows, None], "outer": loss, **dict.fromkeys(("target", "tops", "logs"), rows)}
+    if hasattr(call, "wanted"):
+        return Axes([loss, *(rows if place == 0 else [] for place in call.wanted)], arguments, whole)
+    return Axes([rows] if hasattr(call, "tops") else [loss, rows, rows], arguments, whole)
+
+
+@_rule(losses.scaled_gradient)
+def _scaled_gradient(call: Any) -> Axes:
+    names = _leading(call.gradient.ndim)
+    return Axes([names], {"gradient": names})
 
 
 @_rule(attending.forward)

@@ -8,14 +8,17 @@ ops again, so that they can be traced and sharded too.
 from hocket.torch._ops.attending import attention
 from hocket.torch._ops.fused import linear, matmul, swiglu
 from hocket.torch._ops.grouped import grouped_mm
+from hocket.torch._ops.losses import cross_entropy, linear_cross_entropy
 from hocket.torch._ops.quantized import quantize, scaled_grouped_mm, scaled_mm, swizzle_scales
 from hocket.torch._ops.rows import layer_norm, rms_norm, softmax
 
 __all__ = [
     "attention",
+    "cross_entropy",
     "grouped_mm",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "quantize",
     "rms_norm",
