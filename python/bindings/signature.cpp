@@ -13,7 +13,9 @@ namespace {
 ArrayOptions array_options(nb::handle annotation) {
   if (annotation.is_none()) return {};
   return {nb::cast<DType>(annotation.attr("index_dtype").attr("_core")),
-          nb::cast<Ints>(annotation.attr("static_shape_dims")), nb::cast<Ints>(annotation.attr("static_stride_dims"))};
+          nb::cast<Ints>(annotation.attr("static_shape_dims")), nb::cast<Ints>(annotation.attr("static_stride_dims")),
+          nb::cast<Ints>(annotation.attr("varying_shape_dims")),
+          nb::cast<Ints>(annotation.attr("varying_stride_dims"))};
 }
 
 }  // namespace

@@ -38,15 +38,20 @@ class ArrayAnnotation:
         index_dtype: The dtype of the array's extents and strides: int32 or int64.
         static_shape_dims: The axes whose extents are constants. Negative axes count from the end.
         static_stride_dims: The axes whose strides are constants.
+        varying_shape_dims: The axes whose extents change from launch to launch, as a count of tokens does. One compiled
+            kernel serves them all, but for 0.
+        varying_stride_dims: The same for strides.
     """
 
     index_dtype: DType = int32
     static_shape_dims: tuple[int, ...] = ()
     static_stride_dims: tuple[int, ...] = ()
+    varying_shape_dims: tuple[int, ...] = ()
+    varying_stride_dims: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "index_dtype", _index_dtype("index_dtype", self.index_dtype))
-        for field in ("static_shape_dims", "static_stride_dims"):
+        for field in ("static_shape_dims", "static_stride_dims", "varying_shape_dims", "varying_stride_dims"):
             axes = getattr(self, field)
             if not isinstance(axes, tuple | list) or any(type(axis) is not int for axis in axes):
                 raise TypeError(f"{field} must be a tuple of integers, not {axes!r}")

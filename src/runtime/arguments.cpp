@@ -54,12 +54,13 @@ bool stride_matters(const Array& array, int axis) { return array.axes[axis].exte
 // The stride of an axis of extent 1 is never multiplied by anything but 0, and frameworks leave all sorts of numbers
 // there. Taken at its word it would split the cache, and could cost a kernel its tensor maps, which need one unit axis
 // and multiples of 16 bytes along the others. So such a stride becomes 0; or 1, if the array has no other unit axis.
-void settle_strides(ArrayArgument& argument) {
+void settle_strides(ArrayArgument& argument, const Ints& varying) {
   bool has_unit = false;
   int spare = -1;
   for (int axis = 0; axis < rank_of(argument); ++axis) {
     std::optional<std::int64_t>& constant = argument.axes[axis].stride.constant;
-    if (!constant) {
+    const auto is_this = [&](std::int64_t listed) { return resolve_axis(argument, listed) == axis; };
+    if (!constant && std::ranges::none_of(varying, is_this)) {
       bool matters = false;
       bool unit = true;
       for (Array& array : argument.arrays) {
@@ -225,7 +226,7 @@ ArrayArgument& Arguments::add_arrays(std::string_view name, std::vector<Array> a
   argument.axes.resize(argument.arrays.front().axes.size());
   fix_axes(argument, options.static_extents, &Array::Axis::extent, &ArrayArgument::Axis::extent);
   fix_axes(argument, options.static_strides, &Array::Axis::stride, &ArrayArgument::Axis::stride);
-  settle_strides(argument);
+  settle_strides(argument, options.varying_strides);
   for (const Array& array : argument.arrays) {
     check_array(argument, array);
     agree_on_device(name, array.device);
@@ -233,6 +234,10 @@ ArrayArgument& Arguments::add_arrays(std::string_view name, std::vector<Array> a
       producers_.push_back(*array.producer);
   }
   find_divisors_and_signs(argument);
+  for (const std::int64_t axis : options.varying_extents)
+    argument.axes[resolve_axis(argument, axis)].extent.divisible_by = 1;
+  for (const std::int64_t axis : options.varying_strides)
+    argument.axes[resolve_axis(argument, axis)].stride.divisible_by = 1;
 
   add_to_key(static_cast<int>(argument.arrays.front().dtype) | static_cast<int>(argument.index_dtype) << 8 |
              argument.alignment << 16 | std::int64_t{rank_of(argument)} << 24);

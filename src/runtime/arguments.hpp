@@ -59,6 +59,8 @@ struct ArrayOptions {
   DType index_dtype = DType::I32;
   Ints static_extents;
   Ints static_strides;
+  Ints varying_extents;
+  Ints varying_strides;
 };
 
 // One array or a list of them, with the facts that hold of all.

@@ -290,6 +290,16 @@ def test_annotations_reach_into_tuples_and_dataclasses():
     assert specializations([Layer(None, 3, 8), Layer(None, 5, 8), Layer(None, 3, 4), (None, 3, 8)]) == 3
 
 
+def test_varying_axes_share_one_kernel():
+    @ct.kernel
+    def table(value: Annotated[ct.Array, ct.ArrayAnnotation(varying_shape_dims=(0, -1), varying_stride_dims=(0,))]):
+        pass
+
+    tables = [aligned((rows, columns)) for rows in (1, 3, 16) for columns in (1, 2, 4, 32)]
+    assert specializations(tables, table) == 1
+    assert specializations([*tables, aligned((0, 4))], table) == 2
+
+
 def test_static_axes_are_constants():
     annotation = ct.ArrayAnnotation(index_dtype=ct.int64, static_shape_dims=(-1,), static_stride_dims=(0,))
 
