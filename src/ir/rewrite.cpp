@@ -115,7 +115,8 @@ bool repeats(const Op& op) { return Loop::matches(op) || op.is(Opcode::Blocks); 
 bool is_mma(const Op& op) { return op.is(Opcode::Mma) || op.is(Opcode::MmaScaled); }
 bool is_product(const Op& op) { return is_mma(op) || op.is(Opcode::MmaAsync); }
 bool exchanges_across_cluster(const Op& op) {
-  return op.is(Opcode::ReduceScatter) || (op.is(Opcode::Reduce) && op.attributes.has("cluster"));
+  return op.is(Opcode::ReduceScatter) || op.is(Opcode::AllToAll) ||
+         (op.is(Opcode::Reduce) && op.attributes.has("cluster"));
 }
 
 bool is_rearrangement(const Op& op) {

@@ -88,7 +88,8 @@ class Rules {
       case Sort: return sort();
       case Reduce:
       case Scan: return combination();
-      case ReduceScatter: return reduce_scatter();
+      case ReduceScatter:
+      case AllToAll: return exchange();
       case Mma:
       case MmaScaled:
       case MmaAsync: return matrix_product();
@@ -341,13 +342,17 @@ class Rules {
 
   // ---- Reductions and products
 
-  void reduce_scatter() const {
+  void exchange() const {
     Type part = tile(0);
-    std::int64_t& extent = part.shape[axis("axis", part.rank())];
     const std::int64_t ranks = op_.attributes.integer("cluster");
-    need(ranks > 1 && extent % ranks == 0, "its axis has an equal part for each of several ranks");
-    extent /= ranks;
-    gives({part});
+    need(ranks > 1, "it is between several ranks");
+    if (op_.attributes.has("axis")) {
+      std::int64_t& extent = part.shape[axis("axis", part.rank())];
+      need(extent % ranks == 0, "its axis has an equal part for each rank");
+      extent /= ranks;
+    }
+    if (op_.is(Opcode::AllToAll)) need(op_.results.size() == ranks, "it has a result for each rank");
+    gives(Types(op_.is(Opcode::AllToAll) ? ranks : 1, part));
   }
 
   void combination() const {

@@ -21,6 +21,11 @@ bool is_reordered(const Op& op, int operand) {
   return operand == 0 && (op.is(Opcode::Sort) || op.is(Opcode::TakeAlong));
 }
 
+// Whether each rank of a cluster gets a part of the operand.
+bool scatters(const Op& op) {
+  return (op.is(Opcode::ReduceScatter) || op.is(Opcode::AllToAll)) && op.attributes.has("axis");
+}
+
 // The tile that decides what an op costs.
 const Type& main_tile(const Op& op) {
   if (is_consumer(op)) return op.operands.back()->type;
@@ -54,7 +59,7 @@ std::optional<Layout> operand_layout(const Op& op, const Layout& layout) {
   const Shape& shape = op.operands[0]->shape();
   if (op.is(Opcode::Reshape)) return layout.reshaped(shape);
   if (op.is(Opcode::Permute)) return layout.permuted(renamed_axes(op).value_or(Ints{}));
-  if (op.is(Opcode::ReduceScatter)) {  // each thread holds the same places of every rank's part
+  if (scatters(op)) {  // each thread holds the same places of every rank's part
     Layout whole = layout;
     whole.append(static_cast<int>(op.attributes.integer("axis")), op.attributes.integer("cluster"), Owner::Register,
                  layout.registers());
@@ -205,7 +210,7 @@ void LayoutAssignment::offer(const Value* value, const Layout& layout) {
     const int i = value->index - (value->op != nullptr ? 0 : Loop(*op).first_argument());
     assign(Loop(*op).argument(i), layout);
     assign(op->results[i], layout);
-  } else if (op->is(Opcode::Scan)) {
+  } else if (op->is(Opcode::Scan) || op->is(Opcode::AllToAll)) {
     for (const Value* result : op->results.all()) assign(result, layout);
   } else {
     assign(value, layout);
@@ -243,9 +248,9 @@ void LayoutAssignment::flow_forward(const Value* value) {
       offer(next, layout);
     } else if (op.is(Opcode::Reshape)) {
       if (const auto reshaped = layout.reshaped(op.result()->shape())) offer(op, *reshaped);
-    } else if (op.is(Opcode::ReduceScatter)) {
+    } else if (scatters(op)) {
       const int axis = static_cast<int>(op.attributes.integer("axis"));
-      if (const auto part = layout.shortened(axis, op.result()->shape()[axis])) offer(op, *part);
+      if (const auto part = layout.shortened(axis, op.results[0]->shape()[axis])) offer(op, *part);
     } else if (op.is(Opcode::Permute)) {
       offer(op, layout.permuted(op.attributes.ints("axes")));
     } else if (is_slice_or_cat(op)) {
@@ -280,7 +285,7 @@ Layout LayoutAssignment::of(const Value* value) const {
   return found != values_.end() ? found->second : plain_layout(value->type, warps_);
 }
 
-Layout LayoutAssignment::at(const Op& op) const { return is_consumer(op) ? consumers_.at(&op) : of(op.result()); }
+Layout LayoutAssignment::at(const Op& op) const { return is_consumer(op) ? consumers_.at(&op) : of(op.results[0]); }
 
 ProductPlan LayoutAssignment::plan(const Op& product) const {
   return plan_product(target_, ProductShape(product), warps_, products_feed_products_, other_warps_);

@@ -81,10 +81,10 @@ void Exchanges::all_gather(Values& tiles, Layout& layout, int axis, std::int64_t
 
 // A thread sends its places of each part to the same thread of that part's rank, so neither side needs a layout in
 // shared memory. An inbox has a section for each other rank, in which the threads' runs lie side by side.
-Value* Exchanges::reduce_scatter(const Op& op) {
+Exchanges::Delivery Exchanges::send_parts(const Op& op) {
   const std::int64_t ranks = op.attributes.integer("cluster");
   const Layout layout = role_.layouts.at(op);
-  const DType dtype = sent_as(op.result()->dtype());
+  const DType dtype = sent_as(op.operands[0]->dtype());
   Value* whole = thread_.cast(role_.get_all(op.operands[0], operand_layout(op, layout).value_or(layout)), dtype);
   const std::int64_t count = layout.registers();
   const std::int64_t width = std::min(kWidestSend / byte_width(dtype), power_of_two_in(count));
@@ -96,37 +96,54 @@ Value* Exchanges::reduce_scatter(const Op& op) {
 
   Value* rank = own_rank(ranks);
   Value* first = thread_.apply(Opcode::Mul, thread_.own_coordinate(holders, 0), run_bytes);
-  const auto start_of_runs = [&](Value* sender, Value* receiver) {
+  const auto start_of_runs = [=, this](Value* sender, Value* receiver) {
     Value* skips = thread_.cast(thread_.apply(Opcode::Lt, {receiver, sender}), DType::I32);
     return thread_.add(first, thread_.apply(Opcode::Mul, thread_.apply(Opcode::Sub, {sender, skips}), section_bytes));
   };
-  const auto registers = [&](std::int64_t from, std::int64_t length) {
+  const std::int64_t pitch = op.attributes.has("axis") ? count : 0;  // of the ranks' parts, among the registers
+  const auto registers = [whole, this](std::int64_t from, std::int64_t length) {
     return thread_.spread(thread_.take(whole, length, [&](std::int64_t i) { return from + i; }), length);
   };
   for (std::int64_t run = 0; run < count / width; ++run) {  // a run for each rank in turn, so that all are kept busy
     for (std::int64_t other = 0; other < ranks; ++other) {
       Value* offset = thread_.apply(Opcode::Add, start_of_runs(rank, thread_.i32(other)), run * row_bytes);
       thread_.when(thread_.both(thread_.is_first(layout), thread_.apply(Opcode::Ne, rank, other)), [&] {
-        send(inbox, thread_.i32(other), offset, registers((other * count) + (run * width), width), width, width);
+        send(inbox, thread_.i32(other), offset, registers((other * pitch) + (run * width), width), width, width);
       });
     }
   }
 
-  await_full(inbox);
-  Value* sum = nullptr;
-  for (std::int64_t other = 0; other < ranks; ++other) {
+  const auto receive = [=, this](std::int64_t other) {
     const auto received = [&] {
       Value* rows = thread_.list(DType::I32, count / width, [&](std::int64_t run) { return run * row_bytes; });
       Value* offsets = thread_.add(start_of_runs(thread_.i32(other), rank), rows);
       return Values{thread_.value(Opcode::LoadShared, {inbox.slot, offsets}, Thread::registers(dtype, count),
                                   {{"count", count}, {"width", width}})};
     };
-    const auto kept = [&] { return Values{registers(other * count, count)}; };
-    Value* term = thread_.branch(thread_.apply(Opcode::Eq, rank, other), kept, received).result();
-    sum = sum == nullptr ? term : thread_.add(sum, term);
-  }
+    const auto kept = [&] { return Values{registers(other * pitch, count)}; };
+    return thread_.branch(thread_.apply(Opcode::Eq, rank, other), kept, received).result();
+  };
+  return {inbox, receive};
+}
+
+Value* Exchanges::reduce_scatter(const Op& op) {
+  const auto [inbox, receive] = send_parts(op);
+  await_full(inbox);
+  Value* sum = receive(0);
+  for (std::int64_t other = 1; other < inbox.ranks; ++other) sum = thread_.add(sum, receive(other));
   close(inbox);
   return thread_.cast(sum, op.result()->dtype());
+}
+
+Values Exchanges::all_to_all(const Op& op) {
+  for (auto next = op.position; next->is(Opcode::AllToAll) && !sent_.contains(&*next); ++next)
+    sent_.emplace(&*next, send_parts(*next));
+  const auto& [inbox, receive] = sent_.at(&op);
+  await_full(inbox);
+  Values parts;
+  for (const Value* part : op.results.all()) parts.push_back(thread_.cast(receive(part->index), part->dtype()));
+  close(inbox);
+  return parts;
 }
 
 // The last arrivals need a block to arrive at.

@@ -9,6 +9,9 @@
 // start, and waits for the others just before its first exchange, when its loads are under way.
 #pragma once
 
+#include <functional>
+#include <unordered_map>
+
 #include "lower/context.hpp"
 
 namespace hocket {
@@ -21,7 +24,8 @@ class Exchanges {
   // Joins the ranks' tiles along an axis, of which only warps may hold different positions. Each warp gets all of it.
   void all_gather(Values& tiles, Layout& layout, int axis, std::int64_t ranks);
   Value* reduce_scatter(const Op& op);
-  void drain();  // before the role ends
+  Values all_to_all(const Op& op);  // those that follow it directly send at once, so that they all wait together
+  void drain();                     // before the role ends
 
  private:
   struct Inbox {
@@ -32,6 +36,13 @@ class Exchanges {
     Value* cursor;
   };
 
+  // The parts of one tile, once they have been sent.
+  struct Delivery {
+    Inbox inbox;
+    std::function<Value*(std::int64_t rank)> receive;  // what that rank has for this one
+  };
+
+  Delivery send_parts(const Op& op);
   Inbox open(std::int64_t size, std::int64_t bytes, std::int64_t ranks);  // `bytes` of its `size` are to come
   void send(const Inbox& inbox, Value* rank, Value* offsets, Value* registers, std::int64_t count, std::int64_t width);
   void await_full(const Inbox& inbox);
@@ -42,6 +53,7 @@ class Exchanges {
   RoleContext& role_;
   Thread& thread_;
   std::vector<Inbox> inboxes_;
+  std::unordered_map<const Op*, Delivery> sent_;
 };
 
 }  // namespace hocket

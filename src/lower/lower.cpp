@@ -74,6 +74,7 @@ class RoleLowering {
       case Opcode::Atomic: return write(op);
       case Opcode::Reduce: return set(op.results.all(), reduce(role_, exchanges_, op));
       case Opcode::ReduceScatter: return role_.set(op.result(), exchanges_.reduce_scatter(op));
+      case Opcode::AllToAll: return set(op.results.all(), exchanges_.all_to_all(op));
       case Opcode::Scan: return set(op.results.all(), scan(role_, op));
       case Opcode::Sort: return set(op.results.all(), sort(role_, op));
       case Opcode::Slice:

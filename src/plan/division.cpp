@@ -66,15 +66,18 @@ std::vector<Division> divisions_of_steps(const Kernel& kernel, int ranks) {
   const std::vector<Op*> loops = all_ops(*kernel.body, Opcode::For);
   std::vector<Division> divisions;
   for (std::size_t i = 0; i < loops.size(); ++i) {
-    if (!only_accumulates(*loops[i])) continue;
-    const Shape& shape = loops[i]->result()->shape();
+    const bool accumulates = only_accumulates(*loops[i]);
+    if (!accumulates && !only_folds(*loops[i], ranks)) continue;
+    const auto divide = accumulates ? divide_steps : divide_terms;
+    const Values results = loops[i]->results.all();
+    const Shape& shape = std::ranges::max(results, {}, [](const Value* x) { return x->type.size(); })->shape();
     for (int axis = static_cast<int>(shape.size()) - 1; axis >= 0; --axis) {
       if (shape[axis] == 1) continue;
       divisions.push_back(
           {weight_of(all_ops(loops[i]->body())), loops[i]->location,
            fmt::format("the loop's steps are divided over a cluster of {} blocks, and so is an axis of {} after it",
                        ranks, shape[axis]),
-           [=](Kernel& copy) { return divide_steps(copy, *all_ops(*copy.body, Opcode::For)[i], axis, ranks); }});
+           [=](Kernel& copy) { return divide(copy, *all_ops(*copy.body, Opcode::For)[i], axis, ranks); }});
     }
   }
   return heaviest_first(std::move(divisions));

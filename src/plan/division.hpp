@@ -9,9 +9,9 @@ namespace hocket {
 
 inline constexpr int kLargestPortableCluster = 8;
 
-// With `split_k`, it is the steps of the heaviest loop that only accumulates. With `num_ctas`, it is the class of axes
-// that has most work, among those of the heaviest op; failing that such a loop; and failing that the same over half as
-// many ranks. No product may lose its unit by it.
+// With `split_k`, it is the steps of the heaviest loop that only accumulates or folds. With `num_ctas`, it is the class
+// of axes that has most work, among those of the heaviest op; failing that such a loop; and failing that the same over
+// half as many ranks. No product may lose its unit by it.
 void divide_blocks(Kernel& kernel, const Target& target, Remarks& remarks);
 
 // With no hint and no products, an axis of reductions that is too long for one SM's registers. A cut would have to read

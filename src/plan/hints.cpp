@@ -106,7 +106,8 @@ Schedule achieved(Schedule schedule, const Outcome& outcome) {
     schedule.max_depth = std::max(schedule.max_depth, static_cast<int>(channel->attributes.integer("depth")));
   }
   schedule.ranks = static_cast<int>(outcome.machine->attributes.integer("ranks", 1));
-  schedule.split_k = all_ops(body, Opcode::ReduceScatter).empty() ? 1 : schedule.ranks;
+  const bool is_split = !all_ops(body, Opcode::ReduceScatter).empty() || !all_ops(body, Opcode::AllToAll).empty();
+  schedule.split_k = is_split ? schedule.ranks : 1;
   schedule.cluster = static_cast<int>(outcome.machine->attributes.integer("cluster", 1)) / schedule.ranks;
   schedule.rotate = outcome.has_rotated;
   schedule.overlap_products = outcome.has_rotated || std::ranges::any_of(all_ops(body), carries_product);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "analysis/dependence.hpp"
@@ -163,20 +164,60 @@ void take_run_of_steps(const Loop& loop, int ranks) {
   }
 }
 
-// Gives the users of each result of the loop another tile, whose axes are joined to nothing before it.
+// Tiles of the same types, whose axes are joined to nothing before them.
+Values stand_ins_for(Inserter& at, const Values& originals) {
+  const auto zeros = [&] {
+    Values tiles;
+    for (const Value* x : originals) tiles.push_back(at.broadcast(at.constant(x->dtype(), 0), x->shape()));
+    return tiles;
+  };
+  return at.branch(at.boolean(true), zeros, zeros).results.all();
+}
+
 Values detach_results(Kernel& kernel, Op& loop) {
   Uses uses(*kernel.body);
   Inserter at = Inserter::after(loop);
-  const auto zeros = [&] {
-    Values tiles;
-    for (const Value* sum : loop.results.all())
-      tiles.push_back(at.broadcast(at.constant(sum->dtype(), 0), sum->shape()));
-    return tiles;
-  };
-  const Values stand_ins = at.branch(at.boolean(true), zeros, zeros).results.all();
+  const Values stand_ins = stand_ins_for(at, loop.results.all());
   for (const Value* sum : loop.results.all()) uses.replace(sum, stand_ins[sum->index]);
   return stand_ins;
 }
+
+// A loop's body, as the ops that need nothing which it carries, and those that fold their terms in. Broadcasts and
+// scalars cost less to make again than to send, so they may be of both kinds.
+struct Fold {
+  explicit Fold(const Loop& loop) {
+    Region& body = loop.op.body();
+    std::set<const Value*> running;
+    for (int i = 0; i < loop.carried(); ++i) running.insert(loop.argument(i));
+    const auto reads_running = [&](const Op& op) {
+      return std::ranges::any_of(op.operands, [&](const Value* x) { return running.contains(x); });
+    };
+    for (Op& op : body.ops) {
+      if (op.is(Opcode::Yield)) break;
+      if (!contains(op, reads_running)) {
+        independent.push_back(&op);
+        continue;
+      }
+      for (const Value* result : op.results.all()) running.insert(result);
+    }
+    std::set<const Value*> needed(body.yield().operands.begin(), body.yield().operands.end());
+    for (Op& op : std::views::reverse(body.ops)) {
+      for (Value* result : op.results.all()) {
+        if (!needed.contains(result)) continue;
+        if (!running.contains(result) && !op.is(Opcode::Broadcast) && !result->type.is_scalar()) {
+          terms.push_back(result);
+        } else if (folding.empty() || folding.front() != &op) {
+          folding.insert(folding.begin(), &op);
+          needed.insert(op.operands.begin(), op.operands.end());
+        }
+      }
+    }
+  }
+
+  std::vector<const Op*> independent;
+  std::vector<const Op*> folding;
+  Values terms;
+};
 
 }  // namespace
 
@@ -218,6 +259,66 @@ std::string divide_steps(Kernel& kernel, Op& loop, int axis, int ranks) {
   for (Value* sum : loop.results.all()) {
     const Value* part = stand_ins[sum->index];
     uses.replace(part, at.value(Opcode::ReduceScatter, {sum}, part->type, {{"axis", axis}, {"cluster", ranks}}));
+  }
+  return {};
+}
+
+bool only_folds(Op& op, int steps) {
+  if (!op.is(Opcode::For) || op.results.size() == 0 || constant_integer(op.operands[0]) != 0 ||
+      constant_integer(op.operands[1]) != steps || constant_integer(op.operands[2]) != 1)
+    return false;
+  if (contains(op, [](const Op& inner) { return must_run(inner) && !inner.is(Opcode::Assert); })) return false;
+  const Fold fold{Loop(op)};
+  return !fold.terms.empty() && std::ranges::all_of(fold.folding, [](const Op* inner) {
+    return inner->has(kElementwise) || is_rearrangement(*inner) || inner->is(Opcode::Constant);
+  });
+}
+
+std::string divide_terms(Kernel& kernel, Op& op, int axis, int ranks) {
+  if (std::string found = obstacle_to_exchange(op); !found.empty()) return found;
+  const Loop loop(op);
+  const Fold fold(loop);
+  const Value* counter = op.body().arguments[0];
+  Inserter at = Inserter::before(op);
+  ValueMap own;
+  own.set(counter, rank_among(at, ranks));
+  std::set<const Op*> before;
+  for (const Op* each : fold.independent) before.insert(&clone(*each, at, own));
+  const Values terms = own(fold.terms);
+
+  std::vector<Values> received(ranks);
+  for (Values& from_rank : received) from_rank = stand_ins_for(at, terms);
+  Values carried(op.operands.begin() + loop.first_initial(), op.operands.end());
+  for (int rank = 0; rank < ranks; ++rank) {
+    ValueMap step;
+    step.set(counter, at.i32(rank));
+    step.set(fold.terms, received[rank]);
+    for (int i = 0; i < loop.carried(); ++i) step.set(loop.argument(i), carried[i]);
+    for (const Op* each : fold.folding) clone(*each, at, step);
+    carried = step(op.body().yield().operands);
+  }
+  Uses results(*kernel.body);
+  for (const Value* result : op.results.all()) results.replace(result, carried[result->index]);
+  op.erase();
+
+  const Axes axes(kernel);
+  const TileClasses& largest = axes.of(std::ranges::max(carried, {}, [](const Value* x) { return x->type.size(); }));
+  if (axis >= std::ssize(largest) || largest[axis] == kNoClass) return "a result has no axis to divide";
+  const int id = largest[axis];
+  const auto makes_term = [&](Op* user) { return before.contains(ancestor_in(at.region(), user)); };
+  if (std::ranges::any_of(axes.classes()[id].ops, makes_term))
+    return "a tile is used both in the loop and with its results";
+  const Divider divider(kernel, axes, {id}, ranks);
+  if (std::string found = divider.obstacle(); !found.empty()) return found;
+  divider.divide();
+
+  Uses uses(*kernel.body);
+  at = Inserter::after(*received.back()[0]->op);
+  for (std::size_t i = 0; i < terms.size(); ++i) {
+    Attributes attributes{{"cluster", ranks}};
+    if (const int cut = axis_with(axes.of(received[0][i]), id); cut >= 0) attributes.set("axis", cut);
+    const Op& exchange = at.op(Opcode::AllToAll, {terms[i]}, Types(ranks, received[0][i]->type), attributes);
+    for (int rank = 0; rank < ranks; ++rank) uses.replace(received[rank][i], exchange.results[rank]);
   }
   return {};
 }

@@ -24,4 +24,12 @@ bool only_accumulates(Op& op);
 // Each rank takes a run of the steps of such a loop. After it, each gets a part of the sums along their `axis`.
 [[nodiscard]] std::string divide_steps(Kernel& kernel, Op& loop, int axis, int ranks);
 
+// Whether the op is a `for` of so many steps and with no effect, each of which computes some tiles, its *terms*, from
+// nothing that the loop carries, and then folds them in by elementwise ops.
+bool only_folds(Op& op, int steps);
+
+// Each rank computes the terms of one step of such a loop. It then folds all ranks' terms, in the loop's order, for its
+// part of the largest result along `axis`. So the fold need not be associative, and the results keep their bits.
+[[nodiscard]] std::string divide_terms(Kernel& kernel, Op& loop, int axis, int ranks);
+
 }  // namespace hocket

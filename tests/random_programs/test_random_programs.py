@@ -47,7 +47,7 @@ def test_programs_are_valid_and_use_every_op():
     table = (Path(__file__).parents[2] / "src/ir/ops.def").read_text()
     missing = set(re.findall(r'^OP\(\w+, "(\w+)", (?!kMachine)', table, re.MULTILINE))
     missing -= {"libdevice", "inline_ptx", "to_address"}  # which only Triton kernels have
-    missing -= {"cluster_rank", "reduce_scatter"}  # only a division makes these
+    missing -= {"cluster_rank", "reduce_scatter", "all_to_all"}  # only a division makes these
     for seed in range(1000):
         outcome = compare(generate(seed).source(), "interpreter", None)
         assert outcome.failure is None, seed

@@ -88,6 +88,26 @@ def test_first_sums_the_epilogue_and_other_effects_count_once(launch):
     divided(kernel, (a, b, c, bias, out, count), 4)
 
 
+def test_ranks_fold_each_others_terms_in_the_loops_order(launch):
+    @ct.kernel
+    def horner(x, out, tops):
+        acc, top = ct.ones((16, 64), ct.int32), ct.zeros((16, 1), ct.int32)
+        for step in range(4):
+            term = ct.load(x, (ct.bid(0), step), (16, 64))
+            peak = ct.max(term, 1, keepdims=True)
+            top = 2 * top - peak
+            acc = acc * top + term * step - peak
+        ct.store(out, (ct.bid(0), 0), acc)
+        ct.store(tops, (ct.bid(0), 0), top)
+
+    x, found = integers((30, 256), np.int32, low=-99, high=9), []
+    for kernel in horner, split(horner, 4):
+        found.append((np.zeros((30, 64), np.int32), np.zeros((30, 1), np.int32)))
+        launch((2,), kernel, x, *found[-1])
+    divided(kernel, (x, *found[0]), 4)
+    assert all(whole.all() and (whole == parts).all() for whole, parts in zip(*found, strict=True))
+
+
 def test_a_split_sum_repeats_bit_for_bit_and_in_every_column(launch, monkeypatch):
     rng = np.random.default_rng(0)
     a, b = rng.standard_normal((64, 256)).astype(bf16), rng.standard_normal((256, 1)).astype(bf16).repeat(32, 1)
