@@ -78,13 +78,14 @@ bool outlives_region(const Value* tile, const Uses& uses) {
 }
 
 // Why the load cannot run ahead in another role; empty if it can.
-std::string obstacle_to_running_ahead(const Op& load, const Slice& addressing, const Memory& memory, const Uses& uses) {
+std::string obstacle_to_running_ahead(const Kernel& kernel, const Op& load, const Slice& addressing,
+                                      const Memory& memory, const Uses& uses) {
   const Op* loop = quiet_loop_around(load);
   if (const std::string_view reason = obstacle_to_rereading(load, memory); !reason.empty() && loop == nullptr)
     return std::string(reason);
   if (outlives_region(load.result(), uses)) return "the tile is carried out of its loop or branch";
   for (const Op* op : addressing.ops) {
-    if (!may_recompute(*op, memory) && (loop == nullptr || !may_hand_over(*op, *loop)))
+    if (!may_recompute(*op, memory) && !is_ticket(kernel, *op) && (loop == nullptr || !may_hand_over(*op, *loop)))
       return fmt::format("where or whether it loads depends on the {} at {}", op->name(), op->location.brief());
   }
   return {};
@@ -102,7 +103,7 @@ void start_loads_early(Kernel& kernel, Remarks& remarks) {
   for (Op* load : all_ops(*kernel.body, Opcode::Load)) {
     if (!candidates.contains(load)) continue;
     const Slice addressing = addressing_of(*load);
-    verdicts.emplace_back(load, obstacle_to_running_ahead(*load, addressing, memory, uses));
+    verdicts.emplace_back(load, obstacle_to_running_ahead(kernel, *load, addressing, memory, uses));
     if (verdicts.back().second.empty()) addresses.insert(addressing.ops.begin(), addressing.ops.end());
   }
   for (const auto& [load, reason] : verdicts) {

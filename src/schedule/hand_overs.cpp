@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "analysis/recompute.hpp"
+#include "analysis/sharing.hpp"
 #include "ir/access.hpp"
 #include "ir/rewrite.hpp"
 
@@ -39,13 +40,22 @@ bool may_hand_over(const Op& op, const Op& loop) {
   return Access::matches(op) && !loop.body().encloses(op.parent) && op.result()->type.bytes() <= kMostHandedBytes;
 }
 
+bool is_ticket(const Kernel& kernel, const Op& op) {
+  if (!op.is(Opcode::Atomic) || !op.result()->type.is_scalar()) return false;
+  const std::set<std::int64_t> own = classes_touched(kernel, op);
+  return std::ranges::none_of(all_ops(*kernel.body), [&](const Op* other) {
+    const auto is_own = [&](std::int64_t id) { return other != &op && own.contains(id); };
+    return acquires(*other) || releases(*other) || std::ranges::any_of(classes_touched(kernel, *other), is_own);
+  });
+}
+
 Slice addressing_of(const Op& load) {
   Values roots = controls_of(load);
   roots.insert(roots.end(), load.operands.begin(), load.operands.end());
   return backward_slice(roots);
 }
 
-Values add_hand_overs(Kernel& kernel) {
+HandOvers add_hand_overs(Kernel& kernel) {
   const Memory memory(kernel);
   std::unordered_set<const Op*> handed;
   std::unordered_set<const Op*> gated;
@@ -55,12 +65,14 @@ Values add_hand_overs(Kernel& kernel) {
       if (Access::matches(*op) && !may_recompute(*op, memory)) handed.insert(op);
     }
   }
-  Values channels;
+  HandOvers made;
   for (Op* op : all_ops(*kernel.body)) {
-    if (gated.contains(op)) channels.push_back(hand_over(kernel, Inserter::before(*op), {}));
-    if (handed.contains(op)) channels.push_back(hand_over(kernel, Inserter::after(*op), {op->result()}));
+    if (gated.contains(op)) made.to_producer.push_back(hand_over(kernel, Inserter::before(*op), {}));
+    if (!handed.contains(op)) continue;
+    Values& channels = is_ticket(kernel, *op) ? made.tickets : made.to_producer;
+    channels.push_back(hand_over(kernel, Inserter::after(*op), {op->result()}));
   }
-  return channels;
+  return made;
 }
 
 void receive_hand_overs(Region& role, const Values& channels) {

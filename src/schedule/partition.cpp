@@ -21,7 +21,7 @@ enum class Part : std::uint8_t { Consumer, Relay, Producer };
 struct Route {
   Part writer = Part::Producer;
   Part reader = Part::Consumer;
-  [[nodiscard]] bool is_hand_over() const { return reader == Part::Producer; }  // which the relay reads too
+  bool is_hand_over = false;  // which the relay reads too
   bool operator==(const Route&) const = default;
 };
 
@@ -130,7 +130,7 @@ class Router {
 
  private:
   [[nodiscard]] bool hands_over(const Op& op) const {
-    return op.is(Opcode::Get) && channels_.routes.at(op.operands[0]).is_hand_over();
+    return op.is(Opcode::Get) && channels_.routes.at(op.operands[0]).is_hand_over;
   }
 
   // A slot is filled where its last tile was loaded, and awaited where its first is used. With a loop in between, that
@@ -252,6 +252,11 @@ class Router {
   int holding_ = -1;
 };
 
+bool draws_ticket(const Op& atomic, const HandOvers& hand_overs) {
+  const Op& next = *std::next(atomic.position);
+  return next.is(Opcode::Put) && std::ranges::count(hand_overs.tickets, next.operands[0]) > 0;
+}
+
 }  // namespace
 
 bool has_relay(const Kernel& kernel) {
@@ -263,10 +268,11 @@ void partition(Kernel& kernel, const Schedule& schedule) {
   kernel.level = kTemporal;
   Region& body = *kernel.body;
   const std::vector<Op*> loads = all_ops(body, Opcode::LoadAsync);
-  const Values hand_overs = add_hand_overs(kernel);
+  const HandOvers hand_overs = add_hand_overs(kernel);
   Uses uses(body);
   Channels channels(kernel, schedule.share_rings);
-  for (const Value* channel : hand_overs) channels.routes[channel] = {Part::Consumer, Part::Producer};
+  for (const Value* channel : hand_overs.to_producer) channels.routes[channel] = {Part::Consumer, Part::Producer, true};
+  for (const Value* channel : hand_overs.tickets) channels.routes[channel] = {Part::Producer, Part::Consumer, true};
   std::unordered_set<const Region*> routed;
   for (const Op* op : all_ops(body)) {
     if ((op->is(Opcode::LoadAsync) || op->is(Opcode::Get)) && routed.insert(op->parent).second)
@@ -285,13 +291,15 @@ void partition(Kernel& kernel, const Schedule& schedule) {
     const auto writes = [&](const auto& channel) { return channel.second.writer == part; };
     if (part != Part::Consumer && std::ranges::none_of(channels.routes, writes)) return;
     Region& role = add_role(kernel, program, {{"name", name}, {"warps", warps}}, kernel.location);
-    if (part != Part::Consumer) receive_hand_overs(role, hand_overs);
+    if (part != Part::Consumer) receive_hand_overs(role, hand_overs.to_producer);
+    if (part != Part::Producer) receive_hand_overs(role, hand_overs.tickets);
     keep_only(role, [&](const Op& op) {
       if (op.is(Opcode::Put)) return channels.routes.at(op.operands[0]).writer == part;
       if (op.is(Opcode::Get) || op.is(Opcode::Consumed)) {
         const Route& route = channels.routes.at(op.operands[0]);
-        return route.reader == part || (route.is_hand_over() && part == Part::Relay);
+        return route.reader == part || (route.is_hand_over && part == Part::Relay);
       }
+      if (op.is(Opcode::Atomic) && draws_ticket(op, hand_overs)) return part == Part::Producer;
       return op.is(Opcode::AwaitPreviousGrid) || (part == Part::Consumer && must_run(op) && !awaits_delivery(op));
     });
   };

@@ -11,6 +11,7 @@
 #include "ir/rewrite.hpp"
 #include "schedule/exchanges.hpp"
 #include "schedule/futures.hpp"
+#include "schedule/hand_overs.hpp"
 #include "schedule/schedule.hpp"
 #include "target/products.hpp"
 
@@ -70,10 +71,11 @@ class RightOperands {
 
   // Whether another role could take the ops over: nothing else needs the tiles that they get from channels, nor what
   // they add up in an order of their own, and the rest may be computed twice.
-  bool can_move(const Memory& memory, const Uses& uses) {
+  bool can_move(const Kernel& kernel, const Memory& memory, const Uses& uses) {
     return std::ranges::any_of(ops_, is_delivered) && std::ranges::all_of(ops_, [&](const Op* op) {
              const bool combines = op->is(Opcode::Reduce) || op->is(Opcode::Scan);
-             return may_recompute(*op, memory) || ((is_delivered(op) || combines) && stays_within(*op, uses));
+             return may_recompute(*op, memory) || is_ticket(kernel, *op) ||
+                    ((is_delivered(op) || combines) && stays_within(*op, uses));
            });
   }
 
@@ -168,7 +170,7 @@ void relay_operands(Kernel& kernel, const Schedule& schedule, const Target& targ
     const RightOperands own(*product);
     if (std::ranges::none_of(groups, [&](RightOperands& group) { return group.absorb(own); })) groups.push_back(own);
   }
-  std::erase_if(groups, [&](RightOperands& group) { return !group.can_move(memory, uses); });
+  std::erase_if(groups, [&](RightOperands& group) { return !group.can_move(kernel, memory, uses); });
   for (const RightOperands& group : groups) {
     remarks.chose(group.products[0]->location, "a role of its own prepares the right operand of this product");
     mark_items(group.products, facts);

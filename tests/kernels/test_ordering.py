@@ -145,6 +145,33 @@ def powers_in_place(x, steps):
         ct.store(steps, block, count - 1)
 
 
+@pytest.mark.parametrize("is_read", [False, True])
+def test_the_producer_draws_tickets_that_nothing_else_touches(launch, is_read):
+    @ct.kernel
+    def queued(a, b, out, counter, seen):
+        tile = ct.bid(0)
+        while tile < ct.num_tiles(a, 0, (64, 64)):
+            acc = ct.zeros((64, 64), ct.float32)
+            for k in range(ct.num_tiles(a, 1, (64, 64))):
+                acc = ct.mma(ct.load(a, (tile, k), (64, 64)), ct.load(b, (k, 0), (64, 64)), acc)
+            ct.store(out, (tile, 0), acc)
+            tile = ct.num_blocks(0) + ct.atomic_add(counter, 0, 1, memory_order=ct.MemoryOrder.RELAXED)
+            if is_read:
+                ct.store(
+                    seen,
+                    ct.bid(0),
+                    ct.load(counter, 0, (), memory_order=ct.MemoryOrder.RELAXED, memory_scope=ct.MemoryScope.DEVICE),
+                )
+
+    a, b, out, counter = integers((320, 128)), integers((128, 64)), Output((320, 64)), np.zeros(1, np.int32)
+    arguments = a, b, out.array, counter, np.zeros(2, np.int32)
+    launch((2,), queued, *arguments)
+    out.check(a.astype(np.float32) @ b.astype(np.float32))
+    assert counter == 5
+    producer = ct.compile(queued, arguments, target="sm_90a").explicit.partition("producer")[2]
+    assert ("atomic_add" in producer) != is_read
+
+
 def test_loads_run_ahead_within_a_loop_that_writes_nothing(launch, rounds):
     rows = np.random.default_rng(0).permuted(np.tile(np.arange(64), (rounds[1], 3, 1)), axis=-1)
     tiles, steps = np.eye(64)[rows], np.full(rounds[1], 3, np.int32)
