@@ -38,13 +38,18 @@ bool handles_little(const Op& role) {
   return !contains(role, [&](const Op& op) { return std::ranges::any_of(op.results.all(), is_large); });
 }
 
+bool computes_tiles(const Op& role) {
+  return contains(role, [](const Op& op) {
+    return (op.is(Opcode::LoadShared) || op.is(Opcode::LoadMatrices)) && !op.result()->type.is_scalar();
+  });
+}
+
 // What a role that does not multiply gets by with. One that computes tiles gets what the products can spare.
 std::int64_t frugal_budget(const Op& role, int entry, std::int64_t spare) {
   if (role.attributes.has("single_thread") || (entry > 128 && handles_little(role))) return entry > 128 ? 40 : 32;
   const std::int64_t least = entry > 128 ? 88 : 56;
-  const bool holds_tiles =
-      contains(role, [](const Op& op) { return op.is(Opcode::LoadShared) || op.is(Opcode::LoadMatrices); });
-  return holds_tiles ? std::clamp<std::int64_t>(spare / role.attributes.integer("warps") / 8 * 8, least, 96) : least;
+  return computes_tiles(role) ? std::clamp<std::int64_t>(spare / role.attributes.integer("warps") / 8 * 8, least, 96)
+                              : least;
 }
 
 std::int64_t share_of(std::int64_t pool, std::int64_t warps) { return std::min(pool / warps / 8 * 8, kMostRegisters); }
@@ -80,10 +85,10 @@ void trade_registers(Kernel& machine, const Target& target) {
   std::int64_t pool = std::int64_t{entry} * warps;
   std::int64_t spare = pool;
   for (const Op* role : roles) {
-    const std::int64_t needed = multiplies(*role)
-                                    ? (registers_needed(*role).registers + kRegistersInReserve + 7) / 8 * 8
-                                : role->attributes.has("single_thread") ? frugal_budget(*role, entry, 0)
-                                                                        : 0;
+    const std::int64_t needed =
+        multiplies(*role) ? (registers_needed(*role).registers + kRegistersInReserve + 7) / 8 * 8
+        : computes_tiles(*role) && !role->attributes.has("single_thread") ? 0
+                                                                          : frugal_budget(*role, entry, 0);
     spare -= needed * role->attributes.integer("warps");
   }
   std::int64_t computing_warps = 0;

@@ -33,12 +33,12 @@ class Runs {
   Value* pointer() { return role_.get(access_.view.base()); }
   Value* in_order(const Value* value) { return operand(value, order_); }
 
-  // What is the same for all of a thread's runs is summed first.
-  Value* offsets() {
+  // What is the same for all of a thread's runs is summed first. An element counts as `unit`.
+  Value* offsets(std::int64_t unit = 1) {
     Value* common = thread_.constant(DType::I64, 0);
     Value* each = common;
     for (int k = 0; k < access_.rank(); ++k) {
-      Value* stride = wide(role_.get(access_.view.stride(k)));
+      Value* stride = thread_.apply(Opcode::Mul, wide(role_.get(access_.view.stride(k))), unit);
       Value* first = wide(role_.get(access_.view.origin(k)));
       const auto [varying, number] = split_off_number(access_.index(k));
       Value* index = wide(operand(varying, starts_));
@@ -240,7 +240,7 @@ void copy_tile_async(RoleContext& role, const Op& load, const Layout& layout, co
   const bool checked = copy_is_checked(role.kernel, load);
   Value* live = checked ? runs.live(runs.order()) : live_bytes();
   const Values operands{destination.slot, shared_offsets(thread, destination, runs.starts()), runs.pointer(),
-                        runs.offsets(), live};
+                        runs.offsets(element), live};
   Attributes attributes{{"count", runs.starts().registers()}, {"bytes", width * element}};
   attributes.set_flag("checked", checked);
   thread.when(thread.is_first(layout),

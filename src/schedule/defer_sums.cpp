@@ -16,12 +16,17 @@ namespace {
 constexpr std::int64_t kLanesInRow = 4;
 constexpr std::int64_t kPair = 2;
 
-// A product with the shape of the tile that is summed, and that the tile is computed from.
+constexpr std::int64_t kLargestKeptWhole = 2048;  // elements, a few for each thread
+
+// A product with the size of the tile that is summed, and that the tile is computed from. A small one may have been
+// transposed.
 const Op* product_under(const Op& sum) {
   const std::vector<const Op*> ops = backward_slice(sum.operands).ops;
   const auto found = std::ranges::find_if(ops, [&](const Op* op) {
-    return op->is(Opcode::Mma) && op->result()->shape() == sum.operands[0]->shape() &&
-           suits_tensor_cores(ProductShape(*op));
+    if (!op->is(Opcode::Mma) || !suits_tensor_cores(ProductShape(*op))) return false;
+    const Shape& shape = sum.operands[0]->shape();
+    const bool is_small = product(shape) <= kLargestKeptWhole;
+    return op->result()->shape() == shape || (is_small && op->result()->shape() == Shape{shape[1], shape[0]});
   });
   return found != ops.end() ? *found : nullptr;
 }
@@ -69,11 +74,11 @@ Value* sum_along(Inserter& at, const Op& sum, Value* tile, int axis) {
   return copy.result();
 }
 
-// The columns are dealt in `across` parts to warps or their groups.
-void defer(const Loop& loop, int i, const RunningSum& running, std::int64_t across, Uses& uses) {
+// The columns are dealt in `across` parts to warps or their groups. Without that, each column keeps its own sum.
+void defer(const Loop& loop, int i, const RunningSum& running, std::optional<std::int64_t> across, Uses& uses) {
   const Op& sum = *running.sum;
   const Shape& shape = sum.operands[0]->shape();
-  const Shape partial{shape[0], across * kLanesInRow};
+  const Shape partial{shape[0], across ? *across * kLanesInRow : shape[1]};
   const auto spread = [&](Inserter& at, Value* x) {
     return x->type.is_scalar() ? x : at.broadcast(at.reshape(x, {shape[0], 1}), partial);
   };
@@ -88,9 +93,11 @@ void defer(const Loop& loop, int i, const RunningSum& running, std::int64_t acro
   const int own = loop.add_carried(initial, initial, loop.argument(i)->name);
 
   Inserter inside = Inserter::before(*loop.next(i)->op);
-  Value* dealt =
-      inside.reshape(sum.operands[0], {shape[0], across, shape[1] / (partial[1] * kPair), kLanesInRow, kPair});
-  Value* step = inside.reshape(sum_along(inside, sum, sum_along(inside, sum, dealt, 2), 4), partial);
+  Value* step = sum.operands[0];
+  if (across) {
+    Value* dealt = inside.reshape(step, {shape[0], *across, shape[1] / (partial[1] * kPair), kLanesInRow, kPair});
+    step = inside.reshape(sum_along(inside, sum, sum_along(inside, sum, dealt, 2), 4), partial);
+  }
   Value* total = loop.argument(own);
   loop.next(own) =
       inside.add(running.factor != nullptr ? inside.mul(total, spread(inside, running.factor)) : total, step);
@@ -118,8 +125,10 @@ void defer_sums(Kernel& kernel, const Schedule& schedule, const Target& target, 
         continue;
       }
       remarks.chose(running.sum->location, "lanes keep their own parts of this sum, and add them up after the loop");
-      const ProductPlan plan = plan_product(target, ProductShape(*product_under(*running.sum)), schedule.warps, true);
-      defer(loop, i, running, plan.across, uses);
+      const Op& under = *product_under(*running.sum);
+      const bool is_transposed = under.result()->shape() != running.sum->operands[0]->shape();
+      const std::int64_t across = plan_product(target, ProductShape(under), schedule.warps, true).across;
+      defer(loop, i, running, is_transposed ? std::nullopt : std::optional(across), uses);
     }
   }
   remove_dead_code(kernel);

@@ -256,7 +256,7 @@ template <int kCount, int kBytes, bool kIsChecked, int kUnroll, class T, class O
 HK_FN void copy_async(u32 slot, Offset offset, const T* base, Source source, Live live) {
   constexpr int kWidth = kBytes / sizeof(T);
   HK_FOR_BY(kUnroll, run, kCount) {
-    const T* from = base + source(run);
+    const T* from = reinterpret_cast<const T*>(reinterpret_cast<u64>(base) + source(run));
     if constexpr (!kIsChecked) {
       copy_run<kBytes>(slot + offset(run), from, live(run));
     } else if (moves_at_once<kWidth, kChecked>(from, live, run)) {
