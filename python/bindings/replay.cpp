@@ -28,6 +28,7 @@ class Call : public Key {
   bool read(const nb::tuple& args, const nb::dict& kwargs) {
     tensors.reserve(kUsualTensors);
     if (!add_items(args, 0)) return false;
+    add_to_key(wants_determinism() ? 1 : 0);
     add_to_key(std::ssize(kwargs));
     for (const auto [name, value] : kwargs) {
       if (!add(name, 0) || !add(value, 0)) return false;

@@ -19,6 +19,7 @@ struct Torch {
   nb::object count_function_modes = core.attr("_len_torch_function_stack");
   std::array<nb::object, 4> watchers = {core.attr("_is_any_autocast_enabled"), core.attr("_len_torch_dispatch_stack"),
                                         core.attr("_are_functorch_transforms_active"), core.attr("_is_tracing")};
+  nb::object is_deterministic = core.attr("_get_deterministic_algorithms");
   nb::object is_neg = tensor.attr("is_neg");
   nb::handle is_meta = PyUnicode_InternFromString("is_meta");
   nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
@@ -56,5 +57,7 @@ bool is_plain_tensor(nb::handle object) {
 bool is_watched(std::span<const nb::object> tensors) {
   return is_any_call_watched() || std::ranges::any_of(tensors, is_tensor_watched);
 }
+
+bool wants_determinism() { return is_true(call_python(torch().is_deterministic)); }
 
 }  // namespace hocket

@@ -13,4 +13,6 @@ bool is_plain_tensor(nb::handle object);
 
 bool is_watched(std::span<const nb::object> tensors);
 
+bool wants_determinism();  // torch.use_deterministic_algorithms
+
 }  // namespace hocket
