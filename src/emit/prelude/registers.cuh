@@ -119,8 +119,12 @@ HK_FN Tile<T, kCount> widened(F element) {
   HK_FOR(i, kCount / 2) {
     const auto low = element(2 * i), high = element(2 * i + 1);
     if constexpr (kSame<decltype(element(0)), e4m3> && __CUDA_ARCH__ >= 890) {
+      // The instruction reads either half of a register, but only if it is given the register whole.
+      const u32 four = i / 2 < kCount / 4 ? words<4>(element, i / 2 * 4).at[0] : words<2>(element, 2 * i).at[0];
+      u16 halves[2];
       u32 pair;
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(low.bits | high.bits << 8)));
+      asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(four));
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[i % 2]));
       made.cells[i] = kSame<T, f16> ? pair : pack2<T>(widen(f16{u16(pair)}), widen(f16{u16(pair >> 16)}));
     } else {
       made.cells[i] = pack2<T>(widen(low), widen(high));
