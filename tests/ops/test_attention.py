@@ -277,7 +277,7 @@ def test_autograd_and_repeatable_bits(backend):
         ({"cu_seqlens_q": lengths(0), "attn_mask": 1}, NotImplementedError, "cu_seqlens_q and attn_mask"),
         ({"key": normal((1, 2, 9, 64)), "value": normal((1, 2, 9, 64))}, ValueError, "enable_gqa=True"),
         ({"key": normal((1, 4, 9, 32))}, ValueError, "one head size"),
-        ({"value": normal((1, 4, 9, 512))}, NotImplementedError, "head sizes must be from 1 to 256"),
+        ({"value": normal((1, 4, 9, 576))}, NotImplementedError, "at most 512 for values"),
         ({"value": normal((1, 4, 9, 64), np.float16)}, TypeError, "value must be bfloat16"),
     ],
 )

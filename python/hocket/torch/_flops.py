@@ -89,11 +89,12 @@ def _lengths(starts: Any, rows: Any, longest: Any) -> list[Any]:
 
 
 def _scores(call: Any) -> Any:
-    if call.cu_seqlens_q is None:
+    if call.cu_seqlens_k is None and (call.cu_seqlens_q is None or call.key_lengths is not None):
         pages = 1 if call.page_table is None else call.page_table.shape[1]
         return math.prod(call.query.shape[:-1]) * call.key.shape[-2] * pages
     queries = _lengths(call.cu_seqlens_q, call.query.shape[0], call.max_seqlen_q)
-    keys = queries if call.cu_seqlens_k is None else _lengths(call.cu_seqlens_k, call.key.shape[0], call.max_seqlen_k)
+    rows = (call.key if call.page_table is None else call.page_table).shape[0]
+    keys = queries if call.cu_seqlens_k is None else _lengths(call.cu_seqlens_k, rows, call.max_seqlen_k)
     return call.query.shape[1] * sum(m * n for m, n in zip(queries, keys, strict=True))
 
 

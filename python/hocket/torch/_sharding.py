@@ -214,11 +214,14 @@ def _attention(call: Any) -> Axes:
     batch = _leading(call.query.ndim - 3)
     queries = ["query", "head"] if call.cu_seqlens_q is not None else [*batch, "head", "query"][1 - call.query.ndim :]
     keys = [name if name == "head" or (name in batch and call.page_table is None) else None for name in queries]
+    if call.cu_seqlens_q is not None and (call.key_lengths is not None or call.page_table is not None):
+        keys = [None, "head", None]
     is_placed = call.is_causal or any(x is not None for x in (call.window, call.cu_seqlens_q, call.seeds))
     whole = ["query"] if is_placed else []
     if call.key_lengths is not None and len(batch) > 1:
         whole += batch
     arguments: dict[str, Names] = {"key_lengths": batch, "page_table": [*batch, None], "sinks": ["head"]}
+    arguments |= {name: ["head"] for name in ("query_scale", "key_scale", "value_scale")}
     arguments["seeds"] = [name for name in queries if name != "query"]
     arguments |= dict.fromkeys(("bases", "totals", "d_lse"), queries)
     arguments |= dict.fromkeys(("query", "attn_mask", "out", "d_out"), (*queries, None))

@@ -6,6 +6,7 @@ launches                   makes workspaces, and launches
 forward, backward          the kernels, made of `scores`, `masks`, `dropout`, `exponents` and `sequences`
 parameters                 those for the gradients of sinks, masks and a score function's arrays
 captures                   finds the arrays that a score function captures
+serving                    the forward pass over a cache
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from hocket.ops._attention import launches
 from hocket.ops._attention.arguments import arranged
 from hocket.ops._attention.forward import Statistics
 from hocket.ops._attention.scores import ScoreFunction
+from hocket.ops._attention.serving import launches as serving
 from hocket.ops._replay import replayed
 from hocket.ops._sums import sum_over
 
@@ -48,6 +50,9 @@ def attention(
     cu_seqlens_k: Any = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
+    query_scale: Any = None,
+    key_scale: Any = None,
+    value_scale: Any = None,
 ) -> Any:
     """softmax(query @ key.T * scale) @ value, as `torch.nn.functional.scaled_dot_product_attention`.
 
@@ -67,9 +72,14 @@ def attention(
         return_lse: Gives `(output, lse)`, with the log-sum-exp of each row's scores in float32.
         key_lengths: int32 (sequence,): how many of the keys are in use.
         page_table: int32 (sequence, pages). Keys and values are then (page, head, position, size). Needs `key_lengths`.
-        cu_seqlens_q: int32 (sequence + 1,): where each sequence starts. Arrays are then (position, head, size).
-        cu_seqlens_k: The same for keys. The default is `cu_seqlens_q`.
-        max_seqlen_q, max_seqlen_k: The longest packed sequences, if known. They are hints, which shrink the grid.
+        cu_seqlens_q: int32 (sequence + 1,): where each sequence starts. Queries are then (position, head, size), and so
+            are keys and values unless they have `key_lengths` or `page_table`.
+        cu_seqlens_k: The same for keys. The default is `cu_seqlens_q`. With a `page_table` of one axis, and pages of
+            one position, it says where each sequence's part of that starts.
+        max_seqlen_q, max_seqlen_k: The longest packed or paged sequences, if known. They are hints, which pick tiles
+            and grids.
+        query_scale, key_scale, value_scale: Positive factors of those arrays, as FP8 needs. Each is a number, or
+            float32 with one element or with one for each head of keys.
     """
     q, k, v, problem = arranged(
         query,
@@ -92,6 +102,9 @@ def attention(
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k,
+        query_scale=query_scale,
+        key_scale=key_scale,
+        value_scale=value_scale,
     )
     results = _attend(query, q, k, v, problem, 1 if return_lse else 0)
     return results if return_lse else results[0]
@@ -107,7 +120,8 @@ def _attend(query: Any, q: Any, k: Any, v: Any, problem: launches.Problem, field
     out = empty(q, (*query.shape[:-1], v.shape[-1]), "bfloat16" if q.itemsize == 1 else None)
     found = [empty(q, query.shape[:-1], "float32") for _ in range(fields)]
     statistics = Statistics(*(_like(q, problem, x) for x in found))
-    launches.attend(q, k, v, _like(q, problem, out, v.shape[-1]), statistics, problem)
+    attend = serving.attend if serving.takes(q, k, v, problem, fields > 1) else launches.attend
+    attend(q, k, v, _like(q, problem, out, v.shape[-1]), statistics, problem)
     return out, *found
 
 
@@ -136,6 +150,8 @@ def attention_gradients(
     Those of the `wanted` places among `(attn_mask, sinks, *score_args)` follow, in ascending order.
     """
     q, k, v, problem = arranged(query, key, value, **options)
+    if form := serving.exclusive_form(q, k, v, problem):
+        raise NotImplementedError(f"attention: there is no backward pass with {form}; detach the inputs")
     arrays = [i - 2 for i in wanted if i >= 2]
     if arrays and in_order:
         raise NotImplementedError(

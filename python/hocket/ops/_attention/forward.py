@@ -134,7 +134,7 @@ def forward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None)
                 mask = MaskTile.at(scoring.mask, batch, head * T.heads, tile, j)
                 if not mask.shows_any:
                     continue
-                key = keys.keys.load(j, (T.keys, T.depth))
+                key, value = keys.load(j, T.keys, T.depth, T.width)
                 products = ct.mma(query, key.transpose(), ct.zeros((T.queries, T.keys), ct.float32))
                 place = Scores(scoring, function, batch, heads, rows, j * T.keys, columns, keys.length, keys.level)
                 scores = mask.applied(place.of(scoring.scaled(products)))
@@ -147,7 +147,7 @@ def forward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None)
                         dropout.keeps(words, key_batch.words(scoring, batch, head, j, T.keys)), weights, 0
                     )
                 weights = weights.astype(dtype)
-                acc = ct.mma(weights, keys.values.load(j, (T.keys, T.width)).astype(dtype), acc * shrink)
+                acc = ct.mma(weights, value.astype(dtype), acc * shrink)
 
             base, total, gain = scoring.with_sinks(heads, base, total) if splits is None else (base, total, 1.0)
             gain = gain if dropout is None else gain * dropout.gain

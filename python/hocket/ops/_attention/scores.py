@@ -17,6 +17,27 @@ ScoreFunction = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
+class Scales:
+    """What 8-bit arrays are to be multiplied by. Each is None, a number, or an array with one for each head of keys."""
+
+    query: Any = None
+    key: Any = None
+    value: Any = None
+
+    def products(self, x: Any, head: Any) -> Any:
+        return _times(_times(x, self.query, head), self.key, head)
+
+    def values(self, x: ct.Tile, head: Any) -> Any:
+        return _times(x, self.value, head)
+
+
+def _times(x: Any, scale: Any, head: Any) -> Any:
+    if scale is None:
+        return x
+    return x * (ct.load(scale, head, ()) if ct.static_eval(isinstance(scale, ct.Array)) else scale)
+
+
+@dataclasses.dataclass(frozen=True)
 class Scoring:
     """The caller's options.
 
@@ -44,6 +65,12 @@ class Scoring:
     group: ct.Constant[int]
     sinks: Any = None
     dropout: Dropout | None = None
+    scales: Scales = Scales()
+
+    def for_head(self, key_head: Any) -> Scoring:
+        """With the scales of the queries and keys in `scale`. Where that ends a score, it must not become 0."""
+        scale = self.scales.products(self.scale, key_head)
+        return dataclasses.replace(self, scale=max(scale, 1e-30) if self.is_plain else scale)
 
     @property
     def is_plain(self) -> bool:

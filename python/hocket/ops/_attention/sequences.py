@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import hocket as ct
 from hocket.ops._attention.scores import Scoring
 
 ZERO = ct.PaddingMode.ZERO
 _PAST_ANY_END = 2**31 - 1
+
+_Bounds = Annotated[Any, ct.ArrayAnnotation(varying_shape_dims=(0,))]
+_Table = Annotated[Any, ct.ArrayAnnotation(varying_shape_dims=(0, -1), varying_stride_dims=(0,))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,21 +82,41 @@ class CachedRows:
 
 @dataclasses.dataclass(frozen=True)
 class PagedRows:
-    """The same, in an array of (page, head, row, column)."""
+    """The same, in an array of (page, head, row, column) whose pages have `size` rows. `start` is None for 0."""
 
     array: ct.Array
-    pages: ct.Array
-    batch: Any
+    table: Rows
+    size: int
     head: Any
     start: Any
     stop: Any
 
-    def load(self, tile: Any, shape: tuple[int, int]) -> ct.Tile:
-        position = (tile * shape[0] + ct.arange(shape[0], dtype=ct.int32))[:, None]
-        page, row = ct.divmod(position, self.array.shape[2])
-        is_used = (self.start <= position) & (position < self.stop)
-        page = ct.gather(self.pages, (self.batch, page), mask=is_used, padding_value=-1)
-        return ct.gather(self.array, (page, self.head, row, ct.arange(shape[1], dtype=ct.int32)[None, :]))
+    def pages(self, tile: Any, rows: int) -> ct.Tile:
+        """Of each run of the tile's rows that is sure to lie in one."""
+        run = math.gcd(self.size, rows)
+        runs = tile if run == rows else tile * (rows // run) + ct.arange(rows // run, dtype=ct.int32)[:, None]
+        return ct.gather(self.table.array, (*self.table.prefix, runs // (self.size // run)), padding_value=-1)
+
+    def load(self, tile: Any, shape: tuple[int, int], pages: ct.Tile) -> ct.Tile:
+        first = tile * shape[0]
+        if pages.ndim == 0:
+            before = first // self.size * self.size
+            stop = clamp(self.stop - before, 0, self.size)
+            start = 0 if self.start is None else clamp(self.start - before, 0, stop)
+            return CachedRows(self.array, pages, self.head, start, stop).load(tile % (self.size // shape[0]), shape)
+
+        def by_row(x: ct.Tile) -> ct.Tile:
+            return ct.broadcast_to(x, (x.shape[0], shape[0] // x.shape[0])).reshape((shape[0], 1))
+
+        rows, columns = ct.arange(shape[0], dtype=ct.int32)[:, None], ct.arange(shape[1], dtype=ct.int32)[None, :]
+        is_known = pages.astype(ct.uint32) < self.array.shape[0].astype(ct.uint32)
+        is_used, width = rows < by_row(ct.where(is_known, self.stop - first, 0)), self.array.shape[3]
+        if self.start is not None:
+            is_used &= self.start - first <= rows
+        if not ct.static_eval(isinstance(width, int) and width == shape[1]):
+            is_used = is_used & (columns < width)
+        index = by_row(pages), self.head, (first + rows if shape[0] % self.size else rows) % self.size, columns
+        return ct.gather(self.array, index, mask=is_used, check_bounds=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +132,10 @@ class Keys:
     length: Any
     level: Any
     scoring: Scoring
+
+    def load(self, tile: Any, rows: int, depth: int, width: int) -> tuple[ct.Tile, ct.Tile]:
+        pages = (self.keys.pages(tile, rows),) if ct.static_eval(isinstance(self.keys, PagedRows)) else ()
+        return self.keys.load(tile, (rows, depth), *pages), self.values.load(tile, (rows, width), *pages)
 
     def tiles_seen(self, first: Any, last: Any, size: int) -> tuple[Any, Any]:
         """The span of tiles of keys that queries `first` to `last` can see."""
@@ -149,15 +177,21 @@ class Batch:
         starts: If given, arrays are (head, position, ...), and sequence i spans `starts[i]` to `starts[i + 1]`.
             One more counts on either side. If not given, arrays are (sequence, head, position, ...).
         lengths: How many positions of each sequence are in use.
-        pages: If given, `pages[i]` lists where along the first axis the parts of sequence i lie.
+        pages: If given, `pages[i]` lists where along the first axis the parts of sequence i lie. Each has `page_size`
+            positions. With `starts`, it is the pages that are packed, and each has one position.
         has_margins: Those two more hold the rows before the first sequence and after the last, and are otherwise empty.
             The side whose results a kernel writes has margins, which meet nothing on the other and so give zeros.
     """
 
-    starts: ct.Array | None = None
-    lengths: ct.Array | None = None
-    pages: ct.Array | None = None
+    starts: _Bounds = None
+    lengths: _Bounds = None
+    pages: _Table = None
+    page_size: ct.Constant[int] = 0
     has_margins: ct.Constant[bool] = False
+
+    @property
+    def is_cache(self) -> bool:
+        return self.lengths is not None or self.pages is not None
 
     def with_margins(self) -> Batch:
         return dataclasses.replace(self, has_margins=True)
@@ -175,14 +209,26 @@ class Batch:
                 work(tile)
                 tile += ct.num_blocks(0)
 
+    def _span(self, array: ct.Array, batch: Any) -> tuple[Any, Any]:
+        end = array.shape[1] if self.pages is None else self.pages.shape[0]
+        before, after = (0, _PAST_ANY_END) if self.has_margins else (_PAST_ANY_END, 0)
+        start = clamp(ct.gather(self.starts, batch, padding_value=before), 0, end)
+        return start, clamp(ct.gather(self.starts, batch + 1, padding_value=after), start, end)
+
+    def length(self, array: ct.Array, batch: Any) -> Any:
+        """Of one sequence, or of a tile of them."""
+        if self.starts is not None:
+            start, stop = self._span(array, batch)
+            return stop - start
+        if self.lengths is None:
+            return array.shape[2]
+        room = array.shape[2] if self.pages is None else self.pages.shape[1] * self.page_size
+        return clamp(ct.gather(self.lengths, batch), 0, room)
+
     def rows(self, array: ct.Array, batch: Any, head: Any) -> Rows:
         if self.starts is None:
             return Rows(array, (batch, head))
-        end = array.shape[1]
-        before, after = (0, _PAST_ANY_END) if self.has_margins else (_PAST_ANY_END, 0)
-        start = clamp(ct.gather(self.starts, batch, padding_value=before), 0, end)
-        stop = clamp(ct.gather(self.starts, batch + 1, padding_value=after), start, end)
-        return Rows(array.slice(1, start, stop), (head,))
+        return Rows(array.slice(1, *self._span(array, batch)), (head,))
 
     def words(self, scoring: Scoring, batch: Any, head: Any, tile: Any, size: int) -> Any:
         """Those by which a tile of keys is dropped for one head of queries, as a row. None without dropout."""
@@ -191,17 +237,21 @@ class Batch:
 
     def keys(self, k: ct.Array, v: ct.Array, batch: Any, head: Any, scoring: Scoring, queries: Any) -> Keys:
         """Of a cache, only the rows that some query sees are read: the others may hold anything."""
-        if self.lengths is None:
+        if not self.is_cache:
             keys, values = self.rows(k, batch, head), self.rows(v, batch, head)
             return Keys(keys, values, keys.length, scoring.level(queries, keys.length), scoring)
-        room = k.shape[2] if self.pages is None else self.pages.shape[1] * k.shape[2]
-        length = clamp(ct.load(self.lengths, batch, ()), 0, room)
+        length = self.length(k, batch)
         level = scoring.level(queries, length)
         start, stop = scoring.keys_seen(level, level + queries - 1, length)
 
         def seen(x: ct.Array) -> Any:
             if self.pages is None:
                 return CachedRows(x, batch, head, start, max(start, stop))
-            return PagedRows(x, self.pages, batch, head, start, stop)
+            table = (
+                Rows(self.pages, (batch,))
+                if self.starts is None
+                else Rows(self.pages.slice(0, *self._span(k, batch)), ())
+            )
+            return PagedRows(x, table, self.page_size, head, None if scoring.window is None else start, stop)
 
         return Keys(seen(k), seen(v), length, level, scoring)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from hocket.ops import _attention
+from hocket.ops._attention.arguments import positive_scale
 from hocket.ops._attention.captures import with_captures_as_arguments, without_captures
 from hocket.torch._library import constant, define
 from hocket.torch._ops.arguments import joined, split
@@ -24,6 +25,9 @@ OPTIONS = {
     "page_table": "Tensor?",
     "cu_seqlens_q": "Tensor?",
     "cu_seqlens_k": "Tensor?",
+    "query_scale": "Tensor?",
+    "key_scale": "Tensor?",
+    "value_scale": "Tensor?",
     "max_seqlen_q": "SymInt?",
     "max_seqlen_k": "SymInt?",
     "dropout_p": "float",
@@ -176,6 +180,9 @@ def attention(
         attn_mask, is_causal, options = None, True, _bias_as_options(attn_mask, query, key, is_causal, options)
     if options.get("score_mod") is not None:
         options = _with_captures(options["score_mod"], options)
+    for name in "query_scale", "key_scale", "value_scale":
+        if isinstance(options.get(name), int | float):
+            options[name] = query.new_full((), positive_scale(name, options[name]), dtype=torch.float32)
     seeds = _seeds(query, options.get("cu_seqlens_q") is not None) if dropout_p else None
     flat = flattened(attn_mask=attn_mask, seeds=seeds, dropout_p=dropout_p, is_causal=is_causal, **options)
     out, lse, _, _ = forward(query, key, value, *flat)
