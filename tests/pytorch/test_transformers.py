@@ -246,3 +246,19 @@ def test_a_llama_on_hocket_is_as_close_to_float32_as_one_on_pytorch(transformers
     assert max(errors(example["on_hocket"](exact))) < 1e-4
     for ours, theirs in zip(errors(example["on_hocket"](rough)), errors(rough), strict=True):
         assert ours < 1.25 * theirs
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_continuous_batching_gives_the_tokens_of_generate(transformers, pair, calls, monkeypatch, name):
+    handler = transformers.generation.continuous_batching.cache.PagedAttentionMemoryHandler
+    monkeypatch.setattr(handler, "get_available_memory", lambda _: 1 << 30)  # for the host, it would need psutil
+    ours, theirs = pair(name)
+    prompts = [list(range(3, 12)), [7], list(range(49, 30, -1))]
+    settings = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    room = transformers.ContinuousBatchingConfig(num_blocks=32, block_size=4, max_batch_tokens=16)
+    ours.set_attn_implementation("paged|hocket")
+    found = ours.generate_batch(prompts, settings, continuous_batching_config=room, progress_bar=False)
+    for prompt, request in zip(prompts, found.values(), strict=True):
+        expected = theirs.generate(torch.tensor([prompt], device=theirs.device), settings)
+        assert request.generated_tokens == expected[0, len(prompt) :].tolist()
+    assert any(options["page_table"] is not None for options in calls)

@@ -8,7 +8,7 @@ __all__ = ["custom_op", "register_with_transformers", "ring_attention"]
 
 
 def register_with_transformers() -> None:
-    """Lets Hugging Face Transformers take `attn_implementation="hocket"`."""
+    """Lets Hugging Face Transformers take `attn_implementation="hocket"`, and "paged|hocket" for `generate_batch`."""
     from hocket.torch import _transformers
 
     _transformers.register()

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 import hocket as ct
 from hocket import ops
-from hocket.torch._transformers import masks, models
+from hocket.torch._transformers import masks, models, paged
 
 _REFUSED = {
     "indices": "sparse attention",
@@ -68,6 +68,7 @@ def _attention(
 @functools.cache
 def register() -> None:
     AttentionInterface.register("hocket", _attention)
+    AttentionInterface.register("paged|hocket", paged.attention)
     AttentionMaskInterface.register("hocket", masks.mask)
     masks.show_compiled_assignments()
     base: Any = PreTrainedModel

@@ -51,7 +51,7 @@ def refusing_own_attention(choose: Callable[..., str]) -> Callable[..., str]:
 
     @functools.wraps(choose)
     def get_correct_attn_implementation(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
-        if requested_attention == "hocket":
+        if requested_attention in ("hocket", "paged|hocket"):
             _check(model)
         return choose(model, requested_attention, *args, **kwargs)
 
