@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from contest import Case
 
-from . import attention, plain, products, rows, tiles
+from . import attention, plain, products, rows, serving, tiles
 
 
 class Row(NamedTuple):
@@ -30,6 +30,8 @@ ROWS = {
     "few_rows": Row("Softmax and norms, 1 to 16 long rows", rows.few, 4.0, 0.0),
     "tiles": Row("Users' kernels with any tile", tiles.draw, 0.8, 0.8),
     "plain": Row("Users' plain kernels", plain.draw, 0.85, 0.85),
+    "paged": Row("Attention over a paged cache", serving.paged, 1.05, 0.9),
+    "latent": Row("Latent attention, decoding", serving.latent, 0.9, 0.0),
 }
 
 
