@@ -23,7 +23,7 @@ bool renames_registers(const Op& op) {
 // ptxas interleaves other ops element by element. Across these, a tile that is alive is alive as a whole.
 bool holds_tiles_whole(const Op& op) {
   return op.is(Opcode::Wgmma) || op.is(Opcode::MmaSync) || op.is(Opcode::MmaWait) || op.is(Opcode::Shuffle) ||
-         op.is(Opcode::Sync);
+         op.is(Opcode::Sync) || op.is(Opcode::TensorWait);
 }
 
 // The wait that retires a wgmma, or the end of its region if it is still in flight there.
@@ -111,8 +111,6 @@ class LiveTiles {
   std::unordered_map<const Op*, Tiles> read_until_;
 };
 
-const Op& enclosing_role(const Op& op) { return op.is(Opcode::Role) ? op : enclosing_role(*op.parent->parent); }
-
 }  // namespace
 
 bool is_loop_of_products(const Op& op) {
@@ -121,12 +119,12 @@ bool is_loop_of_products(const Op& op) {
 
 std::int64_t registers_of(const Value* value) { return value->type.rank() > 0 ? (value->type.bytes() + 3) / 4 : 0; }
 
-Demand registers_needed(const Op& op) { return LiveTiles(enclosing_role(op), op).peak; }
+Demand registers_needed(const Op& op) { return LiveTiles(role_of(op), op).peak; }
 
 std::int64_t register_budget(const Kernel& machine, const Op& op) {
   const int entry = entry_registers(static_cast<int>(machine.attributes.integer("warps")),
                                     static_cast<int>(machine.attributes.integer("blocks_per_sm", 1)));
-  return enclosing_role(op).attributes.integer("registers", entry);
+  return role_of(op).attributes.integer("registers", entry);
 }
 
 std::int64_t spare_registers(const Kernel& machine, const Op& loop) {

@@ -8,6 +8,11 @@ namespace hocket {
 
 bool is_loop_of_products(const Op& op);
 
+// Whether the op gives the sums of tensor cores, in registers.
+inline bool holds_sums(const Op& op) {
+  return op.is(Opcode::Wgmma) || op.is(Opcode::MmaSync) || op.is(Opcode::LoadTensor);
+}
+
 // Whether the op only computes its result from its operands.
 inline bool is_arithmetic(const Op& op) { return op.regions.empty() && !op.has(kReads | kWrites | kEffect); }
 

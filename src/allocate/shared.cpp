@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "ir/rewrite.hpp"
+#include "target/tensor_memory.hpp"
 
 namespace hocket {
 namespace {
@@ -31,12 +32,22 @@ void place_buffers(Kernel& machine) {
 }
 
 std::vector<Op*> ring_buffers(const Kernel& machine) {
-  std::vector<Op*> buffers = all_ops(*machine.body, Opcode::Buffer);
+  std::vector<Op*> buffers = all_ops(*machine.body);
   std::erase_if(buffers, [](const Op* buffer) { return !buffer->attributes.has("channel"); });
   return buffers;
 }
 
-std::int64_t bytes_for_slot(const Op& ring) { return ring.attributes.integer("slot_bytes") + (2 * kBarrierBytes); }
+std::int64_t bytes_for_slot(const Op& ring) {
+  constexpr std::int64_t kRoomForFlag = 128;  // beside a slot of tensor memory
+  return ring.attributes.integer("slot_bytes", kRoomForFlag) + (2 * kBarrierBytes);
+}
+
+void keep_out_waiting_blocks(Kernel& machine, const Target& target) {
+  if (!machine.attributes.has("tensor_columns")) return;
+  const auto blocks = static_cast<int>(kTensorColumns / machine.attributes.integer("tensor_columns"));
+  const std::int64_t least = target.shared_bytes_each(blocks + 1) + 1;
+  machine.attributes.set("shared_bytes", std::max(machine.attributes.integer("shared_bytes"), least));
+}
 
 void refuse_for_shared_memory(const Kernel& machine, const Target& target) {
   const std::vector<Op*> buffers = all_ops(*machine.body, Opcode::Buffer);

@@ -17,6 +17,10 @@ std::vector<Op*> ring_buffers(const Kernel& machine);
 // What one more slot of such a buffer takes, with its barriers.
 std::int64_t bytes_for_slot(const Op& ring);
 
+// A block that finds too few columns of tensor memory waits for them on its SM, and two clusters could so wait for each
+// other. Asks for so much shared memory that no such block fits there.
+void keep_out_waiting_blocks(Kernel& machine, const Target& target);
+
 // Throws the error for a kernel that needs more shared memory than there is, with a depth that would fit.
 [[noreturn]] void refuse_for_shared_memory(const Kernel& machine, const Target& target);
 

@@ -15,9 +15,7 @@ constexpr std::int64_t kFewestRegisters = 24;
 constexpr std::int64_t kFewRegisters = 2;
 constexpr std::int64_t kRegistersInReserve = 8;  // of a role that multiplies, beyond the count
 
-bool multiplies(const Op& role) {
-  return contains(role, [](const Op& op) { return op.is(Opcode::Wgmma) || op.is(Opcode::MmaSync); });
-}
+bool multiplies(const Op& role) { return contains(role, holds_sums); }
 
 // Budgets that the user has set may leave too few registers for a role.
 void check_budget(const Op& role, std::int64_t budget) {

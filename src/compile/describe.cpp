@@ -3,7 +3,7 @@
 #include "analysis/index.hpp"
 #include "emit/emit.hpp"
 #include "ir/rewrite.hpp"
-#include "target/target.hpp"
+#include "target/tensor_memory.hpp"
 
 namespace hocket {
 namespace {
@@ -52,8 +52,10 @@ Generated describe(const Kernel& machine) {
   for (const Op& op : machine.body->ops) {
     const Attributes& own = op.attributes;
     if (op.is(Opcode::TensorMap)) generated.plan.tensor_maps.push_back(tensor_map_plan(op));
-    if (own.has("channel"))
-      generated.report.channels.push_back({op.result()->name, number(own, "slots"), own.integer("slot_bytes")});
+    if (own.has("channel")) {
+      const std::int64_t bytes = own.integer("slot_bytes", own.integer("columns") * kTensorLanes * kCellBytes);
+      generated.report.channels.push_back({op.result()->name, number(own, "slots"), bytes});
+    }
     if (!op.is(Opcode::Role)) continue;
     const std::string name(own.text("name"));
     generated.plan.roles.push_back({name, number(own, "first_warp"), number(own, "warps")});

@@ -37,12 +37,13 @@ namespace {
 
 // The passes that only make a kernel faster. HOCKET_SKIP_PASSES leaves some out, to find a fault or to weigh a rule.
 constexpr std::array kOptionalPasses{
-    "roll-loops",     "normalize-loops",   "accumulate-products", "recover-views",        "fit-tiles",
-    "defer-sums",     "guard-masks",       "skip-steps",          "rotate-loops",         "split-loops",
-    "fold-scales",    "start-loads-early", "add-block-loop",      "start-products-early", "add-turns",
-    "add-ping-pong",  "add-clusters",      "fill-waits",          "defer-stores",         "sink-products",
-    "hoist-products", "exchange-operands", "divide-blocks",       "permit-splits",        "drop-truncations",
-    "widen-late",     "guard-runs",        "widen-again",         "hold-operands",        "square-exponentials"};
+    "roll-loops",       "normalize-loops",   "accumulate-products", "recover-views",        "fit-tiles",
+    "defer-sums",       "guard-masks",       "skip-steps",          "rotate-loops",         "split-loops",
+    "fold-scales",      "start-loads-early", "add-block-loop",      "start-products-early", "add-turns",
+    "add-ping-pong",    "add-clusters",      "fill-waits",          "defer-stores",         "sink-products",
+    "hoist-products",   "exchange-operands", "divide-blocks",       "permit-splits",        "drop-truncations",
+    "widen-late",       "guard-runs",        "widen-again",         "hold-operands",        "square-exponentials",
+    "delegate-products"};
 
 // These fuse or regroup arithmetic, which a Triton kernel may forbid.
 constexpr std::array kFusingPasses{"accumulate-products", "defer-sums", "fold-scales", "fuse-multiplies",
@@ -97,7 +98,8 @@ class Pipeline {
       run("skip-steps");
       run("defer-sums");
       run("sink-products");
-      if (schedule.rotate && schedule.overlap_products && target_.best_unit().is_asynchronous()) run("rotate-loops");
+      if (schedule.rotate && schedule.overlap_products && target_.best_unit().completion == Completion::CommitGroup)
+        run("rotate-loops");
       if (schedule.hoist) run("hoist-products");
       run("split-loops");
       run("fold-scales");  // once no mask stands between a scale and its reduction
@@ -118,6 +120,7 @@ class Pipeline {
       if (has_producer) run("widen-late");
       if (has_producer) run("exchange-operands");
       if (has_producer) run("hold-operands");
+      if (schedule.multiplier && has_producer) run("delegate-products");
       if (is_persistent) run("add-block-loop");
       run("start-products-early");  // while the program is still one, so that releases can follow the waits
       if (schedule.turns && has_producer) run("add-turns");
@@ -175,6 +178,7 @@ class Pipeline {
         {"hoist-products", [&] { has_hoisted_ = hoist_products(kernel); }},
         {"exchange-operands", [&] { exchange_operands(kernel, schedule, target_, remarks); }},
         {"hold-operands", [&] { held_registers_ = hold_operands(kernel, schedule, target_, remarks); }},
+        {"delegate-products", [&] { delegate_products(kernel, schedule, target_); }},
         {"split-loops", [&] { split_loops(kernel, remarks); }},
         {"fold-scales", [&] { fold_scales(kernel); }},
         {"add-turns", [&] { add_turns(kernel); }},
@@ -195,7 +199,11 @@ class Pipeline {
         {"lower", [&] { kernel = hocket::lower(kernel, target_, remarks); }},
         {"widen-again", [&] { widen_again(kernel); }},
         {"guard-runs", [&] { guard_runs(kernel); }},
-        {"place-buffers", [&] { place_buffers(kernel); }},
+        {"place-buffers",
+         [&] {
+           place_buffers(kernel);
+           keep_out_waiting_blocks(kernel, target_);
+         }},
         {"trade-registers", [&] { trade_registers(kernel, target_); }},
         {"fill-waits", [&] { fill_waits(kernel); }},
         {"defer-stores", [&] { has_deferred_ = defer_stores(kernel, remarks); }},

@@ -19,13 +19,13 @@ namespace {
 
 constexpr std::size_t kMostRoles = kMaxWarps / kWarpsPerGroup;
 
-const Op* role_of(const Op& op) {
+const Op* role_around(const Op& op) {
   const Op* outer = &op;
   while (outer != nullptr && !outer->is(Opcode::Role)) outer = outer->parent->parent;
   return outer;
 }
 
-std::string role_name(const Op& op) { return fmt::format("role `{}`", role_of(op)->attributes.text("name")); }
+std::string role_name(const Op& op) { return fmt::format("role `{}`", role_around(op)->attributes.text("name")); }
 
 // ---- Roles
 
@@ -57,7 +57,7 @@ void check_common_code(Kernel& kernel) {
   const Memory memory(kernel);
   for (const Op* op : all_ops(*kernel.body)) {
     const bool may_repeat = op->is(Opcode::Blocks) || op->is(Opcode::Assert) || op->is(Opcode::AwaitPreviousGrid);
-    if (role_of(*op) != nullptr || may_repeat) continue;
+    if (role_around(*op) != nullptr || may_repeat) continue;
     if (must_run(*op)) {
       throw Error(ErrorKind::Syntax, op->location, fmt::format("this {} is outside every role", op->name()),
                   "every role runs the code around it, so move this into one of them");
@@ -184,7 +184,7 @@ std::string items_of(const Op& put) {
 
 void check_put(const Op& put, const Op& first) {
   const std::string channel = channel_name(put.operands[0]);
-  if (role_of(put) != role_of(first)) {
+  if (role_around(put) != role_around(first)) {
     throw Error(ErrorKind::Protocol, put.location,
                 fmt::format("{} fills {}, but so does {}, at {}", role_name(put), channel, role_name(first),
                             first.location.brief()),
@@ -206,7 +206,7 @@ void check_skip(const Op& skip, const Op& first, const Op* get) {
                 fmt::format("this skips a slot of {}, but {} never gets one", channel, role_name(skip)),
                 "a role that does not read a channel has nothing to skip");
   }
-  if (role_of(skip)->attributes.integer("warps") != role_of(first)->attributes.integer("warps")) {
+  if (role_around(skip)->attributes.integer("warps") != role_around(first)->attributes.integer("warps")) {
     throw Error(ErrorKind::Protocol, skip.location,
                 fmt::format("{} shares the slots of {} with {}, which has another number of warps", role_name(skip),
                             channel, role_name(first)),
@@ -217,7 +217,7 @@ void check_skip(const Op& skip, const Op& first, const Op* get) {
 void check_channel(const std::vector<Use>& uses) {
   const auto find = [&](Opcode opcode, const Op* role) -> const Op* {
     const auto found = std::ranges::find_if(
-        uses, [&](const Use& use) { return use.op->is(opcode) && (role == nullptr || role_of(*use.op) == role); });
+        uses, [&](const Use& use) { return use.op->is(opcode) && (role == nullptr || role_around(*use.op) == role); });
     return found == uses.end() ? nullptr : found->op;
   };
   for (const Use& use : uses) {
@@ -228,12 +228,12 @@ void check_channel(const std::vector<Use>& uses) {
       throw Error(ErrorKind::Protocol, op.location, fmt::format("no role gets what this puts in {}", channel),
                   "the role would wait for ever once the channel is full");
     }
-    if (op.is(Opcode::Consumed) && find(Opcode::Get, role_of(op)) == nullptr) {
+    if (op.is(Opcode::Consumed) && find(Opcode::Get, role_around(op)) == nullptr) {
       throw Error(ErrorKind::Protocol, op.location,
                   fmt::format("this returns a slot of {}, but {} never borrows one", channel, role_name(op)),
                   "each consumed() needs a get() before it, in the same role");
     }
-    if (op.is(Opcode::Skip)) check_skip(op, *find(Opcode::Skip, nullptr), find(Opcode::Get, role_of(op)));
+    if (op.is(Opcode::Skip)) check_skip(op, *find(Opcode::Skip, nullptr), find(Opcode::Get, role_around(op)));
   }
 }
 

@@ -22,4 +22,9 @@ std::optional<Ints> renamed_axes(const Op& op) {
   return renamed;
 }
 
+const Value* before_renaming(const Value* tile) {
+  while (tile->op != nullptr && renamed_axes(*tile->op)) tile = tile->op->operands[0];
+  return tile;
+}
+
 }  // namespace hocket

@@ -12,4 +12,10 @@ namespace hocket {
 // other op.
 std::optional<Ints> renamed_axes(const Op& op);
 
+// The tile that has become this one by such ops alone.
+const Value* before_renaming(const Value* tile);
+inline bool is_borrowed(const Value* tile) {
+  return tile->type.rank() > 0 && before_renaming(tile)->made_by(Opcode::Get) != nullptr;
+}
+
 }  // namespace hocket

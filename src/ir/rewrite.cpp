@@ -109,6 +109,8 @@ Op* ancestor_in(const Region& region, Op* op) {
   return op;
 }
 
+const Op& role_of(const Op& op) { return op.is(Opcode::Role) ? op : role_of(*op.parent->parent); }
+
 bool must_run(const Op& op) { return op.has(kWrites | kEffect) || (op.has(kReads) && op.attributes.has("order")); }
 
 bool repeats(const Op& op) { return Loop::matches(op) || op.is(Opcode::Blocks); }
@@ -156,6 +158,15 @@ Values incoming(const Value* value) {
   const Loop loop(*op);
   const int i = value->op != nullptr ? value->index : value->index - loop.first_argument();
   return i < 0 ? Values{} : Values{loop.initial(i), loop.next(i)};
+}
+
+Value* destination(const Use& use) {
+  Op* owner = use.op->is(Opcode::Yield) ? use.op->parent->parent : use.op;
+  if (owner == nullptr) return nullptr;
+  if (owner != use.op && owner->is(Opcode::If)) return owner->results[use.operand];
+  if (!Loop::matches(*owner)) return nullptr;
+  const int i = use.operand - (owner == use.op ? Loop(*owner).first_initial() : Loop(*owner).first_next());
+  return i < 0 ? nullptr : owner->results[i];
 }
 
 void ValueMap::set(const Values& from, const Values& to) {

@@ -21,6 +21,8 @@ bool contains(const Op& op, const std::function<bool(const Op&)>& test);
 // The op directly in `region` that is or encloses `op`, or null.
 Op* ancestor_in(const Region& region, Op* op);
 
+const Op& role_of(const Op& op);  // that is or encloses it
+
 // Whether the op has to run even if nobody uses its results. Its regions do not count.
 bool must_run(const Op& op);
 
@@ -50,6 +52,8 @@ class Uses {
 // The values that may become `value` through control flow alone: for a carried value its initial and next values, and
 // for the result of an `if` what each branch yields. Empty for any other value.
 Values incoming(const Value* value);
+// The result of a loop or of an `if` that an operand of a loop or of a yield becomes. Null for any other use.
+Value* destination(const Use& use);
 
 // Values that are absent map to themselves.
 class ValueMap {

@@ -8,6 +8,7 @@
 #include "ir/rewrite.hpp"
 #include "layout/along_axis.hpp"
 #include "layout/fragments.hpp"
+#include "target/tensor_memory.hpp"
 
 namespace hocket {
 namespace {
@@ -44,15 +45,6 @@ int warps_beside(const Region& role) {
   return std::max(static_cast<int>(warps), kWarpsPerGroup);  // as the scheduler supposed
 }
 
-// The carried value, or result of an `if`, that an operand of a loop or of a yield becomes.
-const Value* destination(const Use& use) {
-  Op* owner = use.op->is(Opcode::Yield) ? use.op->parent->parent : use.op;
-  if (owner == nullptr || (owner == use.op && !Loop::matches(*owner))) return nullptr;
-  if (owner->is(Opcode::If)) return owner->results[use.operand];
-  const Loop loop(*owner);
-  return owner->results[use.operand - (owner == use.op ? loop.first_initial() : loop.first_next())];
-}
-
 }  // namespace
 
 std::optional<Layout> operand_layout(const Op& op, const Layout& layout) {
@@ -84,7 +76,8 @@ bool is_plain_sum(const Op& op, const Uses& uses) {
   return uses.of(op.result()).empty() && op.result()->dtype() != DType::F64;
 }
 
-LayoutAssignment::LayoutAssignment(Region& role, int warps, const Target& target, const Facts& facts)
+LayoutAssignment::LayoutAssignment(Region& role, int warps, const Target& target, const Facts& facts,
+                                   const Layouts& loaded)
     : warps_(warps), other_warps_(warps_beside(role)), target_(target), facts_(facts), uses_(role) {
   std::vector<Op*> accesses;
   std::vector<Op*> products;
@@ -92,6 +85,10 @@ LayoutAssignment::LayoutAssignment(Region& role, int warps, const Target& target
   std::unordered_map<const Value*, int> depths;
   Values left_operands;
   for (Op* op : all_ops(role)) {
+    if (op->is(Opcode::Get) && op->results.size() == 1 && loaded.contains(op->result())) {
+      assign(op->result(), loaded.at(op->result()));
+      continue;
+    }
     classify(*op, depths);
     if (is_product(*op)) left_operands.push_back(op->operands[0]);
     if (op->results.size() == 0 && !is_consumer(*op)) continue;
@@ -106,7 +103,7 @@ LayoutAssignment::LayoutAssignment(Region& role, int warps, const Target& target
   for (const Op* op : products) {
     const ProductShape shape(*op);
     const std::int64_t steps = shape.k * byte_width(shape.dtype) / kProductStepBytes;
-    if (plan(*op).unit->left == Storage::RegistersOrShared)
+    if (plan(*op).unit->left == Storage::RegistersOrShared || takes_left_from_tensor_memory(plan(*op)))
       fragments_.emplace_back(op->operands[0], left_layout(shape, plan(*op), steps));
   }
   for (const Op* op : products) {

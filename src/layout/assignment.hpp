@@ -23,9 +23,12 @@ Layout coalesced_layout(const Op& access, const Facts& facts, int warps);
 // An atomic add whose result nobody reads, in a dtype and a scope that TMA's reductions serve.
 bool is_plain_sum(const Op& op, const Uses& uses);
 
+using Layouts = std::unordered_map<const Value*, Layout>;
+
 class LayoutAssignment {
  public:
-  LayoutAssignment(Region& role, int warps, const Target& target, const Facts& facts);
+  // `loaded` are the tiles that a `get` loads at once, and so does not borrow.
+  LayoutAssignment(Region& role, int warps, const Target& target, const Facts& facts, const Layouts& loaded = {});
 
   [[nodiscard]] bool is_recomputable(const Value* value) const { return recomputable_.contains(value); }
   [[nodiscard]] bool is_borrowed(const Value* value) const { return borrowed_.contains(value); }
@@ -56,15 +59,15 @@ class LayoutAssignment {
 
   int warps_;
   int other_warps_;
-  const Target& target_;
+  Target target_;
   const Facts& facts_;
   Uses uses_;
   bool products_feed_products_ = false;
   std::unordered_set<const Value*> recomputable_;
   std::unordered_set<const Value*> borrowed_;
-  std::unordered_map<const Value*, Layout> values_;
+  Layouts values_;
   std::unordered_map<const Op*, Layout> consumers_;         // reductions and stores
-  std::vector<std::pair<const Value*, Layout>> fragments_;  // the left operands of wgmma, as it takes them
+  std::vector<std::pair<const Value*, Layout>> fragments_;  // the left operands of warp groups, as they are taken
   std::deque<const Value*> forward_;
   std::deque<const Value*> backward_;
 };

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "target/tensor_memory.hpp"
+
 namespace hocket {
 namespace {
 
@@ -20,6 +22,7 @@ class Fragment {
 
   // The rows above the first 16.
   void slabs() {
+    if (plan_.unit->sum == Storage::Tensor && tensor_rows(shape_) == kTensorLanes) return quarters();
     layout_.append(kRows, team(), Owner::Warp, 1);
     registers(kRows, shape_.m / (16 * team() * plan_.down));
     layout_.append(kRows, plan_.down, Owner::Warp, team());
@@ -40,6 +43,16 @@ class Fragment {
   [[nodiscard]] std::int64_t word() const { return 4 / byte_width(shape_.dtype); }
 
  private:
+  // A warp reaches only its quarter of the lanes of tensor memory. Two warp groups each take half of every quarter.
+  void quarters() {
+    const std::int64_t halves = std::gcd<std::int64_t>(plan_.down, 2);
+    layout_.append(kRows, halves, Owner::Warp, team());
+    registers(kRows, 2 / halves);
+    layout_.append(kRows, team(), Owner::Warp, 1);
+    registers(kRows, shape_.m / kTensorLanes / (plan_.down / halves));
+    layout_.append(kRows, plan_.down / halves, Owner::Warp, team() * halves);
+  }
+
   [[nodiscard]] std::int64_t team() const { return plan_.unit->warps; }
 
   const ProductShape& shape_;

@@ -1,6 +1,6 @@
 // The layouts that the tensor cores dictate.
 //
-// Both units hold a 16-row slab in each warp. Its rows are [lane 8][register 2]. An accumulator's columns are
+// Every unit holds a 16-row slab in each warp. Its rows are [lane 8][register 2]. An accumulator's columns are
 // [register 2][lane 4], and then registers; an operand's K is a word of registers, [lane 4][register 2], and then
 // registers. For 16-bit types the two agree, so one product's result feeds the next with no shuffle.
 #pragma once

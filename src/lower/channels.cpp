@@ -9,8 +9,11 @@
 #include "ir/axes.hpp"
 #include "lower/clusters.hpp"
 #include "lower/global_access.hpp"
+#include "lower/multiplier.hpp"
 #include "lower/products.hpp"
+#include "lower/tensor_access.hpp"
 #include "lower/tma.hpp"
+#include "target/tensor_memory.hpp"
 
 namespace hocket {
 namespace {
@@ -19,7 +22,6 @@ using Way = Ring::Way;
 
 constexpr std::int64_t kLargeItemBytes = 128;  // in one thread
 
-const Op& role_of(const Op& op) { return op.is(Opcode::Role) ? op : role_of(*op.parent->parent); }
 int warps_of(const Op& op) { return static_cast<int>(role_of(op).attributes.integer("warps")); }
 
 bool has_products(const Op& role) { return contains(role, is_product); }
@@ -61,6 +63,13 @@ Way choose_way(KernelContext& kernel, const Value* item, const SharedLayout& sha
   return works("cp.async", obstacle_to_async_copy(kernel, *load, layout, shared)) ? Way::Async : Way::Registers;
 }
 
+std::int64_t count_writers(const Ring& ring) {
+  if (ring.product != nullptr) return 1 + std::ssize(ring.entries);  // the commit, and the thread with its flag
+  const std::int64_t warps = ring.writer != nullptr ? warps_of(*ring.writer) : 0;
+  return (ring.is_filled_by(Way::Tma) ? 1 : 0) + (ring.is_filled_by(Way::Async) ? warps * kLanes : 0) +
+         (ring.is_filled_by(Way::Registers) ? warps : 0);
+}
+
 void declare(KernelContext& kernel, const Op& channel, Ring& ring, std::int64_t readers) {
   std::int64_t bytes = 0;
   std::int64_t alignment = 128;
@@ -74,25 +83,25 @@ void declare(KernelContext& kernel, const Op& channel, Ring& ring, std::int64_t 
   const std::int64_t depth = channel.attributes.integer("depth");
   kernel.declarations.location = channel.location;
   ring.buffer = kernel.declare_buffer(name, depth, bytes, alignment);
-  ring.buffer->op->attributes.set_flag("channel");
+  if (ring.product != nullptr)
+    ring.cells = kernel.declare_columns(name, depth, columns_of_sum(ProductShape(*ring.product)));
+  (ring.cells != nullptr ? ring.cells : ring.buffer)->op->attributes.set_flag("channel");
 
-  const std::int64_t writers = ring.writer != nullptr ? warps_of(*ring.writer) : 0;
-  const std::int64_t arrivals = (ring.is_filled_by(Way::Tma) ? 1 : 0) +
-                                (ring.is_filled_by(Way::Async) ? writers * kLanes : 0) +
-                                (ring.is_filled_by(Way::Registers) ? writers : 0);
-  ring.full = kernel.declare_barriers(name + "_full", depth, std::max<std::int64_t>(arrivals, 1));
+  ring.full = kernel.declare_barriers(name + "_full", depth, std::max<std::int64_t>(count_writers(ring), 1));
   ring.empty = kernel.declare_barriers(name + "_empty", depth, std::max<std::int64_t>(readers, 1) * ring.blocks);
 }
 
-// The warps that return each slot. Of the roles that skip, one does.
-std::int64_t count_readers(const std::vector<Use>& uses) {
+// The warps that return each slot. Of the roles that skip, one does. A multiplier commits once.
+std::int64_t count_readers(const KernelContext& kernel, const std::vector<Use>& uses) {
   std::unordered_set<const Op*> counted;
   std::int64_t warps = 0;
   for (const Use& use : uses) {
     if (use.op->is(Opcode::Skip) && counted.insert(&role_of(*use.op)).second) warps = warps_of(*use.op);
   }
   for (const Use& use : uses) {
-    if (use.op->is(Opcode::Get) && counted.insert(&role_of(*use.op)).second) warps += warps_of(*use.op);
+    const Op& role = role_of(*use.op);
+    if (use.op->is(Opcode::Get) && counted.insert(&role).second)
+      warps += kernel.multipliers.contains(&role) ? 1 : warps_of(role);
   }
   return warps;
 }
@@ -119,23 +128,25 @@ Rings plan_rings(KernelContext& kernel) {
     }
     if (ring.entries.empty()) ring.add(Way::Registers);  // each warp just arrives
   }
+  find_multipliers(kernel, rings);
   for (const Op* channel : channels) {
     Ring& ring = rings.at(channel->result());
     // Where a put orders accesses to global memory, every warp has to wait for the slot, and to arrive.
     if (kernel.sharing.any() && ring.writer != nullptr && !needs_one_thread(rings, ring.writer->body()))
       ring.add(Way::Registers);
     plan_multicast(kernel, *channel, ring);
-    declare(kernel, *channel, ring, count_readers(kernel.uses.of(channel->result())));
+    declare(kernel, *channel, ring, count_readers(kernel, kernel.uses.of(channel->result())));
   }
   return rings;
 }
 
 void remove_idle_fences(KernelContext& kernel) {
-  std::set<std::pair<const Value*, bool>> readers;  // each buffer, and whether it is wgmma that reads it
+  std::set<std::pair<const Value*, bool>> readers;  // each buffer, and whether it is a product that reads it
   for (const Op* op : all_ops(*kernel.machine.body)) {
-    if (!op->is(Opcode::Wgmma) && !op->is(Opcode::LoadShared) && !op->is(Opcode::LoadMatrices)) continue;
+    const bool is_by_descriptor = op->is(Opcode::Wgmma) || op->is(Opcode::TensorMma) || op->is(Opcode::TensorCopy);
+    if (!is_by_descriptor && !op->is(Opcode::LoadShared) && !op->is(Opcode::LoadMatrices)) continue;
     for (const Value* operand : op->operands) {
-      if (const Op* slot = operand->made_by(Opcode::Slot)) readers.emplace(slot->operands[0], op->is(Opcode::Wgmma));
+      if (const Op* slot = operand->made_by(Opcode::Slot)) readers.emplace(slot->operands[0], is_by_descriptor);
     }
   }
   for (const auto& [fence, buffer, by_wgmma] : kernel.possible_fences) {
@@ -188,6 +199,7 @@ void ChannelEnds::put(const Op& op) {
   const Ring& ring = rings_.at(op.operands[0]);
   const std::vector<Way>& ways = ring.puts.at(&op);
   Value* cursor = ends_.at(op.operands[0]).put;
+  if (ring.product != nullptr) return put_sum(ring, cursor, op.operands[1]);
   await_empty(ring, cursor);
   Value* slot = thread.slot({ring.buffer, cursor});
   Value* full = thread.slot({ring.full, cursor});
@@ -235,11 +247,44 @@ void ChannelEnds::put(const Op& op) {
   thread.op(Opcode::Advance, {cursor});
 }
 
+void ChannelEnds::reserve_sum(const Value* channel) { await_empty(rings_.at(channel), ends_.at(channel).put); }
+
+Value* ChannelEnds::reserved_sum(const Value* channel) {
+  return role_.thread.slot({rings_.at(channel).cells, ends_.at(channel).put});
+}
+
+void ChannelEnds::put_sum(const Ring& ring, Value* cursor, const Value* sum) {
+  Thread& thread = role_.thread;
+  Value* full = thread.slot({ring.full, cursor});
+  for (const Ring::Entry& flag : ring.entries) {
+    const SharedTile place{thread.slot({ring.buffer, cursor}), thread.i32(flag.offset), flag.layout};
+    write_shared(thread, place, role_.is_written(sum), {}, thread.boolean(true), false);
+    thread.op(Opcode::Arrive, {full});
+  }
+  thread.op(Opcode::TensorCommit, {full});
+  thread.op(Opcode::Advance, {cursor});
+}
+
+void ChannelEnds::get_sum(const Ring& ring, Value* cursor, const Value* sum) {
+  Thread& thread = role_.thread;
+  if (!role_.kernel.uses.of(sum).empty()) {
+    fence_after_wait(thread);
+    Value* loaded = load_sum(thread, {thread.slot({ring.cells, cursor}), 0}, *ring.product, role_.layouts.of(sum));
+    for (const Ring::Entry& flag : ring.entries) {
+      const SharedTile place{thread.slot({ring.buffer, cursor}), thread.i32(flag.offset), flag.layout};
+      loaded = thread.apply(Opcode::Select, {read_shared(thread, place, {}), loaded, thread.constant(sum->dtype(), 0)});
+    }
+    role_.set(sum, loaded);
+  }
+  thread.op(Opcode::Advance, {cursor});
+}
+
 void ChannelEnds::get(const Op& op) {
   Thread& thread = role_.thread;
   const Ring& ring = rings_.at(op.operands[0]);
   const Ends& ends = ends_.at(op.operands[0]);
   thread.op(Opcode::AwaitBarrier, {ring.full, ends.get});
+  if (ring.product != nullptr) return get_sum(ring, ends.get, op.result());
   if (ring.readers_fence) fence_if(ring, true);
   Value* slot = thread.slot({ring.buffer, ends.get});
   slot->name = op.operands[0]->name + "_slot";
@@ -266,10 +311,17 @@ void ChannelEnds::consumed(const Op& op) {
   Thread& thread = role_.thread;
   const Ring& ring = rings_.at(op.operands[0]);
   const Ends& ends = ends_.at(op.operands[0]);
-  Op& sync = thread.op(Opcode::SyncWarp);
-  // The wait for a product already speaks for the whole warp, but not for its accesses to global memory.
-  if (!role_.kernel.sharing.any()) role_.kernel.possible_fences.push_back({&sync, ring.buffer, false});
-  thread.arrive_for_warp(thread.slot({ring.empty, ends.consumed}), ring.blocks);
+  if (role_.kernel.multipliers.contains(&role_of(op))) {
+    Op& commit = thread.op(Opcode::TensorCommit, {thread.slot({ring.empty, ends.consumed})});
+    if (ring.blocks > 1) commit.attributes.set("blocks", ring.blocks);
+  } else {
+    if (ring.product != nullptr) fence_before_signal(thread);
+    Op& sync = thread.op(Opcode::SyncWarp);
+    // The wait for a product already speaks for the whole warp, but not for its accesses to global memory.
+    if (!role_.kernel.sharing.any() && ring.product == nullptr)
+      role_.kernel.possible_fences.push_back({&sync, ring.buffer, false});
+    thread.arrive_for_warp(thread.slot({ring.empty, ends.consumed}), ring.blocks);
+  }
   thread.op(Opcode::Advance, {ends.consumed});
 }
 

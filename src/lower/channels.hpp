@@ -6,6 +6,7 @@
 //
 // A tile gets into a slot by the best of three ways that its load allows: TMA, whose bytes the barrier counts;
 // cp.async, where each thread arrives once its copies have landed; or through registers, where each warp arrives.
+// A sum may instead be made in its slot, which then lies in tensor memory: see multiplier.hpp.
 #pragma once
 
 #include "lower/context.hpp"
@@ -34,6 +35,8 @@ struct Ring {
   bool readers_fence = false;
   std::int64_t blocks = 1;                  // of a cluster, whose rings turn as one: see clusters.hpp
   std::unordered_set<const Op*> multicast;  // the loads that they make together
+  const Op* product = nullptr;              // if the slots are sums in tensor memory, one that makes them
+  Value* cells = nullptr;                   // and that ring
 };
 
 using Rings = std::unordered_map<const Value*, Ring>;  // by channel
@@ -58,6 +61,10 @@ class ChannelEnds {
   void consumed(const Op& op);
   void drain();  // before the role ends
 
+  // Waits for the slot of the next put, so that products can fill it; and gives that slot.
+  void reserve_sum(const Value* channel);
+  Value* reserved_sum(const Value* channel);
+
  private:
   struct Ends {
     Value* put = nullptr;
@@ -67,6 +74,8 @@ class ChannelEnds {
 
   void fence_if(const Ring& ring, bool read_by_wgmma);  // or if not, read by threads
   void await_empty(const Ring& ring, Value* cursor);
+  void put_sum(const Ring& ring, Value* cursor, const Value* sum);
+  void get_sum(const Ring& ring, Value* cursor, const Value* sum);
 
   RoleContext& role_;
   const Rings& rings_;

@@ -12,7 +12,7 @@ void plan_multicast(KernelContext& kernel, const Op& channel, Ring& ring) {
   const std::vector<Op*> loops = all_ops(*kernel.source.body, Opcode::Blocks);
   const Attributes order = loops.empty() ? Attributes{} : loops[0]->attributes;
   const std::int64_t blocks = kernel.source.attributes.integer("ranks", order.integer("cluster", 1));
-  if (blocks == 1 || blocks > kernel.target.features.largest_cluster) return;
+  if (blocks == 1 || ring.product != nullptr || blocks > kernel.target.features.largest_cluster) return;
   const std::int64_t axis = kernel.source.attributes.has("ranks") ? kAlongRanks : order.integer("cluster_axis");
 
   std::vector<const Op*> loads;

@@ -28,8 +28,17 @@ Value* KernelContext::declare_barriers(const std::string& name, std::int64_t slo
   return ring;
 }
 
-RoleContext::RoleContext(KernelContext& kernel, Region& body, const Thread& thread)
-    : kernel(kernel), thread(thread), layouts(body, thread.warps(), kernel.target, kernel.facts) {
+// Its base is known only once the kernel is allocated its columns.
+Value* KernelContext::declare_columns(const std::string& name, std::int64_t slots, std::int64_t columns) {
+  Value* ring = declarations.value(Opcode::TensorBuffer, {declarations.i32(0)}, Type::of(Kind::Buffer),
+                                   {{"slots", slots}, {"columns", columns}, {"offset", tensor_columns}});
+  ring->name = name;
+  tensor_columns += slots * columns;
+  return ring;
+}
+
+RoleContext::RoleContext(KernelContext& kernel, const Thread& thread, LayoutAssignment layouts)
+    : kernel(kernel), thread(thread), layouts(std::move(layouts)) {
   for (const Value* parameter : kernel.source.body->arguments.all()) {
     set(parameter, kernel.machine.body->arguments[parameter->index]);
   }

@@ -19,6 +19,7 @@ struct KernelContext {
   // Declares a ring at the top of the machine kernel.
   Value* declare_buffer(const std::string& name, std::int64_t slots, std::int64_t slot_bytes, std::int64_t alignment);
   Value* declare_barriers(const std::string& name, std::int64_t slots, std::int64_t arrivals);
+  Value* declare_columns(const std::string& name, std::int64_t slots, std::int64_t columns);  // of tensor memory
   // Without channels there is nothing to overlap, and threads are as good.
   [[nodiscard]] bool may_use_tma() const { return target.features.tma && has_channels; }
 
@@ -40,11 +41,13 @@ struct KernelContext {
     bool if_read_by_wgmma;  // or else, by threads
   };
   std::vector<PossibleFence> possible_fences;
+  std::int64_t tensor_columns = 0;            // how many are taken
+  std::unordered_set<const Op*> multipliers;  // the roles: see multiplier.hpp
 };
 
 class RoleContext {
  public:
-  RoleContext(KernelContext& kernel, Region& body, const Thread& thread);
+  RoleContext(KernelContext& kernel, const Thread& thread, LayoutAssignment layouts);
 
   // The registers of a tile of the source in this layout, converted or recomputed if need be. Scalars and pointers
   // take no layout.
@@ -56,6 +59,9 @@ class RoleContext {
   }
   // Whether get() would need no trip through shared memory.
   [[nodiscard]] bool is_at_hand(const Value* value, const Layout& layout) const;
+
+  // What stands for a sum in tensor memory: whether anything has been written there. If not, it is zero.
+  Value* is_written(const Value* sum) { return is_zero(sum) ? thread.boolean(false) : get(sum, layouts.of(sum)); }
 
   void set(const Value* value, Value* registers);
   void set_borrowed(const Value* value, const SharedTile& tile) { borrowed_.insert_or_assign(value, tile); }
@@ -85,6 +91,7 @@ class RoleContext {
   Thread thread;
   const LayoutAssignment layouts;
   std::unordered_map<const Value*, SharedTile> staged;  // the operands of products that scratch memory still holds
+  std::unordered_set<const Value*> in_tensor_memory;
 
  private:
   struct Version {

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <unordered_set>
 
+#include "allocate/registers.hpp"
 #include "ir/rewrite.hpp"
 
 namespace hocket {
@@ -73,7 +74,7 @@ bool stores_masked_runs(const Op& store) {
 
 void guard_runs(Kernel& machine) {
   for (const Op* role : all_ops(*machine.body, Opcode::Role)) {
-    if (contains(*role, [](const Op& op) { return op.is(Opcode::Wgmma) || op.is(Opcode::MmaSync); })) continue;
+    if (contains(*role, holds_sums)) continue;
     for (Op* store : all_ops(role->body(), Opcode::StoreGlobal)) {
       if (!stores_masked_runs(*store)) continue;
       const std::vector<Op*> arithmetic = private_arithmetic(*store, Uses(*store->parent));

@@ -10,26 +10,39 @@
 #include "lower/channels.hpp"
 #include "lower/exchanges.hpp"
 #include "lower/global_access.hpp"
+#include "lower/multiplier.hpp"
 #include "lower/printing.hpp"
 #include "lower/products.hpp"
 #include "lower/proxies.hpp"
 #include "lower/recipes.hpp"
 #include "lower/reductions.hpp"
 #include "lower/scaling.hpp"
+#include "lower/tensor_sums.hpp"
 #include "lower/tma.hpp"
 #include "lower/turns.hpp"
 
 namespace hocket {
 namespace {
 
+LayoutAssignment layouts_for(const KernelContext& kernel, const Rings& rings, const Op& role,
+                             const RoleColumns& columns) {
+  Target target = kernel.target;
+  if (columns.is_crowded_out) target.units = target.units.subspan(1);
+  return {role.body(), static_cast<int>(role.attributes.integer("warps")), target, kernel.facts,
+          layouts_of_sums(kernel, rings, role)};
+}
+
 // Walks one role, and hands each op to the part of the lowering that knows it.
 class RoleLowering {
  public:
-  RoleLowering(KernelContext& kernel, const Rings& rings, Region& body, const Thread& thread, bool one_thread)
-      : role_(kernel, body, thread),
+  RoleLowering(KernelContext& kernel, const Rings& rings, Region& body, const Thread& thread, bool one_thread,
+               const RoleColumns& columns)
+      : role_(kernel, thread, layouts_for(kernel, rings, *body.parent, columns)),
         thread_(role_.thread),
         body_(body),
         channels_(role_, body, rings, one_thread),
+        multiplier_(role_, body, channels_),
+        tensor_sums_(role_, columns),
         exchanges_(role_),
         tma_stores_(role_, body),
         turns_(role_, body),
@@ -42,6 +55,7 @@ class RoleLowering {
     }
     lower(body_);
     turns_.finish();
+    multiplier_.drain();
     channels_.drain();
     exchanges_.drain();
     tma_stores_.drain();
@@ -49,6 +63,7 @@ class RoleLowering {
 
  private:
   void lower(Region& region) {
+    tensor_sums_.enter(region);
     for (Op& op : region.ops) {
       if (!op.is(Opcode::Yield)) lower(op);
     }
@@ -61,7 +76,8 @@ class RoleLowering {
   void lower(Op& op) {
     if (op.location.known()) thread_.location = op.location;
     proxies_.before(op);
-    dispatch(op);
+    if (!multiplier_.lower(op) && !tensor_sums_.lower(op)) dispatch(op);
+    tensor_sums_.after(op);
     proxies_.after(op);
   }
 
@@ -167,13 +183,19 @@ class RoleLowering {
     Values registers;
     for (std::size_t i = 0; i < values.size(); ++i) {
       const bool is_tile = i >= controls && values[i]->type.rank() > 0;
-      registers.push_back(is_tile ? role_.get_all(values[i], role_.layouts.of(op.results[i - controls]))
-                                  : role_.get(values[i]));
+      if (!is_tile) {
+        registers.push_back(role_.get(values[i]));
+      } else if (const Value* result = op.results[i - controls]; role_.in_tensor_memory.contains(result)) {
+        registers.push_back(role_.is_written(values[i]));
+      } else {
+        registers.push_back(role_.get_all(values[i], role_.layouts.of(result)));
+      }
     }
     return registers;
   }
 
   Type machine_type(const Value* value) const {
+    if (role_.in_tensor_memory.contains(value)) return Type::scalar(DType::Bool);
     return value->type.kind == Kind::Pointer ? value->type
                                              : Thread::registers(value->dtype(), role_.layouts.of(value).registers());
   }
@@ -197,6 +219,8 @@ class RoleLowering {
   Thread& thread_;
   Region& body_;
   ChannelEnds channels_;
+  Multiplier multiplier_;
+  TensorSums tensor_sums_;
   Exchanges exchanges_;
   TmaStores tma_stores_;
   Turns turns_;
@@ -222,14 +246,15 @@ void initialize_barriers(const KernelContext& kernel, int warps) {
 }
 
 void lower_role(KernelContext& kernel, const Rings& rings, const Op& source, int first_warp, int barrier) {
-  const bool one_thread = needs_one_thread(rings, source.body());
+  const bool one_thread = needs_one_thread(rings, source.body()) || kernel.multipliers.contains(&source);
   Op& role = Inserter::before(kernel.machine.body->yield()).op(Opcode::Role, {}, {}, source.attributes);
   role.attributes.set("first_warp", first_warp);
   role.attributes.set_flag("single_thread", one_thread);
   role.location = source.location;
   Op& end = Inserter::at_end(role.add_region(), source.location).op(Opcode::Yield);
   Thread thread(Inserter::before(end), first_warp, static_cast<int>(source.attributes.integer("warps")), barrier);
-  const auto run = [&] { RoleLowering(kernel, rings, source.body(), thread, one_thread).run(); };
+  const RoleColumns columns = one_thread ? RoleColumns{} : deal_columns(kernel, source.body(), thread.warps());
+  const auto run = [&] { RoleLowering(kernel, rings, source.body(), thread, one_thread, columns).run(); };
   if (one_thread)
     return thread.when(thread.apply(Opcode::Eq, thread.warp(), 0), [&] { thread.when(thread.elect(), run); });
   run();
@@ -273,6 +298,7 @@ Kernel lower(const Kernel& kernel, const Target& target, Remarks& remarks) {
     warps += static_cast<int>(role->attributes.integer("warps"));
   }
   initialize_barriers(context, warps);
+  allocate_columns(context, warps);
 
   remove_idle_fences(context);
   machine.attributes.set("warps", warps);

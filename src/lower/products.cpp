@@ -8,6 +8,7 @@
 #include "ir/access.hpp"
 #include "ir/axes.hpp"
 #include "layout/fragments.hpp"
+#include "lower/descriptors.hpp"
 #include "lower/scalar_products.hpp"
 
 namespace hocket {
@@ -36,14 +37,14 @@ struct Instructions {
   Ints a_at, b_at, acc_at;
 
   [[nodiscard]] Attributes attributes(const Op& product) const {
-    const std::string types =
-        fmt::format("{}.{}", short_name(product.operands[0]->dtype()), short_name(product.operands[1]->dtype()));
-    return {{"types", types}, {"a_at", a_at}, {"b_at", b_at}, {"acc_at", acc_at}};
+    return {{"types", operand_types(product)}, {"a_at", a_at}, {"b_at", b_at}, {"acc_at", acc_at}};
   }
 };
 
 class Product {
  public:
+  using Operands = std::array<std::optional<SharedTile>, 2>;
+
   Product(RoleContext& role, const Op& op)
       : role_(role),
         thread_(role.thread),
@@ -61,7 +62,8 @@ class Product {
 
     const Value* start = op_.operands[2];
     const bool chains = plan_.unit->is_asynchronous() && role_.layouts.of(start) == layout_;
-    if (start->type.kind == Kind::Future && !chains && role_.kernel.target.best_unit().is_asynchronous()) {
+    const bool has_groups = role_.kernel.target.best_unit().completion == Completion::CommitGroup;
+    if (start->type.kind == Kind::Future && !chains && has_groups) {
       role_.set(start, await_products(thread_, 0, role_.get_all(start, role_.layouts.of(start))));
     }
     Value* acc = role_.get_all(start, layout_);
@@ -69,8 +71,24 @@ class Product {
     return plan_.unit->is_tensor_core() ? on_warps(acc) : multiply_by_scalars(role_, op_, acc);
   }
 
+  bool place_in_shared_memory(bool with_left, Operands& shared) {
+    Forms forms;
+    for (int side = with_left ? 0 : 1; side < 2; ++side) {
+      if (is_read_in_place(side)) {
+        shared[side] = *role_.borrowed(op_.operands[side]);
+      } else {
+        forms[side] = staged_form(side);
+      }
+    }
+    return stage(forms, shared, true);
+  }
+
+  [[nodiscard]] bool is_read_in_place(int side) const {
+    const SharedTile* tile = role_.borrowed(op_.operands[side]);
+    return tile != nullptr && suits_descriptor(side, tile->layout);
+  }
+
  private:
-  using Operands = std::array<std::optional<SharedTile>, 2>;
   using Forms = std::array<std::optional<SharedLayout>, 2>;
 
   [[nodiscard]] int k_axis(int side) const { return side == 0 ? columns_ : rows_; }
@@ -118,7 +136,8 @@ class Product {
       if (form) registers[side] = role_.get(op_.operands[side], role_.layouts.of(op_.operands[side]));
       offsets[side + 1] = offsets[side] + (form ? (form->bytes + 1023) / 1024 * 1024 : 0);
     }
-    stays_in_flight_ = for_wgmma && offsets[2] <= kLargestAlternatingStage && is_awaited_in_its_step();
+    stays_in_flight_ = plan_.unit->completion == Completion::CommitGroup && offsets[2] <= kLargestAlternatingStage &&
+                       is_awaited_in_its_step();
     Value* slot = stays_in_flight_ ? role_.alternating_scratch(offsets[2], op_) : role_.scratch(offsets[2], 1024);
     for (int side = 0; side < 2; ++side) {
       const auto& form = forms[side];
@@ -143,14 +162,10 @@ class Product {
   }
 
   [[nodiscard]] bool suits_descriptor(int side, const SharedLayout& shared) const {
-    if (shared.inner < rows_ || shared.width() != shared.mask + 16) return false;
-    if (shared.strides[rows_ + columns_ - shared.inner] != shared.width()) return false;
-    if (shared.inner == k_axis(side)) return true;
-    const std::int64_t extent = side == 0 ? 64 : plan_.instruction_n;
-    return byte_width(shape_.dtype) == 2 && extent % shared.panel_elements == 0;
+    return hocket::suits_descriptor(shape_, plan_, side, shared);
   }
 
-  // What this warp group adds to the offsets of an operand, and the form of its descriptors.
+  // What this warp group adds to the offsets of an operand.
   Value* group_shift(int side, const SharedTile& tile) {
     Layout groups = layout_.collapsed(k_axis(side));
     for (std::vector<Digit>& digits : groups.axes) {
@@ -163,32 +178,12 @@ class Product {
     return unswizzled_offset(thread_, tile, origin);
   }
 
-  [[nodiscard]] Ints descriptor_form(int side, const SharedTile& tile) const {
-    const SharedLayout& shared = tile.layout;
-    const bool transposed = shared.inner != k_axis(side);
-    std::int64_t leading = transposed ? shared.panel_bytes : 0;
-    std::int64_t stride = 8 * shared.width();
-    if (transposed && shared.width() == 16) std::swap(leading, stride);
-    const std::int64_t first = constant_integer(tile.offset).value_or(0);
-    return {shared.width(), leading, stride, transposed ? 1 : 0, first, first + shared.bytes};
-  }
-
   Value* on_warp_groups(Value* acc) {
     const Layout left = left_layout(shape_, plan_, shape_.k / step_);
     Operands shared;
-    Forms forms;
-    Value* a = nullptr;
-    for (int side = 0; side < 2; ++side) {
-      const SharedTile* tile = role_.borrowed(op_.operands[side]);
-      if (tile != nullptr && suits_descriptor(side, tile->layout)) {
-        shared[side] = *tile;
-      } else if (side == 0 && role_.is_at_hand(op_.operands[0], left)) {
-        a = role_.get_all(op_.operands[0], left);
-      } else {
-        forms[side] = staged_form(side);
-      }
-    }
-    const bool staged = stage(forms, shared, true);
+    const bool is_held = !is_read_in_place(0) && role_.is_at_hand(op_.operands[0], left);
+    Value* a = is_held ? role_.get_all(op_.operands[0], left) : nullptr;
+    const bool staged = place_in_shared_memory(!is_held, shared);
     const SharedTile& b = shared[1].value();
 
     Instructions list;
@@ -303,13 +298,19 @@ Value* multiply(RoleContext& role, const Op& product) {
   return result;
 }
 
+bool place_in_shared_memory(RoleContext& role, const Op& product, bool with_left,
+                            std::array<std::optional<SharedTile>, 2>& operands) {
+  return Product(role, product).place_in_shared_memory(with_left, operands);
+}
+
 std::int64_t widest_panel(const KernelContext& kernel, const Value* tile, int inner, int warps) {
   std::int64_t widest = kWidestPanel;
   for (const auto& [op, operand] : kernel.uses.of(tile)) {
     if (const std::optional<Ints> renamed = renamed_axes(*op)) {
       widest = std::min(widest, widest_panel(kernel, op->result(), static_cast<int>((*renamed)[inner]), warps));
     } else if (is_product(*op) && operand == 1 && inner == tile->type.rank() - 1 && byte_width(tile->dtype()) == 2) {
-      const ProductPlan plan = plan_product(kernel.target, ProductShape(*op), warps);
+      const ProductPlan plan =
+          plan_product(kernel.target, ProductShape(*op), kernel.target.has_tensor_memory() ? kNoWarps : warps);
       if (plan.unit->right == Storage::Shared) widest = std::min(widest, power_of_two_in(2 * plan.instruction_n));
     }
   }

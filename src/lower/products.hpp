@@ -8,6 +8,11 @@ namespace hocket {
 // Of an mma or mma_async. Only mma_async on wgmma leaves the result in flight, as one committed group.
 Value* multiply(RoleContext& role, const Op& product);
 
+// Finds the right operand, and if asked the left, where descriptors can name them: in their slots, or else in scratch
+// memory, to which it then writes them. Says whether any is in scratch.
+bool place_in_shared_memory(RoleContext& role, const Op& product, bool with_left,
+                            std::array<std::optional<SharedTile>, 2>& operands);
+
 // An instruction that reads its right operand transposed has to start on a panel. This is the widest panel, in bytes,
 // that suits every product of a role of `warps` that reads the tile from a slot, where `inner` is its contiguous axis.
 std::int64_t widest_panel(const KernelContext& kernel, const Value* tile, int inner, int warps);

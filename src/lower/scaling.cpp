@@ -29,23 +29,28 @@ std::optional<int> side_of_factors(const Op& op) {
 
 bool often_scales_by_one(const Op& op) { return side_of_factors(op).has_value(); }
 
-Value* scale_unless_by_one(RoleContext& role, const Op& multiply) {
+Scaling factors_unless_one(RoleContext& role, const Op& multiply, const Layout& layout) {
   Thread& thread = role.thread;
   const int side = side_of_factors(multiply).value_or(0);
-  const Layout layout = role.layouts.at(multiply);
   const Op& spread = *multiply.operands[side]->op;
   const Layout of_factors = operand_layout(spread, layout).value_or(Layout{});
   const Values& choice = spread.operands[0]->op->operands;
   Value* factors = role.get(spread.operands[0], of_factors);
-  Value* tile = role.get_all(multiply.operands[1 - side], layout);
   role.kernel.remarks.chose(multiply.location, fmt::format("a warp skips scaling {} when its factors are all 1",
                                                            quoted_name(multiply.operands[1 - side])));
 
   Value* chosen = role.get_all(choice[0], of_factors);
   Value* is_other = is_one(choice[2]) ? chosen : thread.apply(Opcode::Not, {chosen});
-  Value* needed = thread.value(Opcode::Any, {is_other}, Type::scalar(DType::Bool));
-  const auto scaled = [&] { return Values{thread.mul(tile, thread.pick(factors, of_factors, layout))}; };
-  return thread.branch(needed, scaled, [&] { return Values{tile}; }).result();
+  return {thread.value(Opcode::Any, {is_other}, Type::scalar(DType::Bool)),
+          [=, &thread] { return thread.pick(factors, of_factors, layout); }};
+}
+
+Value* scale_unless_by_one(RoleContext& role, const Op& multiply) {
+  const Layout layout = role.layouts.at(multiply);
+  Value* tile = role.get_all(multiply.operands[1 - side_of_factors(multiply).value_or(0)], layout);
+  const Scaling scaling = factors_unless_one(role, multiply, layout);
+  const auto scaled = [&] { return Values{role.thread.mul(tile, scaling.factors())}; };
+  return role.thread.branch(scaling.is_needed, scaled, [&] { return Values{tile}; }).result();
 }
 
 }  // namespace hocket

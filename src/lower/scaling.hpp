@@ -10,7 +10,12 @@ namespace hocket {
 
 bool often_scales_by_one(const Op& op);
 
-// Each warp decides for itself.
+struct Scaling {
+  Value* is_needed;                 // each warp decides for itself
+  std::function<Value*()> factors;  // in the tile's layout
+};
+
+Scaling factors_unless_one(RoleContext& role, const Op& multiply, const Layout& layout);
 Value* scale_unless_by_one(RoleContext& role, const Op& multiply);
 
 }  // namespace hocket

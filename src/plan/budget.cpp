@@ -1,13 +1,14 @@
 #include "plan/budget.hpp"
 
 #include <algorithm>
-#include <numeric>
+#include <bit>
 #include <unordered_map>
 
 #include "allocate/shared.hpp"
 #include "ir/access.hpp"
 #include "ir/rewrite.hpp"
 #include "schedule/stand_in.hpp"
+#include "target/tensor_memory.hpp"
 
 namespace hocket {
 namespace {
@@ -39,12 +40,22 @@ std::vector<Op*> innermost_puts(const Kernel& scheduled) {
   std::vector<Op*> puts = all_ops(*scheduled.body, Opcode::Put);
   std::erase_if(puts, [](const Op* put) {
     const Op* loop = loop_ahead(*put);
-    return loop == nullptr || !Loop::matches(*loop) || spans_other_rings(*loop);
+    const bool is_read_at_once = put->operands[0]->op->attributes.has("sums");
+    return is_read_at_once || loop == nullptr || !Loop::matches(*loop) || spans_other_rings(*loop);
   });
   return puts;
 }
 
-void deepen_rings(Kernel& kernel, const Schedule& schedule, const Ints& slot_bytes, std::int64_t spare_bytes) {
+// Of shared memory and of tensor memory.
+struct Room {
+  std::int64_t bytes = 0;
+  std::int64_t columns = 0;
+};
+
+// While one sum is read the next is made, and a third would wait for no less.
+constexpr int kDepthOfSums = 2;
+
+void deepen_rings(Kernel& kernel, const Schedule& schedule, const std::vector<Room>& slots, Room spare) {
   std::unordered_map<const Op*, int> useful;
   for (const Op* put : all_ops(*kernel.body, Opcode::Put)) {
     int& depth = useful[put->operands[0]->op];
@@ -59,8 +70,9 @@ void deepen_rings(Kernel& kernel, const Schedule& schedule, const Ints& slot_byt
         Attributes& ring = channels[i]->attributes;
         const int limit = useful[channels[i]];
         if ((limit == schedule.max_depth) != fastest || depth > limit || ring.integer("depth") != depth - 1) continue;
-        if (slot_bytes[i] > spare_bytes) continue;
-        spare_bytes -= slot_bytes[i];
+        if (slots[i].bytes > spare.bytes || slots[i].columns > spare.columns) continue;
+        if (slots[i].columns > 0 && depth > kDepthOfSums) continue;
+        spare = {spare.bytes - slots[i].bytes, spare.columns - slots[i].columns};
         ring.set("depth", depth);
       }
     }
@@ -84,15 +96,20 @@ bool has_rings_in_several_loops(const Kernel& scheduled) {
 
 void deal_shared_memory(Kernel& kernel, const Kernel& trial, const Schedule& schedule, const Target& target) {
   const auto spare = [&](int blocks) {
-    return target.shared_bytes_each(blocks) - trial.attributes.integer("shared_bytes");
+    const std::int64_t columns = kTensorColumns / std::bit_ceil(static_cast<unsigned>(blocks));
+    return Room{target.shared_bytes_each(blocks) - trial.attributes.integer("shared_bytes"),
+                columns - trial.attributes.integer("used_columns")};
   };
-  Ints slot_bytes;
-  for (const Op* ring : ring_buffers(trial)) slot_bytes.push_back(schedule.specialize ? bytes_for_slot(*ring) : 0);
-  const bool has_room = spare(schedule.blocks_per_sm) >= std::reduce(slot_bytes.begin(), slot_bytes.end());
+  std::vector<Room> slots;
+  std::int64_t bytes = 0;
+  for (const Op* ring : schedule.specialize ? ring_buffers(trial) : std::vector<Op*>{})
+    bytes += slots.emplace_back(Room{bytes_for_slot(*ring), ring->attributes.integer("columns")}).bytes;
+  const bool has_room = spare(schedule.blocks_per_sm).bytes >= bytes;
   const bool has_third_role = schedule.specialize && all_ops(*kernel.body, Opcode::Role).size() > 2;
-  const int blocks = has_room && !has_third_role ? schedule.blocks_per_sm : 1;
+  int blocks = has_room && !has_third_role ? schedule.blocks_per_sm : 1;
+  while (spare(blocks).columns < 0) --blocks;
   kernel.attributes.set("blocks_per_sm", blocks);
-  if (schedule.specialize) deepen_rings(kernel, schedule, slot_bytes, spare(blocks));
+  if (schedule.specialize) deepen_rings(kernel, schedule, slots, spare(blocks));
 }
 
 }  // namespace hocket

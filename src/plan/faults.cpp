@@ -37,6 +37,20 @@ std::optional<Fault> slow_products_of(const Plan& plan, const Target& target) {
                fmt::format("a product does not run on {}", target.best_unit().name)};
 }
 
+// Only the lowering can tell that tensor memory has no room for a role's products, or that they take more than a
+// thread.
+std::optional<Fault> crowding_of(const Plan& plan, const Kernel& machine) {
+  const auto is_whole = [](const Op* role) {
+    return role->attributes.text("name") == kMultiplierName && !role->attributes.has("single_thread");
+  };
+  if (is_explicit(*plan.program)) return {};
+  if (std::ranges::any_of(all_ops(*machine.body, Opcode::Role), is_whole))
+    return Fault{Fault::Kind::SlowProduct, 1, machine.location, "one thread cannot issue the multiplier's products"};
+  if (!machine.attributes.has("crowded_out")) return {};
+  return Fault{Fault::Kind::SlowProduct, machine.attributes.integer("crowded_out"), machine.location,
+               "tensor memory has no room for a product"};
+}
+
 // A hint of occupancy often leaves just enough. ptxas then spills a little, which costs more than waiting narrow does.
 std::int64_t margin_of(const Plan& plan, const Kernel& machine) {
   constexpr std::int64_t kMargin = 16;
@@ -57,7 +71,9 @@ std::optional<Fault> spill_of(const Plan& plan, const Kernel& machine, const Op&
 bool is_held_over(const Op& ring, const Kernel& scheduled) {
   return std::ranges::any_of(all_ops(*scheduled.body, Opcode::Get), [&](const Op* get) {
     const auto returns_it = [&](const Op& op) { return op.is(Opcode::Consumed) && op.operands[0] == ring.result(); };
-    return get->operands[0] == ring.result() && std::ranges::none_of(get->parent->ops, returns_it);
+    const auto comes_first = [&](const Op& op) { return is_product(op) || &op == get || contains(op, returns_it); };
+    return get->operands[0] == ring.result() && std::ranges::none_of(get->parent->ops, returns_it) &&
+           !contains(*std::ranges::find_if(get->parent->ops, comes_first), returns_it);
   });
 }
 
@@ -89,6 +105,7 @@ std::vector<Fault> find_faults(const Plan& plan, const Outcome& outcome, const T
   };
   add(overflow_of(machine, target));
   add(slow_products_of(plan, target));
+  add(crowding_of(plan, machine));
   for (const Op* role : all_ops(*machine.body, Opcode::Role)) add(spill_of(plan, machine, *role));
   if (plan.schedule.specialize) {
     for (const Op* ring : innermost_rings(*outcome.scheduled)) add(stall_of(*ring, plan, *outcome.scheduled));

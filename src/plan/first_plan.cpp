@@ -143,7 +143,8 @@ Plan first_plan(std::shared_ptr<const Kernel> program, const Target& target, War
   schedule.rotate &=
       std::ranges::none_of(all_mmas(*kernel.body), [](const Op* op) { return ProductShape(*op).is_split; });
   schedule.relay &= schedule.warps <= 2 * kWarpsPerGroup;
-  schedule.turns &= schedule.warps > kWarpsPerGroup;
+  schedule.multiplier &= schedule.blocks_per_sm == 1;  // several blocks overlap each other, and have no warps to spare
+  schedule.turns &= schedule.warps > kWarpsPerGroup && !target.has_tensor_memory();
   return {std::move(program), schedule};
 }
 

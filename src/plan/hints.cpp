@@ -76,7 +76,7 @@ bool suits_warps(const Kernel& kernel, const Target& target, const Schedule& cho
 bool suits_ping_pong(const Kernel& kernel, const Target& target) {
   const std::vector<Op*> products = all_mmas(*kernel.body);
   return !products.empty() && std::ranges::all_of(products, [&](const Op* product) {
-    return plan_product(target, ProductShape(*product), kWarpsPerGroup).unit->is_asynchronous();
+    return plan_product(target, ProductShape(*product), kWarpsPerGroup).unit->completion == Completion::CommitGroup;
   });
 }
 
@@ -110,7 +110,8 @@ Schedule achieved(Schedule schedule, const Outcome& outcome) {
   schedule.split_k = is_split ? schedule.ranks : 1;
   schedule.cluster = static_cast<int>(outcome.machine->attributes.integer("cluster", 1)) / schedule.ranks;
   schedule.rotate = outcome.has_rotated;
-  schedule.overlap_products = outcome.has_rotated || std::ranges::any_of(all_ops(body), carries_product);
+  schedule.overlap_products = outcome.has_rotated || has_role(*outcome.scheduled, kMultiplierName) ||
+                              std::ranges::any_of(all_ops(body), carries_product);
   schedule.defer_stores = outcome.has_deferred;
   schedule.prefetch = !all_ops(*outcome.machine->body, Opcode::TmaPrefetch).empty();
   return schedule;

@@ -44,6 +44,7 @@ class Remedies {
         give_up(&Schedule::overlap_products, "steps do not overlap", plan_.schedule.specialize);
         break;
       case Fault::Kind::SlowProduct:
+        drop_multiplier();
         if (!plan_.schedule.specialize) retile();
         break;
       case Fault::Kind::Unassembled:
@@ -54,6 +55,7 @@ class Remedies {
         hold_less();
         drop_blocks();
         drop_warp_hints();
+        drop_multiplier();
         give_up(&Schedule::defer_stores, "stores are not deferred", outcome_.has_deferred);
         retile_by(cut_tiles_to_fit);
         give_up(&Schedule::rotate, "the loop is not rotated", outcome_.has_rotated);
@@ -70,6 +72,7 @@ class Remedies {
       case Fault::Kind::FewBlocks:
         if (!innermost_rings(*outcome_.scheduled).empty()) break;  // a loop gains more from running ahead
         drop_relay();
+        drop_multiplier();
         give_up(&Schedule::specialize, "no roles", !all_ops(*outcome_.scheduled->body, Opcode::LoadAsync).empty());
         break;
     }
@@ -86,7 +89,11 @@ class Remedies {
   }
 
   void drop_relay() {
-    give_up(&Schedule::relay, "no relay", plan_.schedule.specialize && has_relay(*outcome_.scheduled));
+    give_up(&Schedule::relay, "no relay", plan_.schedule.specialize && has_role(*outcome_.scheduled, kRelayName));
+  }
+
+  void drop_multiplier() {
+    give_up(&Schedule::multiplier, "no multiplier", has_role(*outcome_.scheduled, kMultiplierName));
   }
 
   void drop_staging() {

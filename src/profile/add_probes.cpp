@@ -8,13 +8,16 @@
 #include "cost/cost.hpp"
 #include "ir/access.hpp"
 #include "ir/rewrite.hpp"
+#include "target/tensor_memory.hpp"
 
 namespace hocket {
 namespace {
 
 std::optional<Activity> wait_of(const Op& op) {
   switch (op.opcode) {
-    case Opcode::AwaitBarrier: return op.attributes.has("previous_lap") ? Activity::EmptySlot : Activity::FullSlot;
+    case Opcode::AwaitBarrier:
+      if (op.operands[0]->name == kProductsDone) return Activity::Products;
+      return op.attributes.has("previous_lap") ? Activity::EmptySlot : Activity::FullSlot;
     case Opcode::MmaWait: return Activity::Products;
     case Opcode::TmaWait: return Activity::Staging;
     case Opcode::AwaitCopies: return Activity::Copies;
@@ -31,6 +34,7 @@ std::optional<Activity> work_of(const Op& op) {
     case Opcode::MmaFence:
     case Opcode::Wgmma:
     case Opcode::MmaCommit:
+    case Opcode::TensorMma:
     case Opcode::MmaSync: return Activity::Multiply;
     case Opcode::TmaStore:
     case Opcode::StoreGlobal:
@@ -43,6 +47,8 @@ std::optional<Activity> work_of(const Op& op) {
     case Opcode::StoreShared:
     case Opcode::StoreAsync:
     case Opcode::LoadMatrices:
+    case Opcode::LoadTensor:
+    case Opcode::StoreTensor:
     case Opcode::StoreMatrices: return Activity::Compute;
     default: break;
   }
@@ -54,9 +60,11 @@ std::optional<Activity> work_of(const Op& op) {
   return work;
 }
 
+bool runs_by_itself(const Op& op) { return op.is(Opcode::Wgmma) || op.is(Opcode::TensorMma); }
+
 bool needs_probes_inside(const Op& op) {
   return !op.regions.empty() &&
-         contains(op, [](const Op& inner) { return wait_of(inner).has_value() || inner.is(Opcode::Wgmma); });
+         contains(op, [](const Op& inner) { return wait_of(inner).has_value() || runs_by_itself(inner); });
 }
 
 bool depends_on_resident_block(const Op& loop) {
@@ -113,7 +121,7 @@ class SpanFinder {
 
   void add_wait(Op& op, Activity activity) {
     ProbeSite site = site_at(op.location, activity);
-    if (op.is(Opcode::AwaitBarrier)) {
+    if (activity == Activity::EmptySlot || activity == Activity::FullSlot) {
       const std::string& barriers = op.operands[0]->name;  // the channel's name, and "_full" or "_empty"
       site.channel = barriers.substr(0, barriers.rfind('_'));
     }
@@ -124,9 +132,11 @@ class SpanFinder {
     if (line_ && (line_->site.file != op.location.file || line_->site.first_line != op.location.line)) end_line();
     if (!line_) line_ = {site_at(op.location, activity), &op};
     line_->site.activity = std::max(line_->site.activity, activity);
-    if (!op.is(Opcode::Wgmma)) return;
+    if (!runs_by_itself(op)) return;
     const std::int64_t columns = std::ssize(op.attributes.ints("b_at")) * op.attributes.integer("n");
-    line_->site.tensor_cycles += cost::product_cycles(kWgmma, kWgmma.m, columns, kWgmma.k_bytes);
+    line_->site.tensor_cycles += op.is(Opcode::Wgmma)
+                                     ? cost::product_cycles(kWgmma, kWgmma.m, columns, kWgmma.k_bytes)
+                                     : cost::product_cycles(kTcgen05, kTensorLanes, columns, kTcgen05.k_bytes);
   }
 
   // The line joins the open span if it does the same, and otherwise starts the next.

@@ -1,3 +1,4 @@
+#include "analysis/accumulators.hpp"
 #include "ir/nibbles.hpp"
 #include "ir/rewrite.hpp"
 #include "schedule/schedule.hpp"
@@ -64,7 +65,10 @@ void adapt_products(Kernel& kernel, const Schedule& schedule, const Target& targ
   int warps = schedule.warps;
   for (Op* op : all_ops(*kernel.body)) {
     op->operands = adapted(std::move(op->operands));
-    if (op->is(Opcode::Role)) warps = static_cast<int>(op->attributes.integer("warps"));
+    if (op->is(Opcode::Role)) {
+      const bool holds_no_sums = target.has_tensor_memory() && !sums_if_only_multiplying(op->body()).empty();
+      warps = holds_no_sums ? kNoWarps : static_cast<int>(op->attributes.integer("warps"));
+    }
     if (!op->is(Opcode::Mma) && !op->is(Opcode::MmaAsync)) continue;
     const ProductShape shape(*op);
     const bool is_fp8 = shape.dtype == DType::E4M3 || shape.dtype == DType::E5M2;

@@ -78,6 +78,28 @@ bool only_accumulates(const Loop& loop, int i, const Uses& uses) {
   return link == loop.argument(i) && uses.of(link).size() == 1;
 }
 
+// Makes the loop carry the future of value i, which is waited for `after` it. Gives the wait within the step.
+Op& carry_future(const Loop& loop, int i, Inserter& after, Uses& uses) {
+  Value* result = loop.op.results[i];
+  const Type tile = result->type;
+  const Type future = tile.with(Kind::Future);
+  loop.initial(i) = Inserter::before(loop.op).value(Opcode::Ready, {loop.initial(i)}, future);
+  Op& wait = *loop.next(i)->op;
+  loop.next(i) = wait.operands[0];
+  loop.argument(i)->type = result->type = future;
+  uses.replace(result, after.op(Opcode::Wait, {result}).add_result(tile, result->name));
+  return wait;
+}
+
+// Of those carried futures, the one whose product a step issues last.
+Value* last_of(const Loop& loop, const std::vector<int>& carried) {
+  Value* last = nullptr;
+  for (const Op& op : loop.op.body().ops) {
+    for (const int i : carried) last = loop.next(i)->op == &op ? loop.argument(i) : last;
+  }
+  return last;
+}
+
 // The loop carries futures. Each step issues its first product, and only then waits for those of the step before.
 void overlap_steps(const Loop& loop, Uses& uses) {
   std::vector<int> carried;
@@ -87,24 +109,68 @@ void overlap_steps(const Loop& loop, Uses& uses) {
   if (carried.empty()) return;
 
   Inserter after = Inserter::after(loop.op);
+  for (const int i : carried) carry_future(loop, i, after, uses).erase();
+  Op& first = *std::ranges::find(loop.op.body().ops, Opcode::MmaAsync, &Op::opcode);
+  Inserter::after(first).op(Opcode::Wait, {last_of(loop, carried)});
+}
+
+// Whether the product's slots can be returned in the next step. A ring from the role to itself has only one.
+bool may_outlast_step(const Op& product) {
+  const auto is_exchanged = [&](const Value* x) {
+    return is_borrowed(x) && before_renaming(x)->scope() == product.parent;
+  };
+  return !is_exchanged(product.operands[0]) && !is_exchanged(product.operands[1]);
+}
+
+// A sum in tensor memory ties up no registers, so the loop carries the future of each that only the next step reads.
+// That step waits for them before it reads one, or gives a product an operand of its own; or else after its first
+// product. Without `overlaps`, each is complete by the end of its own step.
+void keep_sums_in_place(const Loop& loop, Uses& uses, bool overlaps) {
+  Region& step = loop.op.body();
+  Inserter after = Inserter::after(loop.op);
+  std::vector<int> carried;
+  for (int i = 0; i < loop.carried(); ++i) {
+    const Op* wait = loop.next(i)->op;
+    if (wait != nullptr && awaits(*wait, Opcode::MmaAsync) && wait->parent == &step &&
+        uses.of(loop.next(i)).size() == 1)
+      carried.push_back(i);
+  }
+  std::vector<Op*> waits;
   for (const int i : carried) {
-    Value* result = loop.op.results[i];
-    const Type tile = result->type;
-    const Type future = tile.with(Kind::Future);
-    loop.initial(i) = Inserter::before(loop.op).value(Opcode::Ready, {loop.initial(i)}, future);
-    Op* wait = loop.next(i)->op;
-    loop.next(i) = wait->operands[0];
-    wait->erase();
-    loop.argument(i)->type = result->type = future;
-    uses.replace(result, after.op(Opcode::Wait, {result}).add_result(tile, result->name));
+    Op& wait = *waits.emplace_back(&carry_future(loop, i, after, uses));
+    wait.results.erase(0);
+    Value* future = loop.argument(i);
+    const std::vector<Use>& readers = uses.of(future);
+    if (readers.empty() || (readers.size() == 1 && readers[0].op->is(Opcode::MmaAsync) && readers[0].operand == 2 &&
+                            readers[0].op->parent == &step))
+      continue;
+    Op& read = Inserter::before(*ancestor_in(step, readers[0].op)).op(Opcode::Wait, {future});
+    uses.replace(future, read.add_result(future->type.with(Kind::Tile), future->name));
   }
-  Op* first = nullptr;
-  Value* last = nullptr;
-  for (Op& op : loop.op.body().ops) {
-    if (first == nullptr && op.is(Opcode::MmaAsync)) first = &op;
-    for (const int i : carried) last = loop.next(i)->op == &op ? loop.argument(i) : last;
+
+  const auto must_end = [&](const Op& op) { return op.is(Opcode::MmaAsync) && !(overlaps && may_outlast_step(op)); };
+  if (carried.empty() || std::ranges::any_of(step.ops, must_end)) return;
+  for (Op* wait : waits) wait->erase();
+  Op& first = *std::ranges::find_if(step.ops, [&](const Op& op) {
+    return op.is(Opcode::MmaAsync) || (op.is(Opcode::Wait) && op.operands[0]->region == &step);
+  });
+  const bool needs_nothing =
+      first.is(Opcode::MmaAsync) && is_streamed(first.operands[0]) && is_streamed(first.operands[1]);
+  (needs_nothing ? Inserter::after(first) : Inserter::before(first)).op(Opcode::Wait, {last_of(loop, carried)});
+}
+
+// A sum that one loop leaves and the next takes on stays where it is.
+void hand_futures_on(Region& body) {
+  Uses uses(body);
+  for (Op* ready : all_ops(body, Opcode::Ready)) {
+    Op* wait = ready->operands[0]->made_by(Opcode::Wait);
+    if (wait == nullptr || wait->parent != ready->parent || uses.only_user(wait->result()) != ready) continue;
+    const Op* source = wait->operands[0]->op;
+    if (source == nullptr || !Loop::matches(*source) || !Loop::matches(*uses.of(ready->result()).at(0).op)) continue;
+    uses.replace(ready->result(), wait->operands[0]);
+    ready->erase();
+    wait->results.erase(0);
   }
-  Inserter::after(*first).op(Opcode::Wait, {last});
 }
 
 }  // namespace
@@ -112,14 +178,15 @@ void overlap_steps(const Loop& loop, Uses& uses) {
 void start_products_early(Kernel& kernel, const Schedule& schedule, const Target& target) {
   kernel.level = kTemporal;
   std::vector<Op*> waits = all_ops(*kernel.body, Opcode::Mma);
+  const std::unordered_set<const Op*> delegated = delegated_products(kernel);
   std::erase_if(waits, [&](const Op* op) {
-    return !plan_product(target, ProductShape(*op), schedule.warps).unit->is_asynchronous();
+    return delegated.contains(op) || !plan_product(target, ProductShape(*op), schedule.warps).unit->is_asynchronous();
   });
   for (Op* op : waits) make_asynchronous(*op, Opcode::MmaAsync);
   const Uses before(*kernel.body);
   for (Op* wait : waits) sink(*wait, before, target, schedule.warps);
   order_waits(all_ops(*kernel.body, Opcode::MmaAsync), Uses(*kernel.body));
-  if (!schedule.overlap_products) return;
+  if (!schedule.overlap_products && !target.has_tensor_memory()) return;
 
   // Inner loops first: the wait after one of them hides its result from the loop around it.
   std::vector<Op*> loops = all_ops(*kernel.body);
@@ -127,8 +194,13 @@ void start_products_early(Kernel& kernel, const Schedule& schedule, const Target
   for (auto loop = loops.rbegin(); loop != loops.rend(); ++loop) {
     if (std::ranges::none_of((*loop)->body().ops, [](const Op& op) { return op.is(Opcode::MmaAsync); })) continue;
     Uses uses(*(*loop)->parent);
-    overlap_steps(Loop(**loop), uses);
+    if (target.has_tensor_memory()) {
+      keep_sums_in_place(Loop(**loop), uses, schedule.overlap_products);
+    } else {
+      overlap_steps(Loop(**loop), uses);
+    }
   }
+  if (target.has_tensor_memory()) hand_futures_on(*kernel.body);
 }
 
 }  // namespace hocket

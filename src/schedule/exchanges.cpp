@@ -73,8 +73,8 @@ class Exchanges {
     std::vector<std::pair<const Region*, Hold>> holds;
   };
 
-  static Value* before_renaming(Value* tile) {
-    return tile->made_by(Opcode::Permute) != nullptr ? before_renaming(tile->op->operands[0]) : tile;
+  static Value* before_permutes(Value* tile) {
+    return tile->made_by(Opcode::Permute) != nullptr ? before_permutes(tile->op->operands[0]) : tile;
   }
 
   static Value* renamed_like(Value* operand, Value* tile, Inserter at) {
@@ -86,7 +86,7 @@ class Exchanges {
   void consider(const Use& use) {
     const Op& product = *use.op;
     Value* operand = product.operands[use.operand];
-    Value* tile = before_renaming(operand);
+    Value* tile = before_permutes(operand);
     const ProductPlan plan = plan_product(target_, ProductShape(product), schedule_.warps);
     if (!plan.unit->is_asynchronous() || tile->type.rank() != 2) return;
     if (is_streamed(tile) || tile->made_by(Opcode::Get) != nullptr) return;

@@ -35,8 +35,8 @@ inline bool is_scalar_loop(const Op& op) {
 
 // Whether the tile will lie in a slot. A product that reads only slots ties up no register but its accumulator.
 inline bool is_streamed(const Value* tile) {
-  while (tile->op != nullptr && renamed_axes(*tile->op)) tile = tile->op->operands[0];
-  return tile->op != nullptr && awaits_delivery(*tile->op);
+  const Op* source = before_renaming(tile)->op;
+  return source != nullptr && awaits_delivery(*source);
 }
 
 }  // namespace hocket

@@ -14,8 +14,8 @@ constexpr std::int64_t kWidestStarved = 96;  // a wider instruction multiplies f
 bool can_hold_left(const Op& product, const Schedule& schedule, const Target& target) {
   const Value* left = product.operands[0];
   const ProductPlan plan = plan_product(target, ProductShape(product), schedule.warps);
-  return plan.unit->is_asynchronous() && plan.down * kWarpsPerGroup == schedule.warps && is_streamed(left) &&
-         left->type.rank() == 2 && byte_width(left->dtype()) == 2;
+  return plan.unit->left == Storage::RegistersOrShared && plan.down * kWarpsPerGroup == schedule.warps &&
+         is_streamed(left) && left->type.rank() == 2 && byte_width(left->dtype()) == 2;
 }
 
 // A product that carries its sum on stays in flight from step to step, which it cannot with an operand in registers.

@@ -16,12 +16,13 @@ namespace {
 
 constexpr std::int64_t kSmallTileBytes = 1024;
 
-enum class Part : std::uint8_t { Consumer, Relay, Producer };
+enum class Part : std::uint8_t { Consumer, Multiplier, Relay, Producer };
 
 struct Route {
   Part writer = Part::Producer;
   Part reader = Part::Consumer;
-  bool is_hand_over = false;  // which the relay reads too
+  bool is_hand_over = false;   // which the relay reads too
+  bool is_multiplied = false;  // the multiplier reads it, alone or beside the consumer
   bool operator==(const Route&) const = default;
 };
 
@@ -37,11 +38,13 @@ struct Bundle {
 // Hands out channels. Bundles of the same tiles of the same arrays share one, if they are never held together.
 class Channels {
  public:
-  Channels(const Kernel& kernel, bool are_shared) : at_(Inserter::at_start(*kernel.body)) {
+  Channels(Kernel& kernel, bool are_shared)
+      : delegated(delegated_products(kernel)), at_(Inserter::at_start(*kernel.body)) {
     Region& body = *kernel.body;
     if (are_shared) facts_.emplace(kernel);
     for (const Op* op : all_ops(body)) order_.emplace(op, static_cast<int>(order_.size()));
-    for (const Op* own : all_ops(body, Opcode::Channel)) routes.emplace(own->result(), Route{.writer = Part::Consumer});
+    for (const Op* own : all_ops(body, Opcode::Channel))
+      routes.emplace(own->result(), Route{.writer = own->attributes.has("sums") ? Part::Multiplier : Part::Consumer});
   }
 
   Value* for_bundle(const Bundle& bundle, int depth) {
@@ -66,6 +69,7 @@ class Channels {
 
   [[nodiscard]] bool are_shared() const { return facts_.has_value(); }
 
+  const std::unordered_set<const Op*> delegated;
   std::unordered_map<const Value*, Route> routes;
 
  private:
@@ -143,14 +147,15 @@ class Router {
           (op.is(Opcode::If) && contains(op, [](const Op& inner) { return inner.has(kReads | kEffect); })))
         ++stretch;
       if (!awaits_delivery(op)) continue;
-      Bundle own{.route = route_of(op), .waits = {&op}, .stretch = stretch};
+      Bundle own{.route = with_multiplier(route_of(op), op.result()), .waits = {&op}, .stretch = stretch};
       add_readers(op.result(), own);
       // A small tile is not worth barriers of its own, and rides in the latest slot that is held at least as long.
       const bool is_small = op.result()->type.bytes() <= kSmallTileBytes;
       const auto same = std::find_if(found.rbegin(), found.rend(), [&](const Bundle& other) {
         const bool outlasts = is_small ? earlier(own.retired, other.retired) == own.retired
                                        : other.retired == own.retired && !channels_.are_shared();
-        if (own.route.writer == Part::Relay) return other.retired == own.retired && may_join(op, *other.waits.back());
+        if (own.route.writer == Part::Relay)
+          return other.retired == own.retired && may_join(op, *other.waits.back()) && other.route == own.route;
         return outlasts && other.stretch == stretch && other.route == own.route;
       });
       if (same == found.rend()) {
@@ -180,6 +185,23 @@ class Router {
         return {.reader = awaits_delivery(*std::next(op->position)) ? Part::Relay : Part::Consumer};
     }
     return {};
+  }
+
+  [[nodiscard]] Route with_multiplier(Route route, const Value* tile) const {
+    bool has_other_readers = false;
+    for (std::vector<const Value*> names{tile}; !names.empty();) {
+      const Value* name = names.back();
+      names.pop_back();
+      for (const Use& use : uses_.of(name)) {
+        if (renamed_axes(*use.op)) {
+          names.push_back(use.op->result());
+        } else {
+          (channels_.delegated.contains(use.op) ? route.is_multiplied : has_other_readers) = true;
+        }
+      }
+    }
+    if (route.is_multiplied && !has_other_readers) route.reader = Part::Multiplier;
+    return route;
   }
 
   void add_readers(const Value* tile, Bundle& bundle) {
@@ -239,9 +261,10 @@ class Router {
       Inserter at = Inserter::after(wait);
       at.when(holding, [&] { at.op(Opcode::Consumed, {channel}); });
     };
-    release_after(
-        *std::ranges::find_if(region_.ops, [](const Op& op) { return op.is(Opcode::Wait) && op.results.size() == 0; }),
-        loop.argument(holding_));
+    const auto retires_last_step = [](const Op& op) {
+      return op.is(Opcode::Wait) && op.results.size() == 0 && op.operands[0]->op == nullptr;
+    };
+    release_after(*std::ranges::find_if(region_.ops, retires_last_step), loop.argument(holding_));
     release_after(last_wait_after(loop.op), loop.op.results[holding_]);
   }
 
@@ -259,9 +282,9 @@ bool draws_ticket(const Op& atomic, const HandOvers& hand_overs) {
 
 }  // namespace
 
-bool has_relay(const Kernel& kernel) {
+bool has_role(const Kernel& kernel, std::string_view name) {
   return std::ranges::any_of(all_ops(*kernel.body, Opcode::Role),
-                             [](const Op* role) { return role->attributes.text("name") == "relay"; });
+                             [&](const Op* role) { return role->attributes.text("name") == name; });
 }
 
 void partition(Kernel& kernel, const Schedule& schedule) {
@@ -287,24 +310,26 @@ void partition(Kernel& kernel, const Schedule& schedule) {
   for (Op& op : body.ops) {
     if (!op.is(Opcode::Channel) && !op.is(Opcode::Yield)) program.push_back(&op);
   }
-  const auto add = [&](Part part, const std::string& name, int warps) {
+  const auto add = [&](Part part, std::string_view name, int warps) {
     const auto writes = [&](const auto& channel) { return channel.second.writer == part; };
     if (part != Part::Consumer && std::ranges::none_of(channels.routes, writes)) return;
-    Region& role = add_role(kernel, program, {{"name", name}, {"warps", warps}}, kernel.location);
+    Region& role = add_role(kernel, program, {{"name", std::string(name)}, {"warps", warps}}, kernel.location);
     if (part != Part::Consumer) receive_hand_overs(role, hand_overs.to_producer);
     if (part != Part::Producer) receive_hand_overs(role, hand_overs.tickets);
     keep_only(role, [&](const Op& op) {
       if (op.is(Opcode::Put)) return channels.routes.at(op.operands[0]).writer == part;
       if (op.is(Opcode::Get) || op.is(Opcode::Consumed)) {
         const Route& route = channels.routes.at(op.operands[0]);
-        return route.reader == part || (route.is_hand_over && part == Part::Relay);
+        return route.reader == part || (route.is_hand_over && part == Part::Relay) ||
+               (route.is_multiplied && part == Part::Multiplier);
       }
       if (op.is(Opcode::Atomic) && draws_ticket(op, hand_overs)) return part == Part::Producer;
       return op.is(Opcode::AwaitPreviousGrid) || (part == Part::Consumer && must_run(op) && !awaits_delivery(op));
     });
   };
   add(Part::Consumer, loads.empty() ? "main" : "consumer", schedule.warps);
-  add(Part::Relay, "relay", kWarpsPerGroup);
+  add(Part::Multiplier, kMultiplierName, kWarpsPerGroup);
+  add(Part::Relay, kRelayName, kWarpsPerGroup);
   add(Part::Producer, "producer", kWarpsPerGroup);
   for (Op* op : program) op->erase();
 }

@@ -1,6 +1,8 @@
 // From tile IR to temporal IR: who does what, and when. The passes are listed in the order in which they run.
 #pragma once
 
+#include <unordered_set>
+
 #include "ir/kernel.hpp"
 #include "ir/remarks.hpp"
 #include "target/target.hpp"
@@ -17,6 +19,7 @@ struct Schedule {
   int ranks = 1;              // how many blocks of a cluster run each one of the grid
   int most_held = 64;         // registers of a thread, for left operands that a loop would read again in each step
   bool relay = true;          // a third role prepares right operands that wgmma cannot read as they are loaded
+  bool multiplier = true;     // a role of one thread issues the products that need nothing from registers
   bool hoist = true;          // a product moves up, to run under arithmetic that it does not depend on
   bool exchange = true;       // computed operands pass between warp groups by channels, and not through scratch
   bool stage_stores = true;   // stores leave by TMA, through buffers in shared memory
@@ -29,7 +32,11 @@ struct Schedule {
 
 // Whether the user has written the roles of a kernel that is yet to be scheduled.
 inline bool is_explicit(const Kernel& kernel) { return kernel.level == kTemporal; }
-bool has_relay(const Kernel& kernel);  // that `partition` has made
+
+// Roles that `partition` may make.
+inline constexpr std::string_view kRelayName = "relay";
+inline constexpr std::string_view kMultiplierName = "multiplier";
+bool has_role(const Kernel& kernel, std::string_view name);
 
 // Marks the products of f32 that are worth splitting. The planner then takes them for products of bf16.
 void permit_splits(Kernel& kernel, const Target& target);
@@ -104,6 +111,14 @@ void exchange_operands(Kernel& kernel, const Schedule& schedule, const Target& t
 // registers a thread spends on that.
 std::int64_t hold_operands(Kernel& kernel, const Schedule& schedule, const Target& target, Remarks& remarks);
 
+// Where sums lie in tensor memory, one thread can make any that starts from zero and has only delivered operands. Sends
+// each of those through a channel, for `partition` to give its products to the multiplier. That role runs ahead, so
+// the next sum is made while the consumer works on this one.
+//
+// Leaves: channels with `sums`, with their puts and gets but no `consumed`.
+void delegate_products(Kernel& kernel, const Schedule& schedule, const Target& target);
+std::unordered_set<const Op*> delegated_products(Kernel& kernel);
+
 // Wraps the body in a loop over logical blocks, so that rings run on from one block into the next.
 //
 // Where some loads ignore one axis of the grid and others another, blocks share data along both. Then they are dealt
@@ -111,8 +126,9 @@ std::int64_t hold_operands(Kernel& kernel, const Schedule& schedule, const Targe
 // where a loop's length follows an axis of the grid, they are dealt by the work that they have.
 void add_block_loop(Kernel& kernel, const Schedule& schedule, const Target& target, Remarks& remarks);
 
-// Turns each product that wgmma takes into mma_async, and sinks its wait to where the result is first needed. A product
-// that only accumulates is not waited for within its step: the loop carries its future.
+// Turns each of the consumer's products that can run by itself into mma_async, and sinks its wait to where the result
+// is first needed. A product that only accumulates is not waited for within its step: the loop carries its future. So
+// it does of any sum in tensor memory that only the next step reads.
 void start_products_early(Kernel& kernel, const Schedule& schedule, const Target& target);
 
 // Makes the warp groups of a role issue their products in turn, so that one computes while another multiplies.
@@ -123,7 +139,8 @@ void add_turns(Kernel& kernel);
 void order_loads(Kernel& kernel);
 
 // Splits the program into roles. Each load_async goes to a producer, with whatever its address and its control flow
-// depend on, and each relayed operand to a relay; the rest is the consumer's. Without any load_async there is one role.
+// depend on, each relayed operand to a relay, and each delegated product to a multiplier; the rest is the consumer's.
+// Without any load_async there is one role.
 //
 // A product goes on reading its slot after it is issued. A slot is therefore returned just after the wait that retires
 // its last reader, and tiles share a channel only if that is the same point for them. Copies of one load, such as

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "ir/nibbles.hpp"
+#include "target/tensor_memory.hpp"
 
 namespace hocket {
 namespace {
@@ -14,7 +15,12 @@ constexpr std::int64_t kNarrowestPart = 32;  // a narrower one takes as long, si
 
 // Why no instruction of the unit makes up a product of this dtype and shape, whatever the warps.
 std::string obstacle(const ProductUnit& unit, const ProductShape& shape) {
-  if (!unit.takes(shape.dtype)) return fmt::format("tensor cores do not take {}", public_name(shape.dtype));
+  if (!unit.takes(shape.dtype)) {
+    const std::string who = kMmaSync.takes(shape.dtype) ? fmt::format("{} does", unit.name) : "tensor cores do";
+    return fmt::format("{} not take {}", who, public_name(shape.dtype));
+  }
+  if (unit.sum == Storage::Tensor && columns_of_sum(shape) > kTensorColumns)
+    return fmt::format("the {}x{} result does not fit tensor memory", shape.m, shape.n);
   if (!unit.is_tensor_core()) return {};
   const std::int64_t k_step = unit.k_bytes / byte_width(shape.dtype);
   if (shape.m % unit.m == 0 && shape.n % unit.n_step == 0 && shape.k % k_step == 0) return {};
@@ -24,8 +30,20 @@ std::string obstacle(const ProductUnit& unit, const ProductShape& shape) {
                      unit.n_step, k_step, shape.m, shape.n, shape.k);
 }
 
+// The widest instruction of at most `most` columns, of which some make up `columns`.
+std::int64_t widest_instruction(const ProductUnit& unit, DType dtype, std::int64_t columns, std::int64_t most) {
+  std::int64_t widest = unit.n_step;
+  for (std::int64_t n = unit.n_step; n <= std::min(unit.widest_n, most); n += unit.n_step) {
+    const bool exists = is_float(dtype) || n <= 32 || n % 16 == 0;
+    if (exists && columns % n == 0) widest = n;
+  }
+  return widest;
+}
+
 // A plan with a reason is no plan.
 ProductPlan plan_warp_groups(const ProductUnit& unit, const ProductShape& shape, int warps, int other_warps) {
+  const std::int64_t across_all = widest_instruction(unit, shape.dtype, shape.n, shape.n);
+  if (warps == kNoWarps) return {.unit = &unit, .instruction_n = across_all};
   if (warps % unit.warps != 0) return {.reason = fmt::format("{} needs whole warp groups", unit.name)};
 
   const std::int64_t groups = warps / unit.warps;
@@ -40,10 +58,9 @@ ProductPlan plan_warp_groups(const ProductUnit& unit, const ProductShape& shape,
                                   unit.name)};
   }
   const std::int64_t room = entry_registers(warps + other_warps) - kRegistersBesideInstruction;
-  for (std::int64_t n = unit.n_step; n <= unit.widest_n && unit.m * n / threads <= room; n += unit.n_step) {
-    const bool exists = is_float(shape.dtype) || n <= 32 || n % 16 == 0;
-    if (exists && columns % n == 0) plan.instruction_n = n;
-  }
+  plan.instruction_n = unit.sum == Storage::Tensor
+                           ? across_all
+                           : widest_instruction(unit, shape.dtype, columns, room * threads / unit.m);
   return plan;
 }
 

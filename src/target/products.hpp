@@ -10,6 +10,9 @@ namespace hocket {
 // ptxas wants the accumulators of one wgmma, and these, to fit the registers that a thread has on entry.
 inline constexpr int kRegistersBesideInstruction = 26;
 
+// Stands for the warps of a role that only issues a product, and never holds its sum.
+inline constexpr int kNoWarps = 0;
+
 // The dimensions of a product.
 struct ProductShape {
   explicit ProductShape(const Op& product);

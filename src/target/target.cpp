@@ -15,6 +15,8 @@ constexpr std::int64_t kKiB = 1024;
 
 constexpr std::array kPortableUnits{&kMmaSync, &kFma};
 constexpr std::array kSm90aUnits{&kWgmma, &kMmaSync, &kFma};
+constexpr std::array kSm100aUnits{&kTcgen05, &kMmaSync, &kFma};
+constexpr std::array kSm103aUnits{&kTcgen05OfFloats, &kMmaSync, &kFma};
 constexpr std::array kSm120aUnits{&kScaledMmaSync, &kFma};
 
 constexpr Features kSm80{.fast_f64 = true};
@@ -35,11 +37,11 @@ constexpr auto kTargets = std::to_array<Target>({
     {"sm_90", 227 * kKiB, 132, kSm90, kPortableUnits},
     {"sm_90a", 227 * kKiB, 132, kSm90a, kSm90aUnits},
     {"sm_100", 227 * kKiB, 148, kSm90, kPortableUnits},
-    {"sm_100a", 227 * kKiB, 148, kSm90a, kPortableUnits, true},
+    {"sm_100a", 227 * kKiB, 148, kSm90a, kSm100aUnits, true},
     {"sm_103", 227 * kKiB, 148, kSm103, kPortableUnits},
-    {"sm_103a", 227 * kKiB, 148, kSm103a, kPortableUnits, true},
+    {"sm_103a", 227 * kKiB, 148, kSm103a, kSm103aUnits, true},
     {"sm_110", 227 * kKiB, 20, kSm103, kPortableUnits},
-    {"sm_110a", 227 * kKiB, 20, kSm103a, kPortableUnits, true},
+    {"sm_110a", 227 * kKiB, 20, kSm103a, kSm100aUnits, true},
     {"sm_120", 99 * kKiB, 170, kSm103, kPortableUnits},
     {"sm_120a", 99 * kKiB, 170, kSm120a, kSm120aUnits, true},
     {"sm_121", 99 * kKiB, 48, kSm103, kPortableUnits},

@@ -16,12 +16,13 @@ inline constexpr int kWarpsPerGroup = 4;
 inline constexpr int kProductStepBytes = 32;  // what one tensor-core instruction takes of K
 
 // Where an instruction finds an operand, or keeps its sum.
-enum class Storage : std::uint8_t { Registers, Shared, RegistersOrShared };
+enum class Storage : std::uint8_t { Registers, Shared, RegistersOrShared, Tensor, TensorOrShared };
 
 // How a program learns that a product is done.
 enum class Completion : std::uint8_t {
   InOrder,      // as with any arithmetic
   CommitGroup,  // it commits a group of instructions, and waits for that group later
+  Barrier,      // the thread that has issued it commits to a barrier, which any thread can wait for
 };
 
 // What becomes of fp8 operands.
@@ -33,7 +34,7 @@ enum class Fp8 : std::uint8_t {
 struct ProductUnit {
   std::string_view name;          // as the report gives it
   std::span<const DType> dtypes;  // of operands; if there are none, it takes any
-  int warps = 1;                  // that issue one instruction together
+  int warps = 1;                  // that issue one instruction together, or share out its sum
   // One instruction makes m x n results, where n is a multiple of `n_step`, from `k_bytes` of each row.
   std::int64_t m = 1, n_step = 1, widest_n = 1, k_bytes = 1;
   Storage left = Storage::Registers, right = Storage::Registers, sum = Storage::Registers;
@@ -83,5 +84,25 @@ inline constexpr ProductUnit kWgmma{.name = "wgmma",
                                     .fp8 = Fp8::TruncatedSums,
                                     .splits_float32 = true,
                                     .bytes_per_cycle = 4096};
+
+// An instruction has twice as many rows where it can: see tensor_memory.hpp. Nothing is known of its sums of fp8
+// either.
+inline constexpr ProductUnit kTcgen05 = [] {
+  ProductUnit unit = kWgmma;
+  unit.name = "tcgen05";
+  unit.left = Storage::TensorOrShared;
+  unit.sum = Storage::Tensor;
+  unit.completion = Completion::Barrier;
+  unit.bytes_per_cycle = 8192;
+  return unit;
+}();
+
+inline constexpr std::array kTensorCoreFloats{DType::F16, DType::BF16, DType::TF32, DType::E4M3, DType::E5M2};
+
+inline constexpr ProductUnit kTcgen05OfFloats = [] {
+  ProductUnit unit = kTcgen05;
+  unit.dtypes = kTensorCoreFloats;
+  return unit;
+}();
 
 }  // namespace hocket

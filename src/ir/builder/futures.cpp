@@ -42,14 +42,6 @@ Values carried_values(Kernel& kernel) {
   return carried;
 }
 
-// The carried value that an operand of a loop or of a yield becomes. Null for any other operand.
-const Value* destination(const Use& use) {
-  Op* owner = use.op->is(Opcode::Yield) ? use.op->parent->parent : use.op;
-  if (owner == nullptr || !(Loop::matches(*owner) || owner->is(Opcode::If))) return nullptr;
-  const auto index = use.operand - (std::ssize(use.op->operands) - owner->results.size());
-  return index >= 0 && (owner != use.op || Loop::matches(*owner)) ? owner->results[index] : nullptr;
-}
-
 void spread_kinds(const Values& carried) {
   for (bool changed = true; changed;) {
     changed = false;
