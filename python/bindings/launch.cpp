@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -191,23 +192,27 @@ class Dispatcher {
     return Specializations(kernel, keys_, request.reader, request.executor).prepare(request.launch);
   }
 
-  CountersByRole emulate(nb::handle kernel, nb::handle grid, nb::handle values,
-                         const std::optional<std::string>& target, std::optional<std::uint32_t> sms,
-                         std::optional<std::uint64_t> seed) {
+  // With the fields of descriptors that it has met.
+  std::pair<CountersByRole, std::set<std::string>> emulate(nb::handle kernel, nb::handle grid, nb::handle values,
+                                                           const std::optional<std::string>& target,
+                                                           std::optional<std::uint32_t> sms,
+                                                           std::optional<std::uint64_t> seed) {
     ArgumentReader reader(kernel, signature_, values, std::nullopt);
     if (reader.arguments().device() >= 0)
       throw std::invalid_argument("the emulator takes host arrays, but these are on a GPU");
     CountersByRole counted;
+    std::set<std::string> fields;
     Launch launch = launch_of(grid);
     launch.sms = sms;
     launch.seed = seed;
     launch.observe = [&](const emulate::Launch& emulated, const emulate::Statistics& statistics) {
+      fields.insert(statistics.fields.begin(), statistics.fields.end());
       counted.emplace_back(std::nullopt, statistics.total);
       for (std::size_t i = 0; i < emulated.roles.size(); ++i)
         counted.emplace_back(emulated.roles[i].name, statistics.roles[i]);
     };
     run(kernel, reader, emulator_executor(target).for_grid(launch.grid), launch);
-    return counted;
+    return {counted, fields};
   }
 
   // Host arrays run on the emulator. Under graph capture, nothing is launched and the result is None.

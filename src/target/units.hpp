@@ -85,11 +85,15 @@ inline constexpr ProductUnit kWgmma{.name = "wgmma",
                                     .splits_float32 = true,
                                     .bytes_per_cycle = 4096};
 
+// No other compiler's code shows how tcgen05 is told that bytes are unsigned.
+inline constexpr std::array kSignedDTypes{DType::F16, DType::BF16, DType::TF32, DType::I8, DType::E4M3, DType::E5M2};
+
 // An instruction has twice as many rows where it can: see tensor_memory.hpp. Nothing is known of its sums of fp8
 // either.
 inline constexpr ProductUnit kTcgen05 = [] {
   ProductUnit unit = kWgmma;
   unit.name = "tcgen05";
+  unit.dtypes = kSignedDTypes;
   unit.left = Storage::TensorOrShared;
   unit.sum = Storage::Tensor;
   unit.completion = Completion::Barrier;

@@ -255,6 +255,7 @@ ANCHORS = {
     "fp8": anchor("kind::f8f6f4", plain, (E4M3, E5M2), (128, 64, 64), ACROSS_K),
     "narrow fp8": anchor("kind::f8f6f4", plain, (E5M2, E4M3), (128, 32, 128), ROWS),
     "int8": anchor("kind::i8", plain, (np.int8, np.int8), (128, 64, 128), ALONG_K, release="3.9"),
+    "no swizzle": anchor("swizzle = 0", plain, (BF16, BF16), (128, 8, 64), ROWS, release="3.9"),
     "chained": anchor("A in tensor memory", chained),
     "bf16 fragments": anchor("st.*16x128b", fragments, BF16, 128, "16x128b", release="3.6"),
     "fp8 fragments": anchor("st.*16x128b", fragments, E4M3, 64, "16x128b", release="3.6"),

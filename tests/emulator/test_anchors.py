@@ -2,9 +2,15 @@
 
 import re
 
+import numpy as np
 import pytest
 
-from .harness import Fault, Kind
+import hocket as ct
+from hocket._runtime.kernel import dispatcher_of
+from hocket._tools.trials import TRIALS
+
+from ..checker.support import generate_code
+from .harness import Fault, Kind, forms_in
 
 pytest.importorskip("triton", minversion="3.6")
 
@@ -35,3 +41,45 @@ def test_only_custom_lets_a_copy_follow_a_product():
     with pytest.raises(Fault, match=r"`tcgen05\.cp` .* races with") as caught:
         anchors.copied_scales(strict=True)
     assert caught.value.args[0] == Kind.RACE
+
+
+# What only the anchors of Triton 3.9 hold.
+LATER = {
+    "tcgen05.commit.cta_group::1.mbarrier::arrive::one.multicast::cluster.b64",
+    "cp.async.bulk.tensor.cta_group::2.shared::cluster.global.mbarrier::complete_tx::bytes",
+    "tcgen05.mma.cta_group::1.kind::i8",
+    "tcgen05.mma.cta_group::2.kind::i8",
+    "tcgen05.mma.cta_group::2.kind::tf32",
+    "MN-major, 16 deep: swizzle = 0, base offset = 0",
+    "kind 2 with 0 scales: type of A = 1",
+    "kind 2 with 0 scales: type of B = 1",
+    "kind 2 with 0 scales: type of the result = 2",
+    "kind 2 with 0 scales: signs and saturation = 0",
+}
+
+
+def held_by(releases):
+    return {form for _, run, release in anchors.ANCHORS.values() if release in releases for form in run()}
+
+
+@pytest.mark.skipif(anchors.RELEASE != "3.9", reason="it takes Triton 3.9")
+def test_later_anchors_hold_what_is_expected_of_them():
+    assert LATER - held_by(["3.9"]) == set()
+
+
+@pytest.mark.skipif(anchors.RELEASE != "3.6", reason="it takes Triton 3.6")
+@pytest.mark.parametrize("target", ["sm_100a", "sm_120a"])
+def test_the_self_test_passes_and_has_only_forms_that_an_anchor_holds(target):
+    emitted = set()
+    for name, make in TRIALS.items():
+        trial = make(2)
+        arguments = *trial.arrays, *trial.constants
+        if len(trial.arrays) > 3:
+            if "_scale_at" not in generate_code(trial.kernel, arguments, target).machine:  # they are decoded
+                continue
+        elif target == "sm_120a" and name != "narrow fp8":  # its other instructions have run on an H100
+            continue
+        _, fields = dispatcher_of(trial.kernel).emulate(trial.kernel, trial.grid, arguments, target, 2, 0)
+        np.testing.assert_array_equal(trial.arrays[-1], trial.expected, name)
+        emitted |= fields | forms_in(ct.compile(trial.kernel, arguments, target=target).ptx)
+    assert len(emitted) >= 4 and emitted - held_by([None, "3.6"]) - LATER == set()

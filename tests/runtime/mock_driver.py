@@ -144,7 +144,6 @@ class MockDriver:
         self.parts = {}  # those that are alive, by handle
         self.confined = {}  # the handle of a part, by stream; that of stream 0 is current
         self.broken_rules = []
-        self.fields = set()  # of the descriptors of tcgen05 that have run
 
         self._objects = [None]  # a handle is an index
         self._capture = None
@@ -226,8 +225,7 @@ class MockDriver:
         geometry = launch.grid, launch.block, launch.shared_bytes
         resident = self.sms * self.blocks_per_sm
         program = _core.PtxProgram(function.ptx)
-        statistics = program.run(function.name, *geometry, launch.parameters, buffers, [], resident, 0, strict=True)
-        self.fields |= statistics.fields
+        program.run(function.name, *geometry, launch.parameters, buffers, [], resident, 0, strict=True)
 
     # The driver's functions, by the names of their symbols.
 

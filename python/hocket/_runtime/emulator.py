@@ -65,7 +65,7 @@ def emulate(
     if sms is not None and sms < 1:
         raise ValueError(f"sms must be at least 1, not {sms}")
     parts: defaultdict[str | None, list[_core.PtxCounters]] = defaultdict(list)
-    for role, counted in dispatcher_of(kernel).emulate(kernel, grid, args, target, sms, seed):
+    for role, counted in dispatcher_of(kernel).emulate(kernel, grid, args, target, sms, seed)[0]:
         parts[role].append(counted)
     total = _sum(parts[None])
     return Statistics(total, {role: _sum(counted) for role, counted in parts.items() if role is not None})

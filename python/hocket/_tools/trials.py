@@ -21,6 +21,7 @@ Flag = ct.Constant[bool]
 
 _ZERO = ct.PaddingMode.ZERO
 _STEPS = 9
+_SHARING = ct.Schedule(cluster=2, blocks_per_sm=1)
 _BF16, _E4M3, _E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
 
@@ -60,11 +61,11 @@ def _product(a: ct.Array, b: ct.Array, c: ct.Array, m: Int, n: Int, k: Int, acro
 def _chain(a: ct.Array, b: ct.Array, c: ct.Array, m: Int) -> None:
     """As in attention, one product gives the left operand of another, whose sum is changed between steps."""
     i, total = ct.bid(0), ct.zeros((m, 64), ct.float32)
-    left = ct.load(a, (i, 0), (m, 64), padding_mode=_ZERO)
+    left = _factor(a, i, 0, m, 64, False)
     for step in range(ct.cdiv(b.shape[0], 64)):
-        right = ct.load(b, (step, 0), (64, 64), padding_mode=_ZERO)
-        scores = ct.mma(left, right.transpose(), ct.zeros((m, 64), ct.float32))
-        total = ct.mma(scores.astype(b.dtype), right, -total)
+        right = _factor(b, step, 0, 64, 64, False).transpose()
+        scores = ct.mma(left, right, ct.zeros((m, 64), ct.float32))
+        total = ct.mma(ct.minimum(ct.abs(scores), 8).astype(right.dtype), right, -total)
     ct.store(c, (i, 0), total)
 
 
@@ -85,8 +86,8 @@ def _scaled(a: ct.Array, a_scales: ct.Array, b: ct.Array, b_scales: ct.Array, c:
     ct.store(c, (i, j), total)
 
 
-def _integers(rows: int, columns: int, seed: int, least: int = -2) -> Host:
-    return np.random.default_rng(seed).integers(least, least + 5, (rows, columns)).astype(np.float64)
+def _integers(rows: int, columns: int, seed: int) -> Host:
+    return np.random.default_rng(seed).integers(-2, 3, (rows, columns)).astype(np.float64)
 
 
 def product(
@@ -94,21 +95,21 @@ def product(
 ) -> Trial:
     """`across` names the operands that lie across the depth in memory: "a", "b", both or neither."""
     m, n, k = tile
-    sides = [
-        _integers(rows, _STEPS * k - 16, seed, 0 if dtype == np.uint8 else -2)
-        for seed, (rows, dtype) in enumerate(zip((tiles * m - 16, max(n - 16, 16)), types, strict=True))
+    sides = [_integers(rows, _STEPS * k - 16, seed) for seed, rows in enumerate((tiles * m - 16, max(n - 16, 8)))]
+    arrays = [
+        (x.T if name in across else x).astype(dtype, "C") for x, name, dtype in zip(sides, "ab", types, strict=True)
     ]
-    arrays = [(x.T if name in across else x).astype(dtype) for x, name, dtype in zip(sides, "ab", types, strict=True)]
     expected = (sides[0] @ sides[1].T).astype(np.int32 if np.issubdtype(types[0], np.integer) else np.float32)
     constants = *tile, ("a" in across) + 2 * ("b" in across), adds
     return Trial(_product.replace_hints(**hints), (tiles, 1), (*arrays, np.zeros_like(expected)), constants, expected)
 
 
-def chain(rows: int, tiles: int) -> Trial:
-    a, b = _integers(tiles * rows - 16, 64, 0), _integers(_STEPS * 64 - 16, 64, 1)
-    signs = (-1.0) ** (_STEPS - 1 - np.arange(len(b)) // 64)
-    expected = (a @ b.T * signs @ b).astype(np.float32)
-    return Trial(_chain, (tiles, 1), (a.astype(_BF16), b.astype(_BF16), np.zeros_like(expected)), (rows,), expected)
+def chain(dtype: Any, rows: int, tiles: int) -> Trial:
+    a, b = _integers(tiles * rows - 16, 64, 0), _integers(_STEPS * 64, 64, 1)
+    expected = np.zeros(a.shape, np.float32)
+    for right in b.reshape(_STEPS, 64, 64):
+        expected = (np.minimum(np.abs(a @ right.T), 8) @ right.T - expected).astype(np.float32)
+    return Trial(_chain, (tiles, 1), (a.astype(dtype), b.astype(dtype), np.zeros_like(expected)), (rows,), expected)
 
 
 def scaled(types: tuple[Any, Any], block: int, tiles: int) -> Trial:
@@ -130,14 +131,18 @@ TRIALS: dict[str, Callable[[int], Trial]] = {
     "bfloat16": functools.partial(product, (_BF16, _BF16), (128, 256, 64), "b"),
     "float16": functools.partial(product, (np.float16, np.float16), (64, 32, 32), "ab", adds=True),
     "narrow tiles": functools.partial(product, (_BF16, _BF16), (128, 16, 16), "b"),
+    "no swizzle": functools.partial(product, (_BF16, _BF16), (128, 8, 64), "b"),
     "tfloat32": functools.partial(product, (np.float32, np.float32), (128, 64, 16), ""),
     "fp8": functools.partial(product, (_E4M3, _E5M2), (128, 64, 64), "ab"),
     "narrow fp8": functools.partial(product, (_E5M2, _E4M3), (128, 32, 128), "b"),
     "int8": functools.partial(product, (np.int8, np.int8), (128, 128, 128), ""),
-    "shared loads": functools.partial(product, (_BF16, _BF16), (64, 64, 64), "", schedule=ct.Schedule(cluster=2)),
+    "shared loads": functools.partial(product, (_BF16, _BF16), (64, 64, 64), "", schedule=_SHARING),
     "divided sums": functools.partial(product, (_BF16, _BF16), (128, 64, 64), "", schedule=ct.Schedule(split_k=2)),
-    "chain": functools.partial(chain, 128),
+    "bfloat16 chain": functools.partial(chain, _BF16, 128),
+    "fp8 chain": functools.partial(chain, _E4M3, 128),
+    "tfloat32 chain": functools.partial(chain, np.float32, 64),
     "mxfp8": functools.partial(scaled, (_E4M3, _E5M2), 32),
+    "other mxfp8": functools.partial(scaled, (_E5M2, _E4M3), 32),
     "mxfp4": functools.partial(scaled, (np.uint8, np.uint8), 32),
     "nvfp4": functools.partial(scaled, (np.uint8, np.uint8), 16),
 }
