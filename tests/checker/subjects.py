@@ -45,6 +45,16 @@ def gathered(a, rows, b, c):
     ct.store(c, (ct.bid(0), 0), acc)
 
 
+@ct.kernel(schedule=ct.Schedule(depth=2, cluster=2, blocks_per_sm=1))
+def gathered_pair(a, rows, b, c):
+    acc = ct.zeros((128, 32), ct.float32)
+    picked = ct.load(rows, ct.bid(0), 128)[:, None]
+    for k in range(a.shape[1] // 16):
+        x = ct.gather(a, (picked, k * 16 + ct.arange(16, dtype=ct.int32)[None, :]))
+        acc = ct.mma(x, ct.load(b, (k, 0), (16, 32)), acc)
+    ct.store(c, (ct.bid(0), 0), acc)
+
+
 @ct.kernel(schedule=SHALLOW)
 def attention(q, k, v, out, ROWS: Int):
     query = ct.load(q, (ct.bid(0), 0), (ROWS, 16))
@@ -158,7 +168,7 @@ class Subject:
     def launch_for(self, seed):
         """A grid and fresh arguments. Seed 3 makes no trip of a product's loop, which has code of its own."""
         first, *rest = self.fresh_arguments()
-        is_short = seed == 3 and self.kernel.__name__ in ("matmul", "gathered")
+        is_short = seed == 3 and self.kernel.__name__ in ("matmul", "gathered", "gathered_pair")
         grid = self.other_grid if self.other_grid and seed % 2 else self.grid
         return grid, (first[:, :8] if is_short else first, *rest)
 
@@ -207,9 +217,22 @@ def subjects():
         matmul.replace_hints(schedule=ct.Schedule(depth=2, ping_pong=alternates, cluster=blocks))
         for alternates, blocks in ((True, 1), (False, 2), (True, 2))
     )
+    alone, paired = (ct.Schedule(depth=2, blocks_per_sm=1, cluster=blocks) for blocks in (1, 2))
+    tall_rows = np.arange(896, dtype=np.int32) % 832
+    in_tensor_memory = {
+        "matmul": both["matmul"],
+        "loaded_bounds": both["loaded_bounds"],
+        "attention": replace(both["attention"], trips=1),
+        "multiplier": with_schedule(both["matmul"], alone),
+        "multiplied_attention": with_schedule(replace(both["attention"], trips=1), alone),
+        "cluster": with_schedule(replace(both["matmul"], trips=1), paired),
+        "pair": with_schedule(Subject(matmul, (7,), (a, b, zeros(896, 32), 128), 16, trips=0), paired),
+        "gathered_pair": Subject(gathered_pair, (7,), (a, tall_rows, b, zeros(896, 32)), 16, trips=0),
+    }
     return {
         **both,
         **portable,
+        **{f"{name}_sm_100a": replace(subject, target="sm_100a") for name, subject in in_tensor_memory.items()},
         "wide_matmul": Subject(wide_matmul, (5,), (a, b, zeros(640, 32), 128), 16),
         "wide_attention": Subject(wide_attention, (5,), (q, k, v, zeros(640, 16), 128), 32, trips=1),
         "ping_pong": Subject(ping_pong, (9,), (a, b, zeros(576, 32), 64), 16),
