@@ -234,7 +234,7 @@ void TeamBuilder::tma_copy(const Op& op, int block) {
   if (!loads && std::ranges::any_of(step.parts, [](const Step::Part& part) { return part.lanes != kLeader; }))
     throw BeyondReach{op.location, "a TMA store is started by other lanes than the first"};
   if (!loads) return;
-  step.barrier = address(op.operands[3], block);
+  step.barrier = address(op.operands[3], op.attributes.has("group") ? 0 : block);
   step.amount = bytes;
   send(op, Step(step));
 }

@@ -107,7 +107,8 @@ Kernel one_rank(const Kernel& machine, std::int64_t warps = 0) {
 }  // namespace
 
 std::vector<Kernel> projections_of(const Kernel& machine) {
-  if (!machine.attributes.has("ranks") || !all_ops(*machine.body, Opcode::Multicast).empty()) return {};
+  const auto acts_for_peer = [](const Op* op) { return op->is(Opcode::Multicast) || op->attributes.has("group"); };
+  if (!machine.attributes.has("ranks") || std::ranges::any_of(all_ops(*machine.body), acts_for_peer)) return {};
   const RemoteRings remote(machine);
   std::vector<Op*> roles = all_ops(*machine.body, Opcode::Role);
   std::erase_if(roles,

@@ -1,7 +1,7 @@
 // Parts the proof of a block that is divided over a cluster. Side by side, the states of its ranks would multiply.
 //
-// If nothing is multicast, ranks meet only in exchanges, whose inboxes and barriers serve nothing else. It is then
-// enough that three smaller kernels are sound:
+// If they share no load or product, ranks meet only in exchanges, whose inboxes and barriers serve nothing else. It is
+// then enough that three smaller kernels are sound:
 //
 //   the exchanges alone, in all ranks    Each of these two has fewer waits than the whole, so what is ordered in it is
 //   all else, in one block of any rank   ordered in the whole

@@ -127,7 +127,7 @@ class Pipeline {
       if (schedule.share_rings) run("order-loads");
       run("partition");
       if (is_persistent && schedule.ping_pong) run("add-ping-pong");
-      if (is_persistent && schedule.cluster > 1) run("add-clusters");
+      if (is_persistent && (schedule.cluster > 1 || schedule.pair)) run("add-clusters");
     }
     kernel.attributes.set_flag("no_staging", !schedule.stage_stores);
     const Kernel trial = lower_on_trial();

@@ -62,7 +62,7 @@ class Call {
       case Opcode::Sync: return call(numbers({"barrier", "warps"}), {});
       case Opcode::Signal:
       case Opcode::AwaitSignal: return call(numbers({"warps"}), scalars());
-      case Opcode::TmaLoad:
+      case Opcode::TmaLoad: return call(fmt::format("{}, {}", group(), flags_and_unroll()), map_and_scalars());
       case Opcode::TmaStore: return call(flags_and_unroll(), map_and_scalars());
       case Opcode::Multicast: return call(numbers({"blocks"}) + ", " + flags_and_unroll(), map_and_scalars());
       case Opcode::Fence:

@@ -10,6 +10,7 @@
 #include "lower/clusters.hpp"
 #include "lower/global_access.hpp"
 #include "lower/multiplier.hpp"
+#include "lower/pairs.hpp"
 #include "lower/products.hpp"
 #include "lower/tensor_access.hpp"
 #include "lower/tma.hpp"
@@ -19,6 +20,7 @@ namespace hocket {
 namespace {
 
 using Way = Ring::Way;
+using InPair = Ring::InPair;
 
 constexpr std::int64_t kLargeItemBytes = 128;  // in one thread
 
@@ -88,7 +90,11 @@ void declare(KernelContext& kernel, const Op& channel, Ring& ring, std::int64_t 
   (ring.cells != nullptr ? ring.cells : ring.buffer)->op->attributes.set_flag("channel");
 
   ring.full = kernel.declare_barriers(name + "_full", depth, std::max<std::int64_t>(count_writers(ring), 1));
-  ring.empty = kernel.declare_barriers(name + "_empty", depth, std::max<std::int64_t>(readers, 1) * ring.blocks);
+  const bool only_leader_reads = ring.in_pair == InPair::Counted || ring.in_pair == InPair::Forwarded;
+  ring.empty = kernel.declare_barriers(name + "_empty", depth,
+                                       only_leader_reads ? 1 : std::max<std::int64_t>(readers, 1) * ring.blocks);
+  if (ring.in_pair == InPair::Forwarded || ring.in_pair == InPair::Sums)
+    ring.forwarded = kernel.declare_barriers(name + "_forwarded", depth, 1);
 }
 
 // The warps that return each slot. Of the roles that skip, one does. A multiplier commits once.
@@ -129,6 +135,7 @@ Rings plan_rings(KernelContext& kernel) {
     if (ring.entries.empty()) ring.add(Way::Registers);  // each warp just arrives
   }
   find_multipliers(kernel, rings);
+  plan_pair(kernel, rings);
   for (const Op* channel : channels) {
     Ring& ring = rings.at(channel->result());
     // Where a put orders accesses to global memory, every warp has to wait for the slot, and to arrive.
@@ -215,12 +222,17 @@ void ChannelEnds::put(const Op& op) {
   };
   if (ring.is_filled_by(Way::Tma)) {
     std::int64_t bytes = 0;
-    for_each(Way::Tma, [&](const Value* item, const SharedTile&) { bytes += item->type.bytes(); });
+    for_each(Way::Tma, [&](const Value*, const SharedTile& to) { bytes += to.layout.tile.bytes(); });
     thread.when(one_thread_ ? thread.boolean(true) : thread.is_first(Layout{}), [&] {
       fence_if(ring, false);  // here and not in the readers, whose arithmetic it would hold up
-      thread.op(Opcode::Arrive, {full}, {}, {{"bytes", bytes}});
+      const bool is_counted = ring.in_pair == InPair::Counted;
+      thread.when(is_counted ? is_leader(thread) : thread.boolean(true), [&] {
+        thread.op(Opcode::Arrive, {full}, {}, {{"bytes", is_counted ? bytes * ring.blocks : bytes}});
+      });
       for_each(Way::Tma, [&](const Value* item, const SharedTile& to) {
-        start_tma_load(role_, *item->op, to, full, ring.multicast.contains(item->op) ? ring.blocks : 1);
+        const auto entry = std::ranges::find(ring.entries, constant_integer(to.offset), &Ring::Entry::offset);
+        start_tma_load(role_, *item->op, to, full,
+                       {ring.multicast.contains(item->op) ? ring.blocks : 1, entry->halved_axis, is_counted});
       });
     });
   }
@@ -247,10 +259,20 @@ void ChannelEnds::put(const Op& op) {
   thread.op(Opcode::Advance, {cursor});
 }
 
-void ChannelEnds::reserve_sum(const Value* channel) { await_empty(rings_.at(channel), ends_.at(channel).put); }
+void ChannelEnds::reserve_sum(const Value* channel) {
+  await_empty(rings_.at(channel), ends_.at(channel).put);
+  if (rings_.at(channel).in_pair == InPair::Sums) forward(rings_.at(channel), ends_.at(channel).put);
+}
 
 Value* ChannelEnds::reserved_sum(const Value* channel) {
   return role_.thread.slot({rings_.at(channel).cells, ends_.at(channel).put});
+}
+
+void ChannelEnds::commit(const Ring& ring, Value* barrier) {
+  if (role_.is_follower) return;
+  Op& commit = role_.thread.op(Opcode::TensorCommit, {barrier});
+  const std::int64_t blocks = ring.in_pair == InPair::No ? ring.blocks : 2;
+  if (blocks > 1) commit.attributes.set("blocks", blocks);
 }
 
 void ChannelEnds::put_sum(const Ring& ring, Value* cursor, const Value* sum) {
@@ -261,7 +283,7 @@ void ChannelEnds::put_sum(const Ring& ring, Value* cursor, const Value* sum) {
     write_shared(thread, place, role_.is_written(sum), {}, thread.boolean(true), false);
     thread.op(Opcode::Arrive, {full});
   }
-  thread.op(Opcode::TensorCommit, {full});
+  commit(ring, full);
   thread.op(Opcode::Advance, {cursor});
 }
 
@@ -279,16 +301,33 @@ void ChannelEnds::get_sum(const Ring& ring, Value* cursor, const Value* sum) {
   thread.op(Opcode::Advance, {cursor});
 }
 
+void ChannelEnds::await_full(const Ring& ring, Value* cursor) {
+  Thread& thread = role_.thread;
+  if (role_.is_follower && ring.in_pair == InPair::Counted) return;
+  thread.op(Opcode::AwaitBarrier, {ring.full, cursor});
+  if (ring.readers_fence && ring.product == nullptr) fence_if(ring, true);
+  if (ring.in_pair == InPair::Forwarded) forward(ring, cursor);
+}
+
+// Each multiplier of a pair has waited for its own slot.
+void ChannelEnds::forward(const Ring& ring, Value* cursor) {
+  Thread& thread = role_.thread;
+  if (role_.is_follower) {
+    thread.op(Opcode::ArriveAt, {thread.slot({ring.forwarded, cursor}), thread.i32(0)});
+  } else {
+    thread.op(Opcode::AwaitBarrier, {ring.forwarded, cursor});
+  }
+}
+
 void ChannelEnds::get(const Op& op) {
   Thread& thread = role_.thread;
   const Ring& ring = rings_.at(op.operands[0]);
   const Ends& ends = ends_.at(op.operands[0]);
-  thread.op(Opcode::AwaitBarrier, {ring.full, ends.get});
+  await_full(ring, ends.get);
   if (ring.product != nullptr) return get_sum(ring, ends.get, op.result());
-  if (ring.readers_fence) fence_if(ring, true);
   Value* slot = thread.slot({ring.buffer, ends.get});
   slot->name = op.operands[0]->name + "_slot";
-  thread.op(Opcode::Advance, {ends.get});
+  if (!role_.is_follower || ring.in_pair == InPair::Forwarded) thread.op(Opcode::Advance, {ends.get});
   for (const Value* result : op.results.all()) {
     const Ring::Entry& entry = ring.entries.at(result->index);
     const SharedTile tile{slot, thread.i32(entry.offset), entry.layout};
@@ -308,12 +347,12 @@ void ChannelEnds::skip(const Op& op) {
 }
 
 void ChannelEnds::consumed(const Op& op) {
+  if (role_.is_follower) return;
   Thread& thread = role_.thread;
   const Ring& ring = rings_.at(op.operands[0]);
   const Ends& ends = ends_.at(op.operands[0]);
   if (role_.kernel.multipliers.contains(&role_of(op))) {
-    Op& commit = thread.op(Opcode::TensorCommit, {thread.slot({ring.empty, ends.consumed})});
-    if (ring.blocks > 1) commit.attributes.set("blocks", ring.blocks);
+    commit(ring, thread.slot({ring.empty, ends.consumed}));
   } else {
     if (ring.product != nullptr) fence_before_signal(thread);
     Op& sync = thread.op(Opcode::SyncWarp);

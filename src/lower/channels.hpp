@@ -15,9 +15,11 @@ namespace hocket {
 
 struct Ring {
   enum class Way : std::uint8_t { Tma, Async, Registers };
+  enum class InPair : std::uint8_t { No, Counted, Forwarded, Sums };  // the three of pairs.hpp
   struct Entry {
     SharedLayout layout;
     std::int64_t offset;
+    int halved_axis = -1;  // along which each block of a pair has half of the tile
   };
 
   [[nodiscard]] bool is_filled_by(Way way) const { return (ways & (1U << static_cast<unsigned>(way))) != 0; }
@@ -37,6 +39,8 @@ struct Ring {
   std::unordered_set<const Op*> multicast;  // the loads that they make together
   const Op* product = nullptr;              // if the slots are sums in tensor memory, one that makes them
   Value* cells = nullptr;                   // and that ring
+  InPair in_pair = InPair::No;
+  Value* forwarded = nullptr;  // by which the follower forwards its slots
 };
 
 using Rings = std::unordered_map<const Value*, Ring>;  // by channel
@@ -74,6 +78,9 @@ class ChannelEnds {
 
   void fence_if(const Ring& ring, bool read_by_wgmma);  // or if not, read by threads
   void await_empty(const Ring& ring, Value* cursor);
+  void await_full(const Ring& ring, Value* cursor);
+  void forward(const Ring& ring, Value* cursor);
+  void commit(const Ring& ring, Value* barrier);
   void put_sum(const Ring& ring, Value* cursor, const Value* sum);
   void get_sum(const Ring& ring, Value* cursor, const Value* sum);
 

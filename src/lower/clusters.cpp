@@ -8,12 +8,17 @@
 
 namespace hocket {
 
-void plan_multicast(KernelContext& kernel, const Op& channel, Ring& ring) {
+std::pair<std::int64_t, std::int64_t> cluster_asked_for(const KernelContext& kernel) {
+  if (kernel.source.attributes.has("ranks")) return {kernel.source.attributes.integer("ranks"), kAlongRanks};
   const std::vector<Op*> loops = all_ops(*kernel.source.body, Opcode::Blocks);
   const Attributes order = loops.empty() ? Attributes{} : loops[0]->attributes;
-  const std::int64_t blocks = kernel.source.attributes.integer("ranks", order.integer("cluster", 1));
-  if (blocks == 1 || ring.product != nullptr || blocks > kernel.target.features.largest_cluster) return;
-  const std::int64_t axis = kernel.source.attributes.has("ranks") ? kAlongRanks : order.integer("cluster_axis");
+  return {order.integer("cluster", 1), order.integer("cluster_axis")};
+}
+
+void plan_multicast(KernelContext& kernel, const Op& channel, Ring& ring) {
+  const auto [blocks, axis] = cluster_asked_for(kernel);
+  if (blocks == 1 || blocks > kernel.target.features.largest_cluster || kernel.is_pair() || ring.product != nullptr)
+    return;
 
   std::vector<const Op*> loads;
   std::string obstacle;

@@ -10,6 +10,9 @@
 
 namespace hocket {
 
+// How many blocks the block loop or the kernel's `ranks` would have side by side, and along which axis.
+std::pair<std::int64_t, std::int64_t> cluster_asked_for(const KernelContext& kernel);
+
 // Chooses the ring's multicast loads, if the block loop asks for clusters or the kernel has `ranks`, and gives the
 // machine kernel its `cluster` if there are any. Every put needs one: it is all that tells a block that its peer's ring
 // has come as far.

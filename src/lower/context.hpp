@@ -20,6 +20,7 @@ struct KernelContext {
   Value* declare_buffer(const std::string& name, std::int64_t slots, std::int64_t slot_bytes, std::int64_t alignment);
   Value* declare_barriers(const std::string& name, std::int64_t slots, std::int64_t arrivals);
   Value* declare_columns(const std::string& name, std::int64_t slots, std::int64_t columns);  // of tensor memory
+  [[nodiscard]] bool is_pair() const { return pair_done != nullptr; }
   // Without channels there is nothing to overlap, and threads are as good.
   [[nodiscard]] bool may_use_tma() const { return target.features.tma && has_channels; }
 
@@ -43,6 +44,7 @@ struct KernelContext {
   std::vector<PossibleFence> possible_fences;
   std::int64_t tensor_columns = 0;            // how many are taken
   std::unordered_set<const Op*> multipliers;  // the roles: see multiplier.hpp
+  Value* pair_done = nullptr;                 // the barrier at which a pair ends: see pairs.hpp
 };
 
 class RoleContext {
@@ -92,6 +94,7 @@ class RoleContext {
   const LayoutAssignment layouts;
   std::unordered_map<const Value*, SharedTile> staged;  // the operands of products that scratch memory still holds
   std::unordered_set<const Value*> in_tensor_memory;
+  bool is_follower = false;  // the multiplier of a pair that issues nothing
 
  private:
   struct Version {

@@ -11,6 +11,7 @@
 #include "lower/exchanges.hpp"
 #include "lower/global_access.hpp"
 #include "lower/multiplier.hpp"
+#include "lower/pairs.hpp"
 #include "lower/printing.hpp"
 #include "lower/products.hpp"
 #include "lower/proxies.hpp"
@@ -49,7 +50,8 @@ class RoleLowering {
         proxies_(role_, body, tma_stores_),
         pending_groups_(count_pending_groups(role_, body)) {}
 
-  void run() {
+  void run(bool is_follower) {
+    role_.is_follower = is_follower;
     for (Op& op : role_.kernel.source.body->ops) {  // each role works out the kernel's common scalars for itself
       if (!op.is(Opcode::Role) && !op.is(Opcode::Channel) && !op.is(Opcode::Yield)) lower(op);
     }
@@ -254,7 +256,17 @@ void lower_role(KernelContext& kernel, const Rings& rings, const Op& source, int
   Op& end = Inserter::at_end(role.add_region(), source.location).op(Opcode::Yield);
   Thread thread(Inserter::before(end), first_warp, static_cast<int>(source.attributes.integer("warps")), barrier);
   const RoleColumns columns = one_thread ? RoleColumns{} : deal_columns(kernel, source.body(), thread.warps());
-  const auto run = [&] { RoleLowering(kernel, rings, source.body(), thread, one_thread, columns).run(); };
+  const auto run_as = [&](bool is_follower) {
+    RoleLowering(kernel, rings, source.body(), thread, one_thread, columns).run(is_follower);
+    return Values{};
+  };
+  const auto run = [&] {
+    if (kernel.is_pair() && kernel.multipliers.contains(&source)) {
+      thread.branch(is_leader(thread), [&] { return run_as(false); }, [&] { return run_as(true); });
+    } else {
+      run_as(false);
+    }
+  };
   if (one_thread)
     return thread.when(thread.apply(Opcode::Eq, thread.warp(), 0), [&] { thread.when(thread.elect(), run); });
   run();
@@ -299,6 +311,7 @@ Kernel lower(const Kernel& kernel, const Target& target, Remarks& remarks) {
   }
   initialize_barriers(context, warps);
   allocate_columns(context, warps);
+  join_pair(context);
 
   remove_idle_fences(context);
   machine.attributes.set("warps", warps);

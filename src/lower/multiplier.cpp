@@ -115,14 +115,15 @@ void Multiplier::multiply(const Op& product) {
                              "one thread issues this product, and its sum goes by a channel in tensor memory");
   const TensorOperands operands{.sum = {channels_.reserved_sum(channel_of_.at(&product)), 0},
                                 .shared = {*role_.borrowed(product.operands[0]), *role_.borrowed(product.operands[1])}};
+  role_.set(product.result(), thread.boolean(true));
+  if (role_.is_follower) return;
   fence_after_wait(thread);
   issue_product(thread, product, plan, operands, role_.is_written(product.operands[2]));
-  role_.set(product.result(), thread.boolean(true));
 }
 
-// Each commit has to arrive before the block ends.
+// Each commit has to arrive before the block ends. In a pair, the other ends of its rings wait for all of them.
 void Multiplier::drain() {
-  if (channel_of_.empty()) return;
+  if (channel_of_.empty() || role_.kernel.is_pair()) return;
   Thread& thread = role_.thread;
   Value* done = role_.kernel.declare_barriers(kProductsDone, 1, 1);
   thread.op(Opcode::TensorCommit, {thread.slot({done})});

@@ -108,8 +108,9 @@ bool can_multicast(const SharedLayout& destination, std::int64_t blocks) {
 }
 
 void start_tma_load(RoleContext& role, const Op& load, const SharedTile& destination, Value* barrier,
-                    std::int64_t blocks) {
+                    const LoadInCluster& cluster) {
   Thread& thread = role.thread;
+  const std::int64_t blocks = cluster.receivers;
   const SharedLayout& shared = destination.layout;
   Shape box = box_of(shared);
   const std::vector<Ints> origins = part_origins(shared.tile.shape, box);
@@ -121,6 +122,12 @@ void start_tma_load(RoleContext& role, const Op& load, const SharedTile& destina
     stagger[row_axis(shared)] = box[row_axis(shared)] /= blocks;
     attributes.set("blocks", blocks);
   }
+  Ints shift = stagger;  // the same, in the array
+  if (cluster.halved_axis >= 0) {
+    rank = thread.value(Opcode::ClusterRank, {}, rank->type, {{"cluster", 2}});
+    shift[cluster.halved_axis] = shared.tile.shape[cluster.halved_axis];
+  }
+  if (cluster.counts_on_leader) attributes.set("group", 2);
   attributes.set("bytes", product(box) * byte_width(shared.tile.dtype));
   const auto staggered = [&](std::int64_t first, std::int64_t step) {
     return thread.apply(Opcode::Add, thread.apply(Opcode::Mul, rank, step), first);
@@ -130,7 +137,7 @@ void start_tma_load(RoleContext& role, const Op& load, const SharedTile& destina
   for (const Ints& origin : origins) {
     Value* offset = thread.add(destination.offset, staggered(shared.offset(origin), shared.offset(stagger)));
     Values operands{boxes.map(), destination.slot, offset, barrier};
-    for (Value* coordinate : boxes.coordinates([&](int axis) { return staggered(origin[axis], stagger[axis]); }))
+    for (Value* coordinate : boxes.coordinates([&](int axis) { return staggered(origin[axis], shift[axis]); }))
       operands.push_back(coordinate);
     thread.op(blocks > 1 ? Opcode::Multicast : Opcode::TmaLoad, operands, {}, attributes);
   }

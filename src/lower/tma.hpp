@@ -14,9 +14,16 @@ std::string obstacle_to_tma_load(const KernelContext& kernel, const Op& load, co
 // Whether such a load can be cut into a part for each of so many blocks.
 bool can_multicast(const SharedLayout& destination, std::int64_t blocks);
 
-// For one thread. The barrier has to expect the tile's bytes. With several `blocks`, this one fetches its part for all.
+// What a load has to do with the other blocks of its cluster.
+struct LoadInCluster {
+  std::int64_t receivers = 1;     // if there are several, this block fetches its part for all
+  int halved_axis = -1;           // along which the destination is only this block's half of the tile
+  bool counts_on_leader = false;  // on the barrier of rank 0
+};
+
+// For one thread. The barrier has to expect the destination's bytes.
 void start_tma_load(RoleContext& role, const Op& load, const SharedTile& destination, Value* barrier,
-                    std::int64_t blocks);
+                    const LoadInCluster& cluster);
 
 // Each warp stores its own part of a tile, a box at a time, through two staging buffers of its own. So no warp waits
 // for another, and the stores drain while the next products run. An atomic add whose result nobody reads goes

@@ -8,7 +8,7 @@
 #include "ir/rewrite.hpp"
 #include "retile/divide.hpp"
 #include "simplify/simplify.hpp"
-#include "target/products.hpp"
+#include "target/tensor_memory.hpp"
 
 namespace hocket {
 namespace {
@@ -47,7 +47,14 @@ std::string describe_division(const AxisClass& axes, int ranks) {
                      axes.sums.empty() ? "" : ", which reduce along it together");
 }
 
-std::vector<Division> divisions_of_classes(const Kernel& kernel, int ranks) {
+// Two blocks that share out the rows of a product can make it together, where sums lie in tensor memory.
+bool leads_to_pair(const Axes& axes, int id, int ranks, const Target& target) {
+  return ranks == 2 && target.has_tensor_memory() && axes.classes()[id].extent % (ranks * kTensorLanes) == 0 &&
+         std::ranges::any_of(axes.classes()[id].ops,
+                             [&](const Op* op) { return is_mma(*op) && axes.of(*op, 0).end()[-2] == id; });
+}
+
+std::vector<Division> divisions_of_classes(const Kernel& kernel, int ranks, const Target& target) {
   std::int64_t heaviest = 0;
   for (const Op* op : all_ops(*kernel.body)) heaviest = std::max(heaviest, weight_of(op));
   const Axes axes(kernel);
@@ -55,8 +62,8 @@ std::vector<Division> divisions_of_classes(const Kernel& kernel, int ranks) {
   for (int id = 0; id < std::ssize(axes.classes()); ++id) {
     const AxisClass& next = axes.classes()[id];
     if (std::ranges::none_of(next.ops, [&](const Op* op) { return weight_of(op) == heaviest; })) continue;
-    divisions.push_back({weight_of(next.ops), next.ops[0]->location, describe_division(next, ranks),
-                         [=](Kernel& copy) { return divide_class(copy, id, ranks); }});
+    divisions.push_back({weight_of(next.ops) * (leads_to_pair(axes, id, ranks, target) ? 2 : 1), next.ops[0]->location,
+                         describe_division(next, ranks), [=](Kernel& copy) { return divide_class(copy, id, ranks); }});
   }
   return heaviest_first(std::move(divisions));
 }
@@ -83,13 +90,13 @@ std::vector<Division> divisions_of_steps(const Kernel& kernel, int ranks) {
   return heaviest_first(std::move(divisions));
 }
 
-std::vector<Division> divisions_for_hints(const Kernel& kernel) {
+std::vector<Division> divisions_for_hints(const Kernel& kernel, const Target& target) {
   std::vector<Division> divisions;
   const auto add = [&](const std::vector<Division>& more) { std::ranges::copy(more, std::back_inserter(divisions)); };
   if (const auto ranks = static_cast<int>(kernel.attributes.integer("schedule_split_k")); ranks > 1)
     add(divisions_of_steps(kernel, ranks));
   for (auto ranks = static_cast<int>(kernel.attributes.integer("num_ctas")); ranks > 1; ranks /= 2) {
-    add(divisions_of_classes(kernel, ranks));
+    add(divisions_of_classes(kernel, ranks, target));
     add(divisions_of_steps(kernel, ranks));
   }
   return divisions;
@@ -111,7 +118,7 @@ bool keeps_units(const Kernel& whole, const Kernel& divided, const Target& targe
 }  // namespace
 
 void divide_blocks(Kernel& kernel, const Target& target, Remarks& remarks) {
-  const std::vector<Division> divisions = divisions_for_hints(kernel);
+  const std::vector<Division> divisions = divisions_for_hints(kernel, target);
   if (divisions.empty()) return;
   if (target.features.largest_cluster == 1)
     return remarks.fell_back(kernel.location, fmt::format("not divided: Hocket has no clusters on {}", target.name));

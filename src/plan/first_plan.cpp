@@ -88,6 +88,13 @@ bool has_hint_for_block_loop(const Kernel& kernel) {
          kernel.attributes.integer("schedule_cluster", 1) > 1;
 }
 
+// A lone block reads both operands from its own shared memory, which a large tile's steps would keep busy all the time.
+bool gains_from_pairs(const Kernel& kernel) {
+  constexpr std::int64_t kLargeTile = 128 * 128;
+  const Op* largest = largest_product(kernel);
+  return largest != nullptr && is_in_loop(*largest->parent) && largest->result()->type.size() >= kLargeTile;
+}
+
 Schedule schedule_for(const Kernel& kernel, const Target& target) {
   const Schedule plain = plain_schedule(kernel);
   const Op* largest = largest_product(kernel);
@@ -144,6 +151,8 @@ Plan first_plan(std::shared_ptr<const Kernel> program, const Target& target, War
       std::ranges::none_of(all_mmas(*kernel.body), [](const Op* op) { return ProductShape(*op).is_split; });
   schedule.relay &= schedule.warps <= 2 * kWarpsPerGroup;
   schedule.multiplier &= schedule.blocks_per_sm == 1;  // several blocks overlap each other, and have no warps to spare
+  schedule.pair = target.has_tensor_memory() && !kernel.attributes.has("ranks") &&
+                  kernel.attributes.integer("schedule_cluster", gains_from_pairs(kernel) ? 2 : 1) == 2;
   schedule.turns &= schedule.warps > kWarpsPerGroup && !target.has_tensor_memory();
   return {std::move(program), schedule};
 }

@@ -3,6 +3,7 @@
 
 #include "analysis/dependence.hpp"
 #include "analysis/neighbours.hpp"
+#include "analysis/pairs.hpp"
 #include "ir/access.hpp"
 #include "schedule/schedule.hpp"
 #include "schedule/stand_in.hpp"
@@ -29,6 +30,16 @@ std::int64_t shared_along(Kernel& kernel, std::int64_t axis, const Memory& memor
   return moves ? bytes : 0;
 }
 
+// The first along which neighbours share loads and can make their products together, or -1.
+std::int64_t axis_for_pair(Kernel& kernel, const std::array<std::int64_t, 3>& shared_bytes, const Memory& memory) {
+  for (const Op* role : all_ops(*kernel.body, Opcode::Role)) {
+    for (int axis = 0; axis < 3 && role->attributes.text("name") == kMultiplierName; ++axis) {
+      if (shared_bytes[axis] > 0 && pairing_of(kernel, *role, axis, memory).obstacle.empty()) return axis;
+    }
+  }
+  return -1;
+}
+
 // Past the end of the grid, a role that only hands tiles on repeats the last block, and a consumer returns them unread.
 void idle_past_the_end(Op& blocks, std::int64_t axis) {
   Region& body = blocks.body();
@@ -50,10 +61,11 @@ void add_clusters(Kernel& kernel, const Schedule& schedule) {
   const Memory memory(kernel);
   std::array<std::int64_t, 3> bytes{};
   for (int axis = 0; axis < 3; ++axis) bytes[axis] = shared_along(kernel, axis, memory);
-  const std::int64_t axis = std::ranges::max_element(bytes) - bytes.begin();
-  if (bytes[axis] == 0) return;
+  std::int64_t axis = schedule.pair ? axis_for_pair(kernel, bytes, memory) : -1;
+  if (axis < 0 && schedule.cluster > 1) axis = std::ranges::max_element(bytes) - bytes.begin();
+  if (axis < 0 || bytes[axis] == 0) return;
   for (Op* blocks : all_ops(*kernel.body, Opcode::Blocks)) {
-    blocks->attributes.set("cluster", schedule.cluster);
+    blocks->attributes.set("cluster", 2);
     blocks->attributes.set("cluster_axis", axis);
     idle_past_the_end(*blocks, axis);
   }

@@ -20,6 +20,7 @@ struct Schedule {
   int most_held = 64;         // registers of a thread, for left operands that a loop would read again in each step
   bool relay = true;          // a third role prepares right operands that wgmma cannot read as they are loaded
   bool multiplier = true;     // a role of one thread issues the products that need nothing from registers
+  bool pair = false;          // the multipliers of neighbouring blocks make their products together
   bool hoist = true;          // a product moves up, to run under arithmetic that it does not depend on
   bool exchange = true;       // computed operands pass between warp groups by channels, and not through scratch
   bool stage_stores = true;   // stores leave by TMA, through buffers in shared memory
@@ -162,6 +163,8 @@ void add_ping_pong(Kernel& kernel, Remarks& remarks);
 // Pairs blocks along the axis of the grid where they have most loads in common, if they take the same steps there. The
 // lowering then multicasts those loads. Where the grid is odd, the last block's partner lies past the end: it fetches
 // its share as ever, but its consumers only return their slots.
+//
+// With `pair`, an axis along which neighbours can make their products together goes first, and needs no `cluster`.
 //
 // Needs: the same.
 void add_clusters(Kernel& kernel, const Schedule& schedule);

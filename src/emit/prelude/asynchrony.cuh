@@ -197,14 +197,19 @@ HK_FN void fence_tensor_map(const TensorMap& map) {
   HK_BULK_RANK(4, "%3, %4, %5, %6", head, modifiers, before, after) \
   HK_BULK_RANK(5, "%3, %4, %5, %6, %7", head, modifiers, before, after)
 
-template <int kFlags, class... Coordinates>
+template <int kGroup, int kFlags, class... Coordinates>
 HK_FN void tma_load(const TensorMap& map, u32 slot, i32 offset, u32 barrier, Coordinates... coordinates) {
   const u32 tile = slot + offset;
   const u16 blocks = 0;
 #if __CUDA_ARCH__ >= 1200  // where the cluster's form is a call into the driver
   HK_BULK("cp.async.bulk", ".shared::cta.global.mbarrier::complete_tx::bytes", " [%1],", ", [%2]")
 #else
-  HK_BULK("cp.async.bulk", ".shared::cluster.global.mbarrier::complete_tx::bytes", " [%1],", ", [%2]")
+  if constexpr (kGroup == 2) {
+    barrier = in_block(barrier, 0);
+    HK_BULK("cp.async.bulk", ".cta_group::2.shared::cluster.global.mbarrier::complete_tx::bytes", " [%1],", ", [%2]")
+  } else {
+    HK_BULK("cp.async.bulk", ".shared::cluster.global.mbarrier::complete_tx::bytes", " [%1],", ", [%2]")
+  }
 #endif
 }
 
