@@ -103,8 +103,12 @@ LayoutAssignment::LayoutAssignment(Region& role, int warps, const Target& target
   for (const Op* op : products) {
     const ProductShape shape(*op);
     const std::int64_t steps = shape.k * byte_width(shape.dtype) / kProductStepBytes;
-    if (plan(*op).unit->left == Storage::RegistersOrShared || takes_left_from_tensor_memory(plan(*op)))
-      fragments_.emplace_back(op->operands[0], left_layout(shape, plan(*op), steps));
+    const ProductPlan chosen = plan(*op);
+    // A warp that has an item of the batch to itself is the only reader of both its operands.
+    const bool is_private = chosen.layers > 1 && chosen.down * chosen.across == 1;
+    if (chosen.unit->left == Storage::RegistersOrShared || takes_left_from_tensor_memory(chosen) || is_private)
+      fragments_.emplace_back(op->operands[0], left_layout(shape, chosen, steps));
+    if (is_private) fragments_.emplace_back(op->operands[1], right_layout(shape, chosen, steps));
   }
   for (const Op* op : products) {
     if (const ProductPlan chosen = plan(*op); chosen.unit->is_tensor_core())

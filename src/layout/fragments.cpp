@@ -35,7 +35,8 @@ class Fragment {
   }
 
   Layout finish() {
-    registers(0, shape_.batch);
+    registers(0, shape_.batch / plan_.layers);
+    layout_.append(0, plan_.layers, Owner::Warp, team() * plan_.down * plan_.across);
     if (shape_.batch == 1) layout_.axes.erase(layout_.axes.begin());
     return layout_;
   }

@@ -64,8 +64,11 @@ ProductPlan plan_warp_groups(const ProductUnit& unit, const ProductShape& shape,
   return plan;
 }
 
-// Each warp reads its rows of A and its columns of B, so the squarest parts read least.
-ProductPlan plan_warps(const ProductUnit& unit, const ProductShape& shape, int warps, bool whole_rows) {
+// Each warp reads its rows of A and its columns of B, so the squarest parts read least. Warps that take
+// different items of a batch read nothing twice.
+ProductPlan plan_warps(const ProductUnit& unit, const ProductShape& shape, int all_warps, bool whole_rows) {
+  const std::int64_t layers = std::gcd<std::int64_t>(all_warps, shape.batch);
+  const std::int64_t warps = all_warps / layers;
   ProductPlan best{.unit = &unit};
   const auto cost = [&](const ProductPlan& plan) {
     return std::pair(-plan.down * plan.across,
@@ -76,6 +79,7 @@ ProductPlan plan_warps(const ProductUnit& unit, const ProductShape& shape, int w
     const ProductPlan plan{.unit = &unit, .down = down, .across = std::gcd(warps / down, shape.n / unit.n_step)};
     if (cost(plan) < cost(best)) best = plan;
   }
+  best.layers = layers;
   return best;
 }
 

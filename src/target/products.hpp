@@ -27,6 +27,7 @@ struct ProductPlan {
   // The result is cut into down x across parts, one for each warp or warp group. Any that are left over repeat them.
   std::int64_t down = 1;
   std::int64_t across = 1;
+  std::int64_t layers = 1;  // and a batch into so many, each with all those parts
   std::int64_t instruction_n = 8;
   std::string reason;  // why no better unit serves; empty if this is the target's best
 };
