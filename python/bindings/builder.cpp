@@ -139,6 +139,7 @@ void bind_structure(nb::class_<Builder>& builder) {
            })
       .def("check_shape", &Builder::check_shape)
       .def("typed", &Builder::typed, kBorrow)
+      .def("promise_settled", &Builder::promise_settled)
       .def("effect", [](Builder& b, Opcode opcode) { b.op(opcode, {}); })
       .def("branch", [](Builder& b, Value* condition) { return OpHandle{&b.branch(condition)}; })
       .def("for_loop",

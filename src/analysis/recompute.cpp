@@ -12,6 +12,13 @@ std::string_view obstacle_to_rereading(const Op& load, const Memory& memory) {
   return {};
 }
 
+bool is_settled_load(const Kernel& kernel, const Op& op, const Memory& memory) {
+  if (!op.is(Opcode::Load) && !op.is(Opcode::LoadAsync)) return false;
+  const Value* base = Access(op).view.base();
+  return kernel.is_parameter(base) && kernel.promises[base->index].has("settled") &&
+         obstacle_to_rereading(op, memory).empty();
+}
+
 bool may_recompute(const Op& op, const Memory& memory) {
   if (op.is(Opcode::Load)) return obstacle_to_rereading(op, memory).empty();
   if (exchanges_across_cluster(op)) return false;

@@ -14,4 +14,8 @@ std::string_view obstacle_to_rereading(const Op& load, const Memory& memory);
 // loop or a branch, this says nothing about the ops inside it.
 bool may_recompute(const Op& op, const Memory& memory);
 
+// Whether the op is a load that another role may make before the previous kernel has ended: the kernel promises that
+// its array is settled.
+bool is_settled_load(const Kernel& kernel, const Op& op, const Memory& memory);
+
 }  // namespace hocket

@@ -192,7 +192,7 @@ class Pipeline {
         {"add-block-loop", [&] { add_block_loop(kernel, schedule, target_, remarks); }},
         {"start-products-early", [&] { start_products_early(kernel, schedule, target_); }},
         {"order-loads", [&] { order_loads(kernel); }},
-        {"partition", [&] { partition(kernel, schedule); }},
+        {"partition", [&] { partition(kernel, schedule, remarks); }},
         {"add-ping-pong", [&] { add_ping_pong(kernel, remarks); }},
         {"add-clusters", [&] { add_clusters(kernel, schedule); }},
         {"remove-idle-guards", [&] { remove_idle_guards(kernel); }},

@@ -247,14 +247,24 @@ void initialize_barriers(const KernelContext& kernel, int warps) {
   }
 }
 
+// Whole warp groups have to come first, so only the last roles can give up the warps that they do not use.
+int warps_for(const KernelContext& kernel, const Rings& rings, const Op& source) {
+  const auto is_lean = [&](const Op& op) { return !op.is(Opcode::Role) || needs_one_thread(rings, op.body()); };
+  const bool gives_up =
+      kernel.source.attributes.has("lean_producers") && std::all_of(source.position, source.parent->ops.end(), is_lean);
+  return gives_up ? 1 : static_cast<int>(source.attributes.integer("warps"));
+}
+
 void lower_role(KernelContext& kernel, const Rings& rings, const Op& source, int first_warp, int barrier) {
+  const int warps = warps_for(kernel, rings, source);
   const bool one_thread = needs_one_thread(rings, source.body()) || kernel.multipliers.contains(&source);
   Op& role = Inserter::before(kernel.machine.body->yield()).op(Opcode::Role, {}, {}, source.attributes);
+  role.attributes.set("warps", warps);
   role.attributes.set("first_warp", first_warp);
   role.attributes.set_flag("single_thread", one_thread);
   role.location = source.location;
   Op& end = Inserter::at_end(role.add_region(), source.location).op(Opcode::Yield);
-  Thread thread(Inserter::before(end), first_warp, static_cast<int>(source.attributes.integer("warps")), barrier);
+  Thread thread(Inserter::before(end), first_warp, warps, barrier);
   const RoleColumns columns = one_thread ? RoleColumns{} : deal_columns(kernel, source.body(), thread.warps());
   const auto run_as = [&](bool is_follower) {
     RoleLowering(kernel, rings, source.body(), thread, one_thread, columns).run(is_follower);
@@ -307,7 +317,7 @@ Kernel lower(const Kernel& kernel, const Target& target, Remarks& remarks) {
   int barrier = roles.size() == 1 ? 0 : 1;  // barrier 0 is the whole block's
   for (const Op* role : roles) {
     lower_role(context, rings, *role, warps, barrier++);
-    warps += static_cast<int>(role->attributes.integer("warps"));
+    warps += warps_for(context, rings, *role);
   }
   initialize_barriers(context, warps);
   allocate_columns(context, warps);

@@ -105,10 +105,13 @@ void deal_shared_memory(Kernel& kernel, const Kernel& trial, const Schedule& sch
   for (const Op* ring : schedule.specialize ? ring_buffers(trial) : std::vector<Op*>{})
     bytes += slots.emplace_back(Room{bytes_for_slot(*ring), ring->attributes.integer("columns")}).bytes;
   const bool has_room = spare(schedule.blocks_per_sm).bytes >= bytes;
-  const bool has_third_role = schedule.specialize && all_ops(*kernel.body, Opcode::Role).size() > 2;
+  const bool prefills = has_role(kernel, kPrefillerName);
+  const bool has_third_role = schedule.specialize && all_ops(*kernel.body, Opcode::Role).size() > (prefills ? 3U : 2U);
   int blocks = has_room && !has_third_role ? schedule.blocks_per_sm : 1;
   while (spare(blocks).columns < 0) --blocks;
   kernel.attributes.set("blocks_per_sm", blocks);
+  // Blocks that share an SM trade no registers, so two producers would take most of them.
+  kernel.attributes.set_flag("lean_producers", blocks > 1 && prefills);
   if (schedule.specialize) deepen_rings(kernel, schedule, slots, spare(blocks));
 }
 

@@ -4,6 +4,7 @@
 
 #include "analysis/dependence.hpp"
 #include "analysis/memory.hpp"
+#include "analysis/recompute.hpp"
 #include "ir/access.hpp"
 #include "ir/rewrite.hpp"
 #include "plan/hints.hpp"
@@ -95,11 +96,34 @@ bool gains_from_pairs(const Kernel& kernel) {
   return largest != nullptr && is_in_loop(*largest->parent) && largest->result()->type.size() >= kLargeTile;
 }
 
+// Whether the kernel is a link of a chain in which each fills its rings while the one before it runs.
+bool overlaps_its_neighbours(const Kernel& kernel) {
+  const Memory memory(kernel);
+  const auto is_settled = [&](const Op* load) { return is_settled_load(kernel, *load, memory); };
+  return !all_ops(*kernel.body, Opcode::LaunchNextGrid).empty() &&
+         std::ranges::any_of(all_ops(*kernel.body, Opcode::Load), is_settled);
+}
+
+// Such a kernel leaves half of each SM to the next, if its products are small enough. A loop over the grid would take
+// both halves.
+bool leaves_room(const Kernel& kernel) {
+  return overlaps_its_neighbours(kernel) && results_at_once(kernel) <= 2 * kShortStepResults;
+}
+
+// Half an SM has no room for the rings of several loops.
+bool is_short_of_rings(const Kernel& kernel, const Schedule& schedule) {
+  const auto multiplies = [](const Op& op) { return contains(op, is_product); };
+  return schedule.blocks_per_sm > 1 && !all_ops(*kernel.body, Opcode::LaunchNextGrid).empty() &&
+         std::ranges::count_if(kernel.body->ops, [&](const Op& op) { return !op.regions.empty() && multiplies(op); }) >
+             1;
+}
+
 Schedule schedule_for(const Kernel& kernel, const Target& target) {
   const Schedule plain = plain_schedule(kernel);
   const Op* largest = largest_product(kernel);
   if (largest == nullptr) return plain;
 
+  if (leaves_room(kernel)) return {.warps = kWarpsPerGroup, .specialize = true, .blocks_per_sm = 2};
   if (const std::optional<int> blocks = blocks_for_short_steps(kernel, *largest))
     return {.warps = kWarpsPerGroup, .specialize = true, .blocks_per_sm = *blocks};
 
@@ -150,6 +174,8 @@ Plan first_plan(std::shared_ptr<const Kernel> program, const Target& target, War
   schedule.rotate &=
       std::ranges::none_of(all_mmas(*kernel.body), [](const Op* op) { return ProductShape(*op).is_split; });
   schedule.relay &= schedule.warps <= 2 * kWarpsPerGroup;
+  schedule.prefill &= schedule.warps <= 2 * kWarpsPerGroup && !schedule.ping_pong && schedule.cluster == 1;
+  schedule.share_rings = !is_explicit(kernel) && is_short_of_rings(kernel, schedule);
   schedule.multiplier &= schedule.blocks_per_sm == 1;  // several blocks overlap each other, and have no warps to spare
   schedule.pair = target.has_tensor_memory() && !kernel.attributes.has("ranks") &&
                   kernel.attributes.integer("schedule_cluster", gains_from_pairs(kernel) ? 2 : 1) == 2;
@@ -163,6 +189,8 @@ void explain_first_plan(const Kernel& kernel, const Target& target, Remarks& rem
   if (!schedule_for(kernel, target).specialize) {
     remarks.fell_back(product->location,
                       "no roles: the product's result would fill their registers; use a tile of at most 192x256");
+  } else if (leaves_room(kernel)) {
+    if (!has_hints(kernel)) remarks.chose(product->location, "half of each SM is left for the next kernel to start in");
   } else if (const Op* access = Memory(kernel).communication()) {
     remarks.fell_back(access->location, "not persistent: blocks may communicate through this access");
   } else if (const Op* test = ragged_test(kernel); test != nullptr && !has_hint_for_block_loop(kernel)) {

@@ -88,7 +88,10 @@ class Remedies {
     if (is_taken && plan_.schedule.*optimization) offer(std::move(step)).*optimization = false;
   }
 
+  // Each role beside the consumer takes registers.
   void drop_relay() {
+    give_up(&Schedule::prefill, "every load awaits the previous kernel",
+            plan_.schedule.specialize && has_role(*outcome_.scheduled, kPrefillerName));
     give_up(&Schedule::relay, "no relay", plan_.schedule.specialize && has_role(*outcome_.scheduled, kRelayName));
   }
 

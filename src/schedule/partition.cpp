@@ -1,9 +1,12 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <optional>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "analysis/contiguity.hpp"
+#include "analysis/recompute.hpp"
 #include "ir/access.hpp"
 #include "ir/axes.hpp"
 #include "ir/rewrite.hpp"
@@ -16,7 +19,9 @@ namespace {
 
 constexpr std::int64_t kSmallTileBytes = 1024;
 
-enum class Part : std::uint8_t { Consumer, Multiplier, Relay, Producer };
+enum class Part : std::uint8_t { Consumer, Multiplier, Relay, Producer, Prefiller };
+
+using Loads = std::unordered_set<const Op*>;
 
 struct Route {
   Part writer = Part::Producer;
@@ -116,7 +121,8 @@ class Channels {
 // Routes the early loads of one region through channels.
 class Router {
  public:
-  Router(Region& region, Uses& uses, Channels& channels) : region_(region), uses_(uses), channels_(channels) {
+  Router(Region& region, Uses& uses, Channels& channels, const Loads& prefilled)
+      : region_(region), uses_(uses), channels_(channels), prefilled_(prefilled) {
     for (const Op& op : region.ops) order_.emplace(&op, static_cast<int>(order_.size()));
   }
 
@@ -138,12 +144,13 @@ class Router {
   }
 
   // A slot is filled where its last tile was loaded, and awaited where its first is used. With a loop in between, that
-  // loop's own ring could fill up and stop the producer short; hence the stretches.
+  // loop's own ring could fill up and stop the producer short; hence the stretches. The wait for the previous kernel
+  // ends one too, so that a load which stands before it starts before it.
   std::vector<Bundle> bundles() {
     std::vector<Bundle> found;
     int stretch = 0;
     for (Op& op : region_.ops) {
-      if (Loop::matches(op) || hands_over(op) ||
+      if (Loop::matches(op) || hands_over(op) || op.is(Opcode::AwaitPreviousGrid) ||
           (op.is(Opcode::If) && contains(op, [](const Op& inner) { return inner.has(kReads | kEffect); })))
         ++stretch;
       if (!awaits_delivery(op)) continue;
@@ -178,13 +185,14 @@ class Router {
   // A load that goes into a relayed operand goes nowhere else, so its first uses lead there.
   [[nodiscard]] Route route_of(const Op& wait) const {
     if (awaits(wait, Opcode::Ready)) return {.writer = Part::Relay};
+    const Part writer = prefilled_.contains(wait.operands[0]->op) ? Part::Prefiller : Part::Producer;
     const Op* op = &wait;
     while (op->results.size() == 1 && !uses_.of(op->result()).empty() && !op->is(Opcode::MmaAsync)) {
       op = uses_.of(op->result())[0].op;
       if (op->is(Opcode::Ready))
-        return {.reader = awaits_delivery(*std::next(op->position)) ? Part::Relay : Part::Consumer};
+        return {writer, awaits_delivery(*std::next(op->position)) ? Part::Relay : Part::Consumer};
     }
-    return {};
+    return {writer};
   }
 
   [[nodiscard]] Route with_multiplier(Route route, const Value* tile) const {
@@ -271,6 +279,7 @@ class Router {
   Region& region_;
   Uses& uses_;
   Channels& channels_;
+  const Loads& prefilled_;
   std::unordered_map<const Op*, int> order_;
   int holding_ = -1;
 };
@@ -280,6 +289,24 @@ bool draws_ticket(const Op& atomic, const HandOvers& hand_overs) {
   return next.is(Opcode::Put) && std::ranges::count(hand_overs.tickets, next.operands[0]) > 0;
 }
 
+Loads loads_to_prefill(Kernel& kernel, Remarks& remarks) {
+  const Memory memory(kernel);
+  const auto is_settled = [&](const Op* op) { return !Access::matches(*op) || is_settled_load(kernel, *op, memory); };
+  Loads found;
+  for (const Op* load : all_ops(*kernel.body, Opcode::LoadAsync)) {
+    if (!is_settled(load)) continue;
+    const std::string what = fmt::format("the load from {}", array_name(kernel, *load));
+    if (std::ranges::all_of(addressing_of(*load).ops, is_settled)) {
+      found.insert(load);
+      remarks.chose(load->location, what + " fills its ring while the previous kernel runs");
+    } else {
+      remarks.fell_back(load->location,
+                        what + " awaits the previous kernel: its place depends on an array that is not settled");
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 bool has_role(const Kernel& kernel, std::string_view name) {
@@ -287,10 +314,11 @@ bool has_role(const Kernel& kernel, std::string_view name) {
                              [&](const Op* role) { return role->attributes.text("name") == name; });
 }
 
-void partition(Kernel& kernel, const Schedule& schedule) {
+void partition(Kernel& kernel, const Schedule& schedule, Remarks& remarks) {
   kernel.level = kTemporal;
   Region& body = *kernel.body;
   const std::vector<Op*> loads = all_ops(body, Opcode::LoadAsync);
+  const Loads prefilled = schedule.prefill ? loads_to_prefill(kernel, remarks) : Loads{};
   const HandOvers hand_overs = add_hand_overs(kernel);
   Uses uses(body);
   Channels channels(kernel, schedule.share_rings);
@@ -299,7 +327,7 @@ void partition(Kernel& kernel, const Schedule& schedule) {
   std::unordered_set<const Region*> routed;
   for (const Op* op : all_ops(body)) {
     if ((op->is(Opcode::LoadAsync) || op->is(Opcode::Get)) && routed.insert(op->parent).second)
-      Router(*op->parent, uses, channels).route();
+      Router(*op->parent, uses, channels, prefilled).route();
   }
 
   for (Op* put : all_ops(body, Opcode::Put)) {
@@ -324,13 +352,15 @@ void partition(Kernel& kernel, const Schedule& schedule) {
                (route.is_multiplied && part == Part::Multiplier);
       }
       if (op.is(Opcode::Atomic) && draws_ticket(op, hand_overs)) return part == Part::Producer;
-      return op.is(Opcode::AwaitPreviousGrid) || (part == Part::Consumer && must_run(op) && !awaits_delivery(op));
+      if (op.is(Opcode::AwaitPreviousGrid)) return part != Part::Prefiller;
+      return part == Part::Consumer && must_run(op) && !awaits_delivery(op);
     });
   };
   add(Part::Consumer, loads.empty() ? "main" : "consumer", schedule.warps);
   add(Part::Multiplier, kMultiplierName, kWarpsPerGroup);
   add(Part::Relay, kRelayName, kWarpsPerGroup);
   add(Part::Producer, "producer", kWarpsPerGroup);
+  add(Part::Prefiller, kPrefillerName, kWarpsPerGroup);
   for (Op* op : program) op->erase();
 }
 

@@ -21,6 +21,7 @@ struct Schedule {
   bool relay = true;          // a third role prepares right operands that wgmma cannot read as they are loaded
   bool multiplier = true;     // a role of one thread issues the products that need nothing from registers
   bool pair = false;          // the multipliers of neighbouring blocks make their products together
+  bool prefill = true;        // loads of settled arrays have a producer of their own, which awaits no previous kernel
   bool hoist = true;          // a product moves up, to run under arithmetic that it does not depend on
   bool exchange = true;       // computed operands pass between warp groups by channels, and not through scratch
   bool stage_stores = true;   // stores leave by TMA, through buffers in shared memory
@@ -37,6 +38,7 @@ inline bool is_explicit(const Kernel& kernel) { return kernel.level == kTemporal
 // Roles that `partition` may make.
 inline constexpr std::string_view kRelayName = "relay";
 inline constexpr std::string_view kMultiplierName = "multiplier";
+inline constexpr std::string_view kPrefillerName = "prefiller";
 bool has_role(const Kernel& kernel, std::string_view name);
 
 // Marks the products of f32 that are worth splitting. The planner then takes them for products of bf16.
@@ -143,12 +145,16 @@ void order_loads(Kernel& kernel);
 // depend on, each relayed operand to a relay, and each delegated product to a multiplier; the rest is the consumer's.
 // Without any load_async there is one role.
 //
+// Every role awaits the previous kernel where the program does, except the prefiller. With `prefill`, that is a second
+// producer, for the loads that read only settled arrays, also to find their places. So their rings are full by the time
+// that the wait ends.
+//
 // A product goes on reading its slot after it is issued. A slot is therefore returned just after the wait that retires
 // its last reader, and tiles share a channel only if that is the same point for them. Copies of one load, such as
 // rotating and splitting a loop leave, share their channel. With `share_rings`, so do like tiles of different loops.
 //
 // Leaves: one put, one get and one consumed for each slot on every path; rings of the least depth that cannot deadlock.
-void partition(Kernel& kernel, const Schedule& schedule);
+void partition(Kernel& kernel, const Schedule& schedule, Remarks& remarks);
 
 // Makes two consumers of one. They take alternate blocks from the same rings, so that one ends its block while the
 // other multiplies. Each steps over the other's slots by running the loops and branches of that block, with a `skip`

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from hocket._context import builder, operation
 from hocket._core import Opcode
+from hocket._errors import TileTypeError
 from hocket._language import text
+from hocket._language.arrays import Array
 from hocket._language.tile import Tile, TileLike
-from hocket._language.values import constant_int, constant_str, operand, operands
+from hocket._language.values import as_tuple, constant_int, constant_str, describe, operand, operands
 
 
 @operation
@@ -22,8 +24,18 @@ def num_blocks(axis: int) -> Tile:
 
 
 @operation
-def grid_dependency_control_wait() -> None:
-    """Waits until the previous kernel of the stream has ended and its writes can be seen."""
+def grid_dependency_control_wait(*, settled: Array | tuple[Array | None, ...] | None = None) -> None:
+    """Waits until the previous kernel of the stream has ended and its writes can be seen.
+
+    Args:
+        settled: Arrays that no kernel which may still be running writes, such as a served model's weights. Loads from
+            them need not wait, wherever they stand in the kernel. A None is passed over.
+    """
+    for array in as_tuple(settled):
+        if isinstance(array, Array):
+            builder().promise_settled(array._base._value)
+        elif array is not None:
+            raise TileTypeError(f"settled takes arrays, not {describe(array)}")
     builder().effect(Opcode.AwaitPreviousGrid)
 
 

@@ -88,6 +88,12 @@ Value* Builder::parameter(Type type, std::string name, Attributes promised) {
   return kernel_.add_parameter(std::move(type), std::move(name), std::move(promised));
 }
 
+void Builder::promise_settled(const Value* pointer) {
+  if (!kernel_.is_parameter(pointer))
+    type_error("only a parameter, or a view of one, can be settled", "name each array that it may stand for");
+  kernel_.promises[pointer->index].set_flag("settled");
+}
+
 Kernel Builder::finish() {
   for (const auto& [loop, condition] : broken_loops_) rewrite_as_while(*loop, condition);
   for (Op* op : all_ops(*kernel_.body)) {

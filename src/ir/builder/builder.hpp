@@ -39,7 +39,8 @@ class Builder {
   Builder(std::string name, const Location& location);
 
   Value* parameter(Type type, std::string name, Attributes promised);
-  Kernel finish();  // removes what is dead; the Builder is then spent
+  void promise_settled(const Value* pointer);  // no kernel that may still be running writes this parameter's array
+  Kernel finish();                             // removes what is dead; the Builder is then spent
 
   [[nodiscard]] bool is_temporal() const { return kernel_.level == kTemporal; }
   Location& location() { return open_.back().location; }
