@@ -21,6 +21,14 @@ namespace hocket {
 void bind_device(nb::module_& module) {
   using namespace nb::literals;
 
+  module.def(
+      "set_emulated_stream",
+      [](bool is_open) {
+        const bool was_open = emulated_stream().has_value();
+        if (is_open != was_open) emulated_stream() = is_open ? std::optional(emulate::InFlight{}) : std::nullopt;
+        return was_open;
+      },
+      "is_open"_a, "Opens or closes this thread's, and says whether it was open.");
   module.def("gpu_count", gpu_count);
   module.def("current_gpu", current_gpu);
   module.def("gpu_of", gpu_of, "address"_a);

@@ -16,6 +16,8 @@
 #include <string_view>
 #include <vector>
 
+#include "emulate/overlap.hpp"
+
 namespace hocket::emulate {
 
 // ---- Faults
@@ -116,7 +118,8 @@ struct Launch {
   // Admits two things that other compilers rely on, and that the ISA does not promise: a tcgen05.cp runs after the
   // earlier products and copies of its thread, and nobody need wait for the arrival of a tcgen05.commit.
   bool follows_custom = false;
-  std::function<void()> poll;  // called now and then; may throw, to end the run
+  InFlight* in_flight = nullptr;  // if given, the kernel is the one that is running there
+  std::function<void()> poll;     // called now and then; may throw, to end the run
 };
 
 // A request is one instruction of one warp.

@@ -156,6 +156,7 @@ void Machine::retire(Warp& warp) {
   --cluster.live_warps;
   --warp.block.live_warps;
   leave_barriers(warp);
+  if (warp.block.live_warps == 0 && launch.in_flight != nullptr) launch.in_flight->let_next_start(warp);
   if (warp.block.live_warps == 0) retire(warp.block);
   if (cluster.live_warps > 0) return;
   --live_clusters_;

@@ -5,6 +5,7 @@
 #include <array>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -198,6 +199,7 @@ struct Block {
   std::deque<Warp> warps;
   uint32_t live_warps = 0;
   bool has_exited = false;
+  bool signals_before_waiting = false;  // it lets the next kernel start while the previous one may run
 
   std::vector<std::byte> shared;
   ShadowMemory shadow;
@@ -227,6 +229,8 @@ struct Cluster {
   GlobalShadow shadow;
   // All that its warps have released in global memory. Other blocks may pass that on, so any acquire may learn it.
   Clock released;
+
+  std::map<Agent, uint32_t> grid_waits;  // when each warp first came out of a wait for the previous kernel
 
   uint32_t barrier_phase = 0;
   Clock barrier_arrived;

@@ -113,6 +113,7 @@ std::byte* find_global(Warp& warp, uint64_t address, uint64_t size, bool writes)
     const Buffer& buffer = buffers[machine.last_buffer];
     const uint64_t offset = address - start_of(buffer);
     if (fits(offset, size, buffer.size) && (buffer.writable || !writes)) {
+      if (machine.launch.in_flight != nullptr) machine.launch.in_flight->access(warp, address, size, writes);
       return static_cast<std::byte*>(const_cast<void*>(buffer.data)) + offset;
     }
     machine.last_buffer = (machine.last_buffer + 1) % buffers.size();

@@ -14,6 +14,7 @@ constexpr std::uint32_t kDefaultEmulatedSms = 4;
 bool flag(const char* name) { return integer_variable(name, 0, 0, 1) == 1; }
 
 Backend host_backend() {
+  if (emulated_stream()) return Backend::Emulator;
   const std::string_view name = variable("HOCKET_BACKEND");
   if (name.empty() || name == "interpreter") return Backend::Interpreter;
   if (name == "emulator") return Backend::Emulator;
@@ -70,6 +71,11 @@ Executor emulator_executor(const std::optional<std::string>& target) {
 CompileOptions compile_options_for(int device, const std::optional<std::string>& target) {
   const std::optional<std::string> forced = forced_target(target);
   return options_for(device < 0 && !forced ? current_gpu_or_host() : device, forced);
+}
+
+std::optional<emulate::InFlight>& emulated_stream() {
+  thread_local std::optional<emulate::InFlight> stream;
+  return stream;
 }
 
 std::uint32_t emulated_sms() {

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "compile/generate.hpp"
+#include "emulate/overlap.hpp"
 #include "runtime/arguments.hpp"
 
 namespace hocket {
@@ -34,6 +35,9 @@ Executor emulator_executor(const std::optional<std::string>& target);
 
 // For compiling without a launch. Host arrays stand for arrays on the current GPU, if there is one.
 CompileOptions compile_options_for(int device, const std::optional<std::string>& target);
+
+// While this thread has one, its launches on the host go to the emulator, which takes them as those of one stream.
+std::optional<emulate::InFlight>& emulated_stream();
 
 std::uint32_t emulated_sms();   // HOCKET_EMULATED_SMS
 std::uint64_t emulator_seed();  // HOCKET_EMULATOR_SEED

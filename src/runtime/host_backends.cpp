@@ -124,10 +124,14 @@ class Emulated final : public Executable {
       maps.update(plan_.tensor_maps, arguments, encode_for_emulator);
       maps.place_tables(plan_.tensor_maps, arguments, address_of(maps.tables()));
       emulate::Launch emulated = describe(arguments, launch, maps);
+      std::optional<emulate::InFlight>& stream = emulated_stream();
+      emulated.in_flight = stream ? &*stream : nullptr;
       for_each_launch(plan_, launch.grid, emulated.sms, [&](const HardwareGrid& grid, const BlockGrid& blocks) {
         emulated.grid = grid;
         emulated.parameters[parameter_bytes_.size()] = bytes_of(&blocks, sizeof blocks);
+        if (stream) stream->start(plan_.entry, launch.dependent);
         const emulate::Statistics statistics = program_.run(emulated);
+        if (stream) stream->end();
         if (launch.print && !statistics.output.empty()) launch.print(statistics.output);
         if (launch.observe) launch.observe(emulated, statistics);
       });

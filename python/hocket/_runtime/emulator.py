@@ -1,9 +1,10 @@
-"""`ct.emulate`: a launch on the emulator that says what the kernel did."""
+"""`ct.emulate`, a launch on the emulator that says what the kernel did, and `ct.emulated_stream`."""
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 
 from hocket import _core
@@ -69,6 +70,20 @@ def emulate(
         parts[role].append(counted)
     total = _sum(parts[None])
     return Statistics(total, {role: _sum(counted) for role, counted in parts.items() if role is not None})
+
+
+@contextlib.contextmanager
+def emulated_stream() -> Iterator[None]:
+    """Within this block, this thread's launches on host arrays run on the emulator, as those of one stream.
+
+    Dependent launches are taken to overlap as far as they may. One that touches memory before its wait, where a kernel
+    that may still be running writes it or it writes what that reads, raises TileProtocolError.
+    """
+    was_open = _core.set_emulated_stream(True)
+    try:
+        yield
+    finally:
+        _core.set_emulated_stream(was_open)
 
 
 def _sum(parts: list[_core.PtxCounters]) -> Counters:

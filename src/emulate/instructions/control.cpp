@@ -97,6 +97,18 @@ Action set_register_count(Decoder& d) {
   };
 }
 
+Action control_grids(Decoder& d) {
+  const bool waits = d.choose({"launch_dependents", "wait"}) == 1;
+  return [=](Warp& warp) {
+    InFlight* in_flight = warp.machine.launch.in_flight;
+    if (in_flight == nullptr) return;
+    if (!waits) return in_flight->let_next_start(warp);
+    if (warp.cluster.grid_waits.contains(warp.agent)) return;
+    warp.tick();
+    warp.cluster.grid_waits.emplace(warp.agent, warp.clock.seen(warp.agent));
+  };
+}
+
 }  // namespace
 
 const Opcodes& control_opcodes() {
@@ -112,7 +124,7 @@ const Opcodes& control_opcodes() {
       {"prefetch", hint},
       {"createpolicy", hint},
       {"nanosleep", hint},
-      {"griddepcontrol", hint},
+      {"griddepcontrol", control_grids},
       {"setmaxnreg", set_register_count},
   };
   return kOpcodes;
