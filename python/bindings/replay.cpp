@@ -4,6 +4,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <bit>
 #include <memory>
 #include <unordered_map>
@@ -124,7 +125,7 @@ struct Allocation {
 struct Remembered {
   std::unique_ptr<const Script> script;
   std::vector<Allocation> allocations;
-  nb::object result;    // the number of an allocation, or a function of them all
+  nb::object result;    // the number of a source, or a function of the allocations
   nb::object readings;  // that must hold
   nb::object held;      // what the key and the script point to
 };
@@ -149,12 +150,14 @@ class Scripts {
       if (!allocation.is_like(call.sources.emplace_back(memory_of_new_tensor(made)))) return miss();
       call.tensors.push_back(std::move(made));
     }
+    for (const std::size_t source : remembered->script->written())
+      mark_overwritten(nb::make_tuple(call.tensors[source]));
     {
       const WithoutGil released;
       remembered->script->play(call.sources);
     }
+    if (PyLong_CheckExact(remembered->result.ptr())) return call.tensors[nb::cast<std::size_t>(remembered->result)];
     const std::span made = std::span(call.tensors).subspan(given);
-    if (PyLong_CheckExact(remembered->result.ptr())) return made[nb::cast<std::size_t>(remembered->result)];
     return call_python(remembered->result, std::vector(made.begin(), made.end()));
   }
 
@@ -177,6 +180,13 @@ class Scripts {
       allocations.push_back({function, arguments, allocated.emplace_back(memory_of_new_tensor(tensor))});
     std::unique_ptr<const Script> script = Script::make(std::move(steps), call.sources, allocated);
     if (!script) return;
+    if (is_tensor(result)) {
+      std::vector<nb::object> sources = call.tensors;
+      for (const auto& allocator : allocators) sources.push_back(std::get<0>(allocator));
+      const auto is_result = [&](const nb::object& source) { return source.is(result); };
+      if (std::ranges::none_of(sources, is_result)) return;
+      result = nb::int_(std::ranges::find_if(sources, is_result) - sources.begin());
+    }
 
     // What is forgotten dies last, since that may run Python code.
     auto made = std::make_shared<const Remembered>(

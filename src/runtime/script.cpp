@@ -52,7 +52,9 @@ std::unique_ptr<const Script> Script::make(std::vector<Step> steps, std::span<co
         const std::size_t source =
             std::ranges::find_if(sources, [&](const Array& each) { return holds(each, view); }) - sources.begin();
         if (source == sources.size()) return nullptr;
-        if (source < given.size() && step.executable->written.includes(arguments[argument])) return nullptr;
+        for (std::size_t i = 0; i < given.size() && step.executable->written.includes(arguments[argument]); ++i) {
+          if (holds(given[i], view)) script->written_.insert(i);
+        }
         places.push_back({argument, item, source, view.address - sources[source].address});
         launched.push_back(view);
       }

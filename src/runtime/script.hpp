@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -27,8 +28,8 @@ class Script {
     Launch launch;
   };
 
-  // Null if a launch takes memory outside the sources, or writes a given array. Nor if a given array goes to no
-  // launch: it can only have served as a number, and the next may hold another.
+  // Null if a launch takes memory outside the sources, or if a given array goes to no launch: it can only have served
+  // as a number, and the next may hold another.
   static std::unique_ptr<const Script> make(std::vector<Step> steps, std::span<const Array> given,
                                             std::span<const Array> allocated);
 
@@ -36,6 +37,8 @@ class Script {
 
   // Threads may do this at once. The given arrays have the key of the first call's, and the others are new.
   void play(std::span<const Array> sources) const;
+
+  [[nodiscard]] const std::set<std::size_t>& written() const { return written_; }  // of the given arrays
 
  private:
   struct Place {
@@ -52,6 +55,7 @@ class Script {
   };
 
   std::vector<Step> steps_;
+  std::set<std::size_t> written_;
   std::vector<std::vector<Place>> places_;  // for each step
   // Taken while in use, since another thread or a signal's handler may play the script too.
   mutable std::atomic<std::vector<Played>*> spare_ = nullptr;

@@ -82,16 +82,23 @@ def test_a_dtype_that_no_kernel_takes_may_be_reinterpreted():
     assert len(runs) == 1
 
 
-def test_a_call_that_copies_or_overwrites_an_argument_is_not_remembered():
-    def overwrite(x):
-        launch(x, (1,), add, (x, x, x))
-
-    copies, overwrites = replayed(lambda x: plus(x, x + 1)), replayed(overwrite)
+def test_a_call_that_copies_an_argument_is_not_remembered():
+    copies = replayed(lambda x: plus(x, x + 1))
     for x in numbers(4), numbers(4):
         assert torch.equal(copies(x), 2 * x + 1)
-        version = x._version
-        overwrites(x)
-        assert x._version > version
+
+
+def test_a_played_call_raises_the_version_of_what_it_overwrites():
+    def double(x, out):
+        launch(x, (1,), add, (x, x, out))
+        return out
+
+    op, runs = counted(double)
+    for x, out in [(numbers(4), numbers(4)) for _ in range(2)]:
+        versions = x._version, out._version
+        assert op(x, out) is out and torch.equal(out, 2 * x)
+        assert x._version == versions[0] and out._version > versions[1]
+    assert len(runs) == 1
 
 
 def test_a_changed_global_is_seen(monkeypatch):

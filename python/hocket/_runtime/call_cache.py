@@ -59,20 +59,22 @@ class CallCache:
             args: The first is a tensor, on whose device the call works.
             launches: For each, what `ct.launch` was given, and then its `programmatic_dependent_launch`.
             allocations: The tensors that the call made with `empty` or its like.
-            result: Views of the allocations, alone or in tuples and lists, which may hold None.
+            result: Views of the allocations, alone or in tuples and lists, which may hold None. Or else a tensor
+                that the call was given.
         """
         if not (args and _is_tensor(args[0]) and all(map(_core.reading_holds, _NO_TOOL_SEES_LAUNCHES))):
             return
         with contextlib.suppress(_Untraceable):
-            allocations = _with_results(list(allocations), result)
+            is_given = _is_tensor(result) and any(result is x for x in (*args, *kwargs.values()))
+            allocations = list(allocations) if is_given else _with_results(list(allocations), result)
             allocate, readings = _allocator(sys.modules["torch"], {x.device for x in (args[0], *allocations)})
-            is_allocation = any(result is x for x in allocations)
+            is_source = is_given or any(result is x for x in allocations)
             self._scripts.remember(
                 args,
                 kwargs,
                 [_prepared(*launch) for launch in launches],
                 [(x, allocate, (tuple(x.shape), x.stride(), x.dtype)) for x in allocations],
-                _allocation_of(result, allocations) if is_allocation else _maker(result, allocations),
+                result if is_source else _maker(result, allocations),
                 [*_NO_TOOL_SEES_LAUNCHES, *readings],
             )
 
