@@ -73,13 +73,21 @@ class TunedKernel:
     def last_result(self, result: TuningResult[Config] | None) -> None:
         self._chooser.last_result = result
 
-    def launch(self, stream: object, grid: Grid | Callable[[Config], Grid], args: Sequence[object]) -> Config:
+    def launch(
+        self,
+        stream: object,
+        grid: Grid | Callable[[Config], Grid],
+        args: Sequence[object],
+        *,
+        programmatic_dependent_launch: bool = False,
+    ) -> Config:
         """Runs the kernel once on these arguments, after a search if need be, and gives the configuration that it used.
 
         Args:
             stream: As for `ct.launch`. While it is being captured nothing can be timed, so the default may be used.
             grid: A grid, or a function that gives a configuration's.
             args: The kernel's arguments, less those that the configurations set.
+            programmatic_dependent_launch: As for `ct.launch`. A search times its launches without it.
         """
         if len(args) != len(self._space.given):
             raise TypeError(f"{self} takes the arguments ({', '.join(self._space.given)}), but was given {len(args)}")
@@ -100,11 +108,20 @@ class TunedKernel:
         sms = 0 if device == _core.HOST else _core.sm_count(device, dispatcher.stream_of(first, stream, arguments))
         call = Call(stream, grid_fn, args, arguments, Place(device, sms), shapes)
         choice, extents = self._chooser.choose((program, sms, shapes), call)
-        self._launch(choice, stream, grid_fn(configs[choice]) if extents is None else extents, args)
+        self._launch(
+            choice,
+            stream,
+            grid_fn(configs[choice]) if extents is None else extents,
+            args,
+            programmatic_dependent_launch,
+        )
         return configs[choice]
 
-    def _launch(self, choice: int, stream: object, grid: Grid, args: Sequence[object]) -> None:
-        launch(stream, grid, self._space.kernels[choice], self._space.arguments(choice, args))
+    def _launch(
+        self, choice: int, stream: object, grid: Grid, args: Sequence[object], is_dependent: bool = False
+    ) -> None:
+        arguments = self._space.arguments(choice, args)
+        launch(stream, grid, self._space.kernels[choice], arguments, programmatic_dependent_launch=is_dependent)
 
     def __reduce__(self) -> str:
         return self.kernel.__reduce__()
