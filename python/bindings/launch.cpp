@@ -192,6 +192,11 @@ class Dispatcher {
     return Specializations(kernel, keys_, request.reader, request.executor).prepare(request.launch);
   }
 
+  void warm(nb::handle kernel, nb::handle stream, nb::handle grid, nb::handle values) {
+    Request request(kernel, signature_, stream, grid, values, false);
+    std::ignore = Specializations(kernel, keys_, request.reader, request.executor).executable();
+  }
+
   // With the fields of descriptors that it has met.
   std::pair<CountersByRole, std::set<std::string>> emulate(nb::handle kernel, nb::handle grid, nb::handle values,
                                                            const std::optional<std::string>& target,
@@ -370,6 +375,8 @@ void bind_launch(nb::module_& module) {
            "dependent"_a)
       .def("prepare", &Dispatcher::prepare, "kernel"_a, "stream"_a.none(), "grid"_a.none(), "arguments"_a.none(),
            "dependent"_a, "That launch, for `Scripts`. None unless one like it has been made.")
+      .def("warm", &Dispatcher::warm, "kernel"_a, "stream"_a.none(), "grid"_a.none(), "arguments"_a.none(),
+           "Compiles what that launch needs.")
       .def("emulate", &Dispatcher::emulate, "kernel"_a, "grid"_a.none(), "arguments"_a.none(), "target"_a, "sms"_a,
            "seed"_a)
       .def("record", &Dispatcher::record, "kernel"_a, "stream"_a.none(), "grid"_a.none(), "arguments"_a.none(),

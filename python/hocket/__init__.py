@@ -167,9 +167,10 @@ from hocket._language.static import ensure_constant, function, static_assert, st
 from hocket._language.tile import Scalar, Tile
 from hocket._runtime.call_cache import CallCache
 from hocket._runtime.compiler import compile, compiler_timeout
-from hocket._runtime.emulator import emulate
+from hocket._runtime.emulator import emulate, emulated_stream
 from hocket._runtime.hints import ByTarget, Schedule
 from hocket._runtime.kernel import kernel, launch
+from hocket._runtime.warming import warm
 from hocket.tune import autotune
 
 __all__ = [
@@ -262,6 +263,7 @@ __all__ = [
     "divmod",
     "elementwise",
     "emulate",
+    "emulated_stream",
     "ensure_constant",
     "equal",
     "erf",
@@ -376,6 +378,7 @@ __all__ = [
     "uint32",
     "uint64",
     "unpack_from_bytes",
+    "warm",
     "where",
     "zeros",
 ]

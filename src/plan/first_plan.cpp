@@ -174,11 +174,12 @@ Plan first_plan(std::shared_ptr<const Kernel> program, const Target& target, War
   schedule.rotate &=
       std::ranges::none_of(all_mmas(*kernel.body), [](const Op* op) { return ProductShape(*op).is_split; });
   schedule.relay &= schedule.warps <= 2 * kWarpsPerGroup;
-  schedule.prefill &= schedule.warps <= 2 * kWarpsPerGroup && !schedule.ping_pong && schedule.cluster == 1;
   schedule.share_rings = !is_explicit(kernel) && is_short_of_rings(kernel, schedule);
   schedule.multiplier &= schedule.blocks_per_sm == 1;  // several blocks overlap each other, and have no warps to spare
   schedule.pair = target.has_tensor_memory() && !kernel.attributes.has("ranks") &&
                   kernel.attributes.integer("schedule_cluster", gains_from_pairs(kernel) ? 2 : 1) == 2;
+  schedule.prefill &=
+      schedule.warps <= 2 * kWarpsPerGroup && !schedule.ping_pong && schedule.cluster == 1 && !schedule.pair;
   schedule.turns &= schedule.warps > kWarpsPerGroup && !target.has_tensor_memory();
   return {std::move(program), schedule};
 }

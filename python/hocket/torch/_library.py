@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace as Named
 from typing import Any
@@ -13,15 +12,12 @@ from torch._library.autograd import Info, make_autograd_impl
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
-from hocket._locks import KeyedLocks
-from hocket._runtime import kernel as launching
-from hocket._runtime.dry_run import dry_run
+from hocket._runtime.dry_run import swallowing_launches
 
 Function = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("hocket", "FRAGMENT")
 _AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
-_locks = KeyedLocks()
 
 
 def constant(function: Function) -> Function:
@@ -34,15 +30,8 @@ def without_launches(function: Function) -> Function:
     """A fake implementation: on tensors that have no memory, a function does all but launch."""
 
     def fake(*args: Any, **kwargs: Any) -> Any:
-        with _locks["dry run"], dry_run():
-            thread, previous = threading.get_ident(), launching.interceptor
-            launching.interceptor = lambda *launch: (
-                threading.get_ident() == thread or (previous is not None and previous(*launch))
-            )
-            try:
-                return function(*args, **kwargs)
-            finally:
-                launching.interceptor = previous
+        with swallowing_launches():
+            return function(*args, **kwargs)
 
     return fake
 
