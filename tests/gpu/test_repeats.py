@@ -88,6 +88,12 @@ def decoding(cache, **options):
     return call(ops.attention, (4, 16, 1, 128), cache, cache, enable_gqa=True, key_lengths=lengths, **options)
 
 
+def projections():
+    cache = dict(zip(("keys", "values"), normal(2, 4, 8, 16, 128), strict=True))
+    options = {"cos": normal(128), "sin": normal(128), "rms_norm": (normal(2048), 1e-5), "settled": True}
+    return call(ops.qkv, (5, 2048), (4096, 2048), **cache, **options)
+
+
 def layer_norm(x, weight, bias):
     return ops.layer_norm(x, weight.shape, weight, bias)
 
@@ -107,6 +113,9 @@ CASES = {
     "matmul, epilogue": fused,
     "linear": lambda: call(ops.linear, (4000, 512), (2048, 512), (2048,), activation="gelu"),
     "linear, backward": lambda: backward(ops.linear, (2000, 512), (1024, 512), (1024,), activation="silu"),
+    "linear, served": lambda: call(ops.linear, (16, 8192), (4096, 8192), residual=normal(16, 4096), settled=True),
+    "qkv": projections,
+    "sample": lambda: call(ops.sample, (40, 128256), seed=1, top_k=500, top_p=0.9),
     "swiglu": lambda: call(ops.swiglu, (2000, 512), (2048, 512), (2048, 512)),
     "swiglu, backward": lambda: backward(ops.swiglu, (1000, 512), (1024, 512), (1024, 512)),
     "scaled_mm, tensors": lambda: scaled("fp8_tensor", "fp8_tensor", use_fast_accum=True),
@@ -183,7 +192,7 @@ def tensors(result):
 
 
 def bits(x):
-    return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[x.itemsize])
+    return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])
 
 
 TEST = "test_every_call_gives_the_same_bits"

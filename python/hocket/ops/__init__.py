@@ -3,7 +3,7 @@
 They take PyTorch tensors or NumPy arrays, and return the kind that they were given. To PyTorch they are custom ops.
 """
 
-from hocket.ops import _attention, _losses, _products, _rows
+from hocket.ops import _attention, _losses, _products, _rows, _sampling
 from hocket.ops._attention.captures import with_captures_as_arguments as _with_captures_as_arguments
 from hocket.ops._dispatch import dispatched as _dispatched
 from hocket.ops._products import Extra
@@ -15,8 +15,10 @@ layer_norm = _dispatched(_rows.layer_norm)
 linear = _dispatched(_products.linear)
 linear_cross_entropy = _dispatched(_losses.linear_cross_entropy)
 matmul = _dispatched(_products.matmul)
+qkv = _dispatched(_products.qkv)
 quantize = _dispatched(_products.quantize)
 rms_norm = _dispatched(_rows.rms_norm)
+sample = _dispatched(_sampling.sample)
 scaled_grouped_mm = _dispatched(_products.scaled_grouped_mm)
 scaled_mm = _dispatched(_products.scaled_mm)
 softmax = _dispatched(_rows.softmax)
@@ -32,8 +34,10 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "matmul",
+    "qkv",
     "quantize",
     "rms_norm",
+    "sample",
     "scaled_grouped_mm",
     "scaled_mm",
     "softmax",

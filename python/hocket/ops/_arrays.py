@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import sys
 from collections.abc import Collection, Sequence
 from contextvars import ContextVar
@@ -72,6 +73,60 @@ def empty(like: Any, shape: Sequence[int] | None = None, dtype: str | None = Non
 def random_words(like: Any, shape: Sequence[int]) -> Any:
     """Of int64, from the default generator of that array's library and device."""
     return empty(like, shape, "int64").random_() if is_tensor(like) else np.random.randint(0, 2**63, shape, np.int64)
+
+
+def output(
+    op: str,
+    out: Any,
+    like: Any,
+    shape: Sequence[int],
+    dtype: str | None = None,
+    *,
+    apart: Sequence[Any] = (),
+    alike: Sequence[Any] = (),
+    rows: int | None = None,
+) -> Any:
+    """The caller's `out`, or else what `empty` gives.
+
+    Args:
+        apart: Arguments with which it may share no memory.
+        alike: Arguments that are read element by element, so that it may also be one of them.
+        rows: If given, so many of its first axes must be able to merge into one.
+    """
+    if out is None:
+        return empty(like, shape, dtype)
+    require(op, "out", out, (dtype or dtype_name(like.dtype),))
+    if tuple(out.shape) != tuple(shape):
+        raise ValueError(f"{op}: out has the shape {tuple(out.shape)}, but the result has {tuple(shape)}")
+    if 0 not in shape and 0 in _layout(out)[-1]:
+        raise ValueError(f"{op}: out is broadcast, so several of its elements lie in one place")
+    if rows is not None and not merges(out, rows):
+        raise ValueError(f"{op}: the rows of out must be evenly spaced, but it has the strides {strides_of(out)}")
+    others = [x for x in alike if is_array(x) and _layout(x) != _layout(out)]
+    if any(_may_overlap(out, x) for x in (*apart, *others) if is_array(x)):
+        raise ValueError(f"{op}: out may overlap another argument; give it memory of its own")
+    return out
+
+
+def _layout(x: Any) -> tuple[Any, ...]:
+    strides = [stride for extent, stride in zip(x.shape, strides_of(x), strict=True) if extent > 1]
+    return address_of(x), x.itemsize, tuple(x.shape), strides
+
+
+def _may_overlap(a: Any, b: Any) -> bool:
+    def span(x: Any) -> tuple[int, int]:
+        reaches = [(extent - 1) * stride * x.itemsize for extent, stride in zip(x.shape, strides_of(x), strict=True)]
+        first = address_of(x) + sum(each for each in reaches if each < 0)
+        return first, first + sum(map(abs, reaches)) + x.itemsize
+
+    (first, end), (other, other_end) = span(a), span(b)
+    return 0 not in (*a.shape, *b.shape) and first < other_end and other < end
+
+
+def merges(x: Any, axes: int) -> bool:
+    """Whether a view of the array can have so many of its first axes as one."""
+    long = [(extent, stride) for extent, stride in zip(x.shape[:axes], strides_of(x), strict=False) if extent != 1]
+    return all(outer == extent * inner for (_, outer), (extent, inner) in itertools.pairwise(long))
 
 
 def launch(

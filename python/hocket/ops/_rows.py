@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import hocket as ct
 from hocket.ops import _row_kernels as kernels
-from hocket.ops._arrays import empty, launch, require
+from hocket.ops._arrays import empty, is_row_major, launch, output, require
 from hocket.ops._replay import replayed
 from hocket.ops._row_plans import hinted, plan
 from hocket.ops._scalars import extents, integer, real, sent
@@ -17,10 +17,14 @@ from hocket.ops._sums import add_rows
 _Array = TypeVar("_Array")
 
 
-def _normalize(kernel: ct.kernel, inputs: tuple[Any, ...], first: int, stop: int, *arguments: object) -> Any:
+def _normalize(
+    kernel: ct.kernel, inputs: tuple[Any, ...], first: int, stop: int, *arguments: object, out: Any = None
+) -> Any:
     """Runs a kernel over the axes from `first` up to `stop`. The result is like the first input."""
     x = inputs[0]
-    out = empty(x)
+    out = output(kernel.__name__, out, x, x.shape, apart=(*inputs, *arguments))
+    if not is_row_major(out):
+        raise ValueError(f"{kernel.__name__}: out must be contiguous")
     outer, _, inner = shape = math.prod(x.shape[:first]), math.prod(x.shape[first:stop]), math.prod(x.shape[stop:])
     if 0 in shape:
         return out
@@ -42,7 +46,7 @@ def _eps(eps: float | None, x: Any) -> float:
     return (2.0**-52 if x.itemsize == 8 else 2.0**-23) if eps is None else eps
 
 
-def _norm(kernel: ct.kernel, x: Any, shape: int | Sequence[int], eps: float, **vectors: Any) -> Any:
+def _norm(kernel: ct.kernel, x: Any, shape: int | Sequence[int], eps: float, out: Any, **vectors: Any) -> Any:
     op = kernel.__name__
     shape = tuple(integer(op, "each extent of normalized_shape", extent) for extent in extents(shape))
     if not shape or tuple(x.shape[-len(shape) :]) != shape:
@@ -53,30 +57,40 @@ def _norm(kernel: ct.kernel, x: Any, shape: int | Sequence[int], eps: float, **v
             if tuple(vector.shape) != shape:
                 raise ValueError(f"{op}: {name} has shape {tuple(vector.shape)}, but normalized_shape is {shape}")
     flat = [None if vector is None else vector.reshape(math.prod(shape)) for vector in vectors.values()]
-    return _normalize(kernel, (x,), x.ndim - len(shape), x.ndim, *flat, sent(real(op, "eps", eps), x))
+    return _normalize(kernel, (x,), x.ndim - len(shape), x.ndim, *flat, sent(real(op, "eps", eps), x), out=out)
 
 
 @replayed
-def softmax(input: _Array, dim: int = -1) -> _Array:
+def softmax(input: _Array, dim: int = -1, *, out: _Array | None = None) -> _Array:
     """exp(input) over its sum along `dim`, as `torch.softmax`."""
     require("softmax", "input", input)
     x: Any = input
     first, stop = _only(dim, x)
-    result: _Array = _normalize(kernels.softmax, (x,), first, stop, math.prod(x.shape[first:stop]))
+    result: _Array = _normalize(kernels.softmax, (x,), first, stop, math.prod(x.shape[first:stop]), out=out)
     return result
 
 
 @replayed
 def rms_norm(
-    input: _Array, normalized_shape: int | Sequence[int], weight: _Array | None = None, eps: float | None = None
+    input: _Array,
+    normalized_shape: int | Sequence[int],
+    weight: _Array | None = None,
+    eps: float | None = None,
+    *,
+    out: _Array | None = None,
 ) -> _Array:
     """input over its root mean square along its last axes, times `weight`, as `torch.nn.functional.rms_norm`.
 
     `eps` is added to the mean square. Its default is the machine epsilon of the dtype that the sum is made in.
     """
     require("rms_norm", "input", input)
-    result: _Array = _norm(kernels.rms_norm, input, normalized_shape, _eps(eps, input), weight=weight)
+    result: _Array = rms_normalized(input, normalized_shape, weight, eps, out)
     return result
+
+
+def rms_normalized(x: Any, shape: int | Sequence[int], weight: Any, eps: float | None, out: Any = None) -> Any:
+    """`rms_norm`, for other ops."""
+    return _norm(kernels.rms_norm, x, shape, _eps(eps, x), out, weight=weight)
 
 
 @replayed
@@ -86,13 +100,15 @@ def layer_norm(
     weight: _Array | None = None,
     bias: _Array | None = None,
     eps: float = 1e-5,
+    *,
+    out: _Array | None = None,
 ) -> _Array:
     """input with mean 0 and variance 1 along its last axes, times `weight` plus `bias`.
 
     As `torch.nn.functional.layer_norm`.
     """
     require("layer_norm", "input", input)
-    result: _Array = _norm(kernels.layer_norm, input, normalized_shape, eps, weight=weight, bias=bias)
+    result: _Array = _norm(kernels.layer_norm, input, normalized_shape, eps, out, weight=weight, bias=bias)
     return result
 
 

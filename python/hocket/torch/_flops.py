@@ -16,7 +16,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils import flop_counter
 
 from hocket.ops._products.encodings import ELEMENTS
-from hocket.torch._ops import attending, fused, grouped, losses, products, quantized
+from hocket.torch._ops import attending, fused, grouped, losses, products, quantized, serving
+
 
 Formula = Callable[[Any], Any]
 
@@ -47,12 +48,12 @@ def _matmul(call: Any) -> Any:
     return math.prod(products.product_shape(call.a, call.b)) * call.a.shape[-1]
 
 
-@_multiplications(products.plain_linear, fused.activated_linear)
+@_multiplications(products.plain_linear, fused.activated_linear, serving.served_linear)
 def _linear(call: Any) -> Any:
     return call.x.numel() * call.weight.shape[0]
 
 
-@_multiplications(fused.gated_linear)
+@_multiplications(fused.gated_linear, serving.served_swiglu)
 def _swiglu(call: Any) -> Any:
     return 2 * call.x.numel() * call.gate.shape[0]
 
@@ -60,6 +61,11 @@ def _swiglu(call: Any) -> Any:
 @_multiplications(losses.of_layer)
 def _linear_cross_entropy(call: Any) -> Any:
     return _linear(call) * (1 + (0 in call.wanted) + (1 in call.wanted))
+
+
+@_multiplications(serving.projected)
+def _qkv(call: Any) -> Any:
+    return call.x.numel() * sum(weight.shape[0] for weight in call.weights)
 
 
 @_multiplications(products.sum_outer_products)

@@ -8,6 +8,7 @@ kernels                    the one loop, made of `places`, `operands`, `encoding
 from hocket.ops._products.dense import linear, matmul, swiglu
 from hocket.ops._products.epilogues import Extra
 from hocket.ops._products.grouped import grouped_mm, scaled_grouped_mm
+from hocket.ops._products.heads import qkv
 from hocket.ops._products.quantizing import quantize, swizzle_scales
 from hocket.ops._products.scaled import scaled_mm
 
@@ -16,6 +17,7 @@ __all__ = [
     "grouped_mm",
     "linear",
     "matmul",
+    "qkv",
     "quantize",
     "scaled_grouped_mm",
     "scaled_mm",

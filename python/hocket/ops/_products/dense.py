@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from hocket.ops._arrays import FLOATS, broadcast_to, dtype_name, empty, is_array, require, strides_of
-from hocket.ops._products import epilogues
+from hocket.ops._arrays import FLOATS, broadcast_to, dtype_name, is_array, merges, output, require
+from hocket.ops._products import epilogues, thin
 from hocket.ops._products.kernels import Epilogue
 from hocket.ops._products.launches import Product, multiply
 from hocket.ops._products.operands import Operand
 from hocket.ops._replay import replayed
-from hocket.ops._scalars import beside
+from hocket.ops._rows import rms_normalized
+from hocket.ops._scalars import beside, real
 
 
 @replayed
 def matmul(
-    a: Any, b: Any, *, epilogue: Epilogue | None = None, extras: Sequence[Any] = (), out_dtype: Any = None
+    a: Any,
+    b: Any,
+    *,
+    epilogue: Epilogue | None = None,
+    extras: Sequence[Any] = (),
+    out_dtype: Any = None,
+    out: Any = None,
 ) -> Any:
     """`a @ b`, with NumPy's rules for vectors and batches, at any strides. Sums are in float32 or float64.
 
@@ -29,6 +36,7 @@ def matmul(
             of results. Each function object is compiled anew, so define it once.
         extras: Numbers, and arrays that broadcast against the result. See also `Extra`.
         out_dtype: By default that of `a`. For a tuple of results, a tuple of dtypes.
+        out: An array to write the result to, or a tuple of them. It may be one of the extras.
     """
     _require_alike("matmul", a=a, b=b)
     if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
@@ -37,19 +45,36 @@ def matmul(
         raise ValueError("matmul: extras and a tuple of dtypes need an epilogue")
     right = b if b.ndim == 1 else b.swapaxes(-1, -2)
     dtypes = out_dtype if isinstance(out_dtype, tuple) else (out_dtype,)
-    outs = dense("matmul", a, (right,), epilogue, tuple(extras), dtypes)
+    if out is not None and (isinstance(out, tuple) and len(out)) != (isinstance(out_dtype, tuple) and len(dtypes)):
+        raise ValueError("matmul: out and out_dtype must be tuples of one length, or neither a tuple")
+    outs = dense("matmul", a, (right,), epilogue, tuple(extras), dtypes, out=out)
     return outs if isinstance(out_dtype, tuple) else outs[0]
 
 
 @replayed
-def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = None, alpha: Any = None) -> Any:
-    """`activation(x @ weight.T + bias)`, rounded once.
+def linear(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    activation: str | None = None,
+    alpha: Any = None,
+    rms_norm: tuple[Any, float] | None = None,
+    residual: Any = None,
+    settled: bool = False,
+    out: Any = None,
+) -> Any:
+    """`activation(x @ weight.T + bias) + residual`, rounded once.
 
     Args:
         activation: None, "relu", "gelu", "gelu_tanh", "silu", or "snake", which is `y + sin(alpha * y)**2 / alpha`.
         alpha: For "snake": a number, or one for each channel of the result.
+        rms_norm: The `(weight, eps)` of an RMS norm, which each row of `x` goes through first.
+        settled: Promises that no kernel which may still be running writes the weight or the norm's, as in a model that
+            is served. They are then fetched while the kernel before this one runs.
+        out: An array to write the result to. It may be the residual.
     """
-    _require_weights("linear", x, weight=weight)
+    require_weights("linear", x, weight=weight)
     if activation not in (None, *epilogues.ACTIVATIONS):
         raise ValueError(
             f"linear: activation must be one of {tuple(epilogues.ACTIVATIONS)} or None, not {activation!r}"
@@ -58,18 +83,44 @@ def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = No
         raise ValueError('linear: alpha goes with activation="snake", and with no other')
     if bias is not None:
         require("linear", "bias", bias)
-    if activation is None:
-        return dense("linear", x, (weight,), epilogues.rescale, (None, None, bias, None))[0]
-    return dense("linear", x, (weight,), epilogues.activate(activation, x.itemsize == 2), (bias, alpha))[0]
+    function: Epilogue = epilogues.rescale if activation is None else epilogues.activate(activation, x.itemsize == 2)
+    extras: tuple[Any, ...] = (None, None, bias, None) if activation is None else (bias, alpha)
+    if residual is not None:
+        require("linear", "residual", residual)
+        function, extras = epilogues.with_residual(function), (residual, *extras)
+    norm = norm_of("linear", "rms_norm", rms_norm, x.shape[-1])
+    return dense("linear", x, (weight,), function, extras, norm=norm, settled=settled, out=out)[0]
 
 
 @replayed
-def swiglu(x: Any, gate: Any, up: Any) -> Any:
-    """`silu(x @ gate.T) * (x @ up.T)`, rounded once. Neither product is written to memory."""
-    _require_weights("swiglu", x, gate=gate, up=up)
+def swiglu(
+    x: Any, gate: Any, up: Any, *, rms_norm: tuple[Any, float] | None = None, settled: bool = False, out: Any = None
+) -> Any:
+    """`silu(x @ gate.T) * (x @ up.T)`, rounded once. Neither product is written to memory.
+
+    Args:
+        rms_norm, settled, out: As for `linear`.
+    """
+    require_weights("swiglu", x, gate=gate, up=up)
     if gate.shape != up.shape:
         raise ValueError(f"swiglu: gate has the shape {tuple(gate.shape)}, but up has {tuple(up.shape)}")
-    return dense("swiglu", x, (gate, up), epilogues.gate(x.itemsize == 2), ())[0]
+    norm = norm_of("swiglu", "rms_norm", rms_norm, x.shape[-1])
+    return dense("swiglu", x, (gate, up), epilogues.gate(x.itemsize == 2), (), norm=norm, settled=settled, out=out)[0]
+
+
+def norm_of(op: str, name: str, given: Any, length: int) -> thin.Norm | None:
+    if given is None:
+        return None
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise TypeError(f"{op}: {name} must be a pair (weight, eps), not {type(given).__name__}")
+    require(op, f"the weight of {name}", given[0])
+    if tuple(given[0].shape) != (length,):
+        raise ValueError(f"{op}: the weight of {name} must have the shape {(length,)}, not {tuple(given[0].shape)}")
+    return thin.Norm(given[0], real(op, f"the eps of {name}", given[1]))
+
+
+def normalized(x: Any, norm: thin.Norm | None) -> Any:
+    return x if norm is None else rms_normalized(x, x.shape[-1], norm.gain, norm.eps)
 
 
 def _require_alike(op: str, **arrays: Any) -> None:
@@ -79,7 +130,7 @@ def _require_alike(op: str, **arrays: Any) -> None:
         dtypes = (dtype_name(x.dtype),)
 
 
-def _require_weights(op: str, x: Any, **weights: Any) -> None:
+def require_weights(op: str, x: Any, **weights: Any) -> None:
     _require_alike(op, x=x, **weights)
     for name, weight in weights.items():
         if x.ndim == 0 or weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
@@ -95,6 +146,10 @@ def dense(
     function: Epilogue | None,
     extras: tuple[Any, ...],
     dtypes: tuple[Any, ...] = (None,),
+    *,
+    norm: thin.Norm | None = None,
+    settled: bool = False,
+    out: Any = None,
 ) -> tuple[Any, ...]:
     """Every operand is (batch..., row, depth), or a vector."""
     try:
@@ -103,7 +158,19 @@ def dense(
         raise ValueError(f"{op}: the batches {left.shape[:-2]} and {rights[0].shape[:-2]} do not broadcast") from None
     batch = tuple(batch)
     shape = *batch, *left.shape[-2:-1], *rights[0].shape[-2:-1]
-    results = tuple(empty(left, shape, dtype and dtype_name(dtype)) for dtype in dtypes)
+    given = out if isinstance(out, tuple) else (out,) * len(dtypes)
+    results = tuple(
+        output(
+            op,
+            own,
+            left,
+            shape,
+            dtype and dtype_name(dtype),
+            apart=(left, *rights, norm and norm.gain, *given[:i]),
+            alike=extras,
+        )
+        for i, (own, dtype) in enumerate(zip(given, dtypes, strict=True))
+    )
     extras = tuple(beside(x, left) for x in extras)
 
     # Vectors become matrices of one row, and the arrays of the result's shape gain the same axes.
@@ -114,9 +181,13 @@ def dense(
     left, *others = (_batched(x, batch) for x in (left, *rights))
 
     # A batch of left operands that meet the same right one is one tall matrix, if its rows are evenly spaced.
-    if batch and rights[0].ndim <= 2 and all(_rows_are_even(x) for x in (left, *extras) if is_array(x)):
+    if batch and rights[0].ndim <= 2 and all(merges(x, -1) for x in (left, *outs, *extras) if is_array(x)):
         left, outs, extras, batch = _tall(left), tuple(map(_tall, outs)), tuple(map(_tall, extras)), ()
-    multiply(Product(Operand(left), tuple(map(Operand, others)), outs, batch, function, extras))
+    product = Product(Operand(left), tuple(map(Operand, others)), outs, batch, function, extras)
+    if (settled or norm) and not batch and 0 not in shape and thin.takes(left, tuple(others), norm):
+        thin.multiply(left, norm, (thin.Stored(tuple(others), function, product.spread_extras(), outs),), settled)
+    else:
+        multiply(dataclasses.replace(product, left=Operand(normalized(left, norm))))
     return results
 
 
@@ -128,11 +199,6 @@ def _fitted(op: str, extra: Any, shape: tuple[int, ...]) -> Any:
 
 def _batched(x: Any, batch: tuple[int, ...]) -> Any:
     return x[None] if x.ndim == 1 else x if x.ndim == 2 else broadcast_to(x, (*batch, *x.shape[-2:]))
-
-
-def _rows_are_even(x: Any) -> bool:
-    axes = [(extent, stride) for extent, stride in zip(x.shape[:-1], strides_of(x), strict=False) if extent != 1]
-    return all(outer == extent * inner for (_, outer), (extent, inner) in itertools.pairwise(axes))
 
 
 def _tall(x: Any) -> Any:

@@ -116,6 +116,14 @@ def gate(is_rough: bool) -> Callable[..., ct.Tile]:
     return epilogue
 
 
+@functools.cache
+def with_residual(function: Callable[..., ct.Tile]) -> Callable[..., ct.Tile]:
+    def epilogue(total: ct.Tile, residual: ct.Tile, *extras: Any) -> ct.Tile:
+        return function(total, *extras) + residual
+
+    return epilogue
+
+
 def rescale(total: ct.Tile, scale_a: Any, scale_b: Any, bias: Any, scale_result: Any) -> ct.Tile:
     if scale_a is not None and scale_b is not None and (scale_a.shape == (1, 1) or scale_b.shape == (1, 1)):
         scale_a, scale_b = scale_a * scale_b, None

@@ -30,7 +30,7 @@ class Spread:
         return place.load(self.array, offset, (shape[0] if down else 1, shape[1] if across else 1))
 
 
-def _loaded(extras: tuple[Any, ...], place: Place, shape: tuple[int, int]) -> tuple[Any, ...]:
+def loaded(extras: tuple[Any, ...], place: Place, shape: tuple[int, int]) -> tuple[Any, ...]:
     return tuple(
         x.load(place, shape) if ct.static_eval(isinstance(x, Spread)) else received(x) for x in ct.static_iter(extras)
     )
@@ -42,7 +42,7 @@ def _follow_previous_kernel() -> None:
     ct.grid_dependency_control_launch_dependents()
 
 
-def _finish(
+def finish(
     function: Epilogue | None,
     sums: tuple[ct.Tile, ...],
     extras: tuple[Any, ...],
@@ -125,10 +125,10 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule | None) -> c
                 cut = dataclasses.replace(place, origin=0, depth_span=place.edges.span(piece))
                 sums = advance(sums, cut, 0, place.edges.depth)
         for k, part in ct.static_iter(enumerate(parts)):
-            _finish(
+            finish(
                 function,
                 sums[k * len(rights) : (k + 1) * len(rights)],
-                _loaded(extras, part, shape),
+                loaded(extras, part, shape),
                 outs,
                 part,
                 T.evictions[2],
@@ -160,7 +160,7 @@ def merge_kernel(function: Epilogue | None) -> ct.kernel:
         place = Place(unravel(ct.bid(2), batches.extents), ct.bid(0) * SHAPE[0], ct.bid(1) * SHAPE[1])
         _follow_previous_kernel()
         sums = tuple(_sum_shares(array, place, SHAPE) for array in ct.static_iter(shares))
-        _finish(function, sums, _loaded(extras, place, SHAPE), outs, place)
+        finish(function, sums, loaded(extras, place, SHAPE), outs, place)
 
     return merge
 

@@ -6,11 +6,12 @@ ops again, so that they can be traced and sharded too.
 """
 
 from hocket.torch._ops.attending import attention
-from hocket.torch._ops.fused import linear, matmul, swiglu
+from hocket.torch._ops.fused import matmul
 from hocket.torch._ops.grouped import grouped_mm
 from hocket.torch._ops.losses import cross_entropy, linear_cross_entropy
 from hocket.torch._ops.quantized import quantize, scaled_grouped_mm, scaled_mm, swizzle_scales
 from hocket.torch._ops.rows import layer_norm, rms_norm, softmax
+from hocket.torch._ops.serving import linear, qkv, sample, swiglu
 
 __all__ = [
     "attention",
@@ -20,8 +21,10 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "matmul",
+    "qkv",
     "quantize",
     "rms_norm",
+    "sample",
     "scaled_grouped_mm",
     "scaled_mm",
     "softmax",

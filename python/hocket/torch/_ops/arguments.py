@@ -57,5 +57,16 @@ def joined(tensors: Sequence[Any], scalars: Sequence[Any], kinds: str) -> tuple[
     return tuple(None if x == "-" else next(arrays) if x == "t" else _DECODERS[x](next(codes)) for x in kinds)
 
 
+def into(op: str, out: Any, result: Any) -> Any:
+    """A custom op makes its own result, which is then copied to the caller's array."""
+    if out is None:
+        return result
+    if not isinstance(out, torch.Tensor) or out.dtype != result.dtype:
+        raise TypeError(f"{op}: out must be a tensor of {result.dtype}, not {getattr(out, 'dtype', type(out))}")
+    if out.shape != result.shape:
+        raise ValueError(f"{op}: out has the shape {tuple(out.shape)}, but the result has {tuple(result.shape)}")
+    return out.copy_(result)
+
+
 def torch_dtype(dtype: Any) -> Any:
     return dtype if dtype is None or isinstance(dtype, torch.dtype) else getattr(torch, dtype_name(dtype))

@@ -19,7 +19,7 @@ from hocket.ops import _elementwise, _products
 from hocket.ops._arrays import dtype_name
 from hocket.ops._products import epilogues
 from hocket.torch._library import Function, define
-from hocket.torch._ops.arguments import joined, split, torch_dtype
+from hocket.torch._ops.arguments import into, joined, split, torch_dtype
 from hocket.torch._ops.functions import function_named, name_of, register
 from hocket.torch._ops.products import fake_linear, plain_linear, plain_matmul, product_gradients, product_shape
 from hocket.torch._ops.sums import broadcast_axes, summed_to
@@ -161,16 +161,26 @@ gated_linear = define(
 
 
 def matmul(
-    a: Any, b: Any, *, epilogue: Function | None = None, extras: Sequence[Any] = (), out_dtype: Any = None
+    a: Any,
+    b: Any,
+    *,
+    epilogue: Function | None = None,
+    extras: Sequence[Any] = (),
+    out_dtype: Any = None,
+    out: Any = None,
 ) -> Any:
     has_several = isinstance(out_dtype, tuple)
     if epilogue is None:
         if len(extras) > 0 or has_several:
             raise ValueError("matmul: extras and a tuple of dtypes need an epilogue")
-        return plain_matmul(a, b, torch_dtype(out_dtype))
+        return into("matmul", out, plain_matmul(a, b, torch_dtype(out_dtype)))
     dtypes = ",".join(["" if x is None else dtype_name(x) for x in (out_dtype if has_several else (out_dtype,))])
     results = fused_matmul(a, b, *split("matmul: extras", extras), name_of(epilogue), dtypes, False)
-    return tuple(results) if has_several else results[0]
+    if not has_several:
+        return into("matmul", out, results[0])
+    return tuple(
+        [into("matmul", own, x) for own, x in zip([None] * len(results) if out is None else out, results, strict=True)]
+    )
 
 
 def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = None, alpha: Any = None) -> Any:
@@ -178,7 +188,3 @@ def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = No
         return plain_linear(x, weight, bias)
     alphas = (alpha, None) if alpha is None or isinstance(alpha, torch.Tensor) else (None, float(alpha))
     return activated_linear(x, weight, bias, *alphas, activation)
-
-
-def swiglu(x: Any, gate: Any, up: Any) -> Any:
-    return gated_linear(x, gate, up)

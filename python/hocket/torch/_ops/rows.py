@@ -10,6 +10,7 @@ from typing import Any
 from hocket.ops import _rows
 from hocket.ops._scalars import extents
 from hocket.torch._library import define
+from hocket.torch._ops.arguments import into
 from hocket.torch._ops.sums import summed_to
 
 
@@ -57,15 +58,24 @@ layer_forward = define(
 )
 
 
-def softmax(input: Any, dim: int = -1) -> Any:
-    return softmax_forward(input, operator.index(dim))
+def softmax(input: Any, dim: int = -1, *, out: Any = None) -> Any:
+    return into("softmax", out, softmax_forward(input, operator.index(dim)))
 
 
-def rms_norm(input: Any, normalized_shape: int | Sequence[int], weight: Any = None, eps: float | None = None) -> Any:
-    return rms_forward(input, extents(normalized_shape), weight, None if eps is None else float(eps))
+def rms_norm(
+    input: Any, normalized_shape: int | Sequence[int], weight: Any = None, eps: float | None = None, *, out: Any = None
+) -> Any:
+    eps = None if eps is None else float(eps)
+    return into("rms_norm", out, rms_forward(input, extents(normalized_shape), weight, eps))
 
 
 def layer_norm(
-    input: Any, normalized_shape: int | Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
+    input: Any,
+    normalized_shape: int | Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *,
+    out: Any = None,
 ) -> Any:
-    return layer_forward(input, extents(normalized_shape), weight, bias, float(eps))
+    return into("layer_norm", out, layer_forward(input, extents(normalized_shape), weight, bias, float(eps)))

@@ -1,0 +1,124 @@
+"""Products of a few tokens with a large weight, as in a step of decoding.
+
+Such a kernel lasts only some microseconds, so what counts is the time from the end of the kernel before it to its own.
+A block takes a strip of the weight's rows through the whole depth, so that no sum leaves its SM, and its warps take
+alternate chunks of the depth. Blocks are small, so that the next kernel's start beside them and fetch their weights.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import hocket as ct
+from hocket.ops._arrays import address_of, dtype_name, launch, strides_of
+from hocket.ops._products.kernels import Epilogue, finish, loaded
+from hocket.ops._products.places import KEPT, ZERO, Place
+
+_MOST_TOKENS = 16
+_WARPS = 4
+_CHUNK = 64  # elements, which make a line
+_BY_TMA = 16  # bytes, the alignment that it needs
+
+
+@dataclasses.dataclass(frozen=True)
+class Strip:
+    """The tile of a block: so many tokens by so many rows of each weight. A warp's step is a chunk of the depth."""
+
+    tokens: int
+    rows: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """An RMS norm of the tokens. The gain multiplies them as they arrive, and their scale multiplies the sums."""
+
+    gain: Any
+    eps: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """A part of a thin kernel's work, whose blocks store `function(sums for each of the weights, *extras)`."""
+
+    weights: tuple[Any, ...]
+    function: ct.Constant[Epilogue | None]
+    extras: tuple[Any, ...]
+    outs: tuple[Any, ...]
+
+    def blocks(self, S: Strip) -> Any:
+        return ct.cdiv(self.weights[0].shape[0], S.rows)
+
+    def run(self, block: Any, S: Strip, multiply: Any) -> None:
+        place = Place((), 0, block * S.rows)
+        extras = loaded(self.extras, place, (S.tokens, S.rows))
+        sums = multiply(tuple((weight, place.column) for weight in ct.static_iter(self.weights)))
+        finish(self.function, sums, extras, self.outs, place, by_tma=False)
+
+
+def _chunks(array: ct.Array, row: Any, rows: int, step: Any, eviction: ct.Eviction = KEPT) -> ct.Tile:
+    """(warp, row, element), of an array that is (row, chunk, element)."""
+    shape = _WARPS, rows, _CHUNK
+    return ct.load_at(array, (step * _WARPS, row, 0), shape, order=(1, 0, 2), padding_mode=ZERO, eviction=eviction)
+
+
+def _sums(x: ct.Array, norm: Norm | None, S: Strip, strips: tuple[tuple[ct.Array, Any], ...]) -> tuple[ct.Tile, ...]:
+    """(token, row) for each strip, which is a weight and its first row. Tensor cores sum the norm's squares too."""
+    squares = ct.zeros((_WARPS, S.rows, S.tokens), ct.float32)
+    sums, share = (squares,) * len(strips), 1 / (x.shape[1] * _CHUNK)
+    for step in range(ct.cdiv(x.shape[1], _WARPS)):
+        weights = tuple(_chunks(weight, row, S.rows, step, ct.Eviction.FIRST) for weight, row in ct.static_iter(strips))
+        tokens = _chunks(x, 0, S.tokens, step)
+        if norm is not None:
+            squares = ct.mma(ct.ones(weights[0].shape, x.dtype), (tokens * tokens).transpose(1, 2), squares)
+            tokens *= _chunks(norm.gain, 0, 1, step)
+        sums = tuple(
+            ct.mma(weight, tokens.transpose(1, 2), total)
+            for weight, total in ct.static_iter(zip(weights, sums, strict=True))
+        )
+    scale = 1 if norm is None else ct.rsqrt(ct.sum(squares, 0) * share + norm.eps)
+    return tuple((ct.sum(total, 0) * scale).transpose() for total in ct.static_iter(sums))
+
+
+@ct.kernel(schedule=ct.Schedule(warp_groups=1, blocks_per_sm=2, persistent=False))
+def thin_product(
+    x: ct.Array, norm: Norm | None, parts: tuple[Any, ...], S: ct.Constant[Strip], SETTLED: ct.Constant[bool]
+) -> None:
+    """Each part has a run of the blocks. The tokens, the gain and the weights are (row, chunk, element)."""
+    weights = ct.static_eval(tuple(weight for part in parts for weight in part.weights))
+    ct.grid_dependency_control_launch_dependents()
+    ct.grid_dependency_control_wait(settled=(*weights, None if norm is None else norm.gain) if SETTLED else None)
+    block = ct.bid(0)
+    for part in ct.static_iter(parts):
+        if len(parts) == 1 or 0 <= block < part.blocks(S):
+            part.run(block, S, lambda strips: _sums(x, norm, S, strips))
+        block -= part.blocks(S)
+
+
+def takes(x: Any, weights: tuple[Any, ...], norm: Norm | None) -> bool:
+    """In float16, a token times its gain could overflow before it is scaled."""
+
+    def suits(array: Any) -> bool:
+        *pitches, unit = strides_of(array)
+        is_aligned = math.gcd(address_of(array), *(pitch * array.itemsize for pitch in pitches)) % _BY_TMA == 0
+        return unit == 1 and is_aligned and min(pitches, default=0) >= 0 and array.dtype == x.dtype
+
+    if norm is not None and (dtype_name(x.dtype) != "bfloat16" or not suits(norm.gain)):
+        return False
+    tokens, depth = x.shape
+    is_thin = 0 < tokens <= _MOST_TOKENS and depth > 0 and depth % _CHUNK == 0
+    return is_thin and x.itemsize == 2 and all(map(suits, (x, *weights)))
+
+
+def multiply(x: Any, norm: Norm | None, parts: tuple[Any, ...], settled: bool) -> None:
+    """Needs what `takes` asks for."""
+    strip = Strip(8 if len(x) <= 8 else _MOST_TOKENS, 16)
+
+    def chunked(array: Any) -> Any:
+        return array.reshape(math.prod(array.shape[:-1]), -1, _CHUNK)
+
+    parts = tuple(dataclasses.replace(part, weights=tuple(map(chunked, part.weights))) for part in parts)
+    norm = norm and Norm(chunked(norm.gain), norm.eps)
+    grid = (sum(part.blocks(strip) for part in parts),)
+    launch(x, grid, thin_product, (chunked(x), norm, parts, strip, settled), early=True)
