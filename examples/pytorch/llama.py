@@ -1,38 +1,15 @@
 """Runs a Llama on Hocket's attention, products and norms. Needs PyTorch and Hugging Face Transformers."""
 
 import copy
-import types
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 import hocket.torch
-from hocket import ops
-
-
-def linear(self, x):
-    return ops.linear(x, self.weight, self.bias)
-
-
-def mlp(self, x):
-    return self.down_proj(ops.swiglu(x, self.gate_proj.weight, self.up_proj.weight))
-
-
-def norm(self, x):
-    return ops.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon)
 
 
 def on_hocket(model):
-    """A copy of a Llama whose MLPs have SiLU and no bias, as the published ones do."""
-    hocket.torch.register_with_transformers()
-    model = copy.deepcopy(model)
-    model.set_attn_implementation("hocket")
-    forwards = {torch.nn.Linear: linear, LlamaMLP: mlp, LlamaRMSNorm: norm}
-    for module in model.modules():
-        if type(module) in forwards:
-            module.forward = types.MethodType(forwards[type(module)], module)
-    return model
+    return hocket.torch.accelerate(copy.deepcopy(model))
 
 
 def logits_and_gradients(model, tokens):

@@ -1,0 +1,169 @@
+"""Shows that a module computes what its replacement does.
+
+A copy of the module gets random weights in float32, so that neither a bias of zeros nor rounding hides a difference.
+No input can show a clamp that it does not reach. So the copy must also keep to operations that treat all numbers alike.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_TOLERANCE = 1e-4
+_SCALES = 1.0, 1e-4, 1e-3, 1e-2, 3.0, 100.0  # of the rows of an input, some of which a norm's eps outweighs
+_EVEN_OPERATIONS = re.compile(
+    "(_to_copy|_unsafe_view|cat|clone|copy|stack|addmm|bmm|linear|matmul|mm|add|div|mean|mul|neg|pow|reciprocal|rsqrt"
+    "|sqrt|sub|sum|_fused_rms_norm|rms_norm|sigmoid|silu)_?"
+)
+
+
+class Differs(Exception):
+    """Says why a module is left alone."""
+
+
+class Replacement:
+    """Stands for a module's `forward`. A call that it cannot take goes to the module's own."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.takes(*args, **kwargs):
+            return self.run(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> Any:
+        """For `inspect.signature`."""
+        return type(self.module).forward.__get__(self.module)
+
+    def takes(self, *args: Any, **kwargs: Any) -> bool:
+        return len(args) == 1 and not kwargs and is_ordinary(args[0]) and self.suits(args[0])
+
+    def suits(self, x: Any) -> bool:
+        """Whether the module, as it is now, can be run on `x`."""
+        raise NotImplementedError
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+def is_ordinary(x: Any) -> bool:
+    is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.device.type in ("cpu", "cuda")
+    return bool(is_plain and x.is_floating_point() and x.itemsize > 1 and x.layout == torch.strided and not x.is_nested)
+
+
+def are_like(x: Any, *weights: Any) -> bool:
+    return all(each is None or (is_ordinary(each) and each.dtype == x.dtype) for each in weights)
+
+
+def may_bypass(module: Any) -> bool:
+    """Whether nothing would notice that the module is not called."""
+    hooks = torch.nn.modules.module
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+    )
+
+
+def parameters_of(module: Any) -> list[inspect.Parameter]:
+    return list(inspect.signature(type(module).forward).parameters.values())[1:]
+
+
+def require_untouched(module: Any) -> None:
+    if any("forward" in vars(each) or not (each is module or may_bypass(each)) for each in module.modules()):
+        raise Differs("something else has hooked into it")
+    if not all(map(is_ordinary, module.parameters())):
+        raise Differs("its weights are not ordinary floats in memory")
+
+
+class _Watch(TorchDispatchMode):  # type: ignore[misc]
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.overloadpacket.__name__
+        if not op.is_view and not _EVEN_OPERATIONS.fullmatch(name):
+            raise Differs(f"it computes with {name}")
+        return op(*args, **(kwargs or {}))
+
+
+class Probe:
+    """Attributes:
+    copy: Of the module, with other weights.
+    """
+
+    def __init__(self, module: Any) -> None:
+        require_untouched(module)
+        self._device = next(module.parameters()).device
+        self._generator = torch.Generator(self._device).manual_seed(0)
+        self._copies: dict[int, Any] = {
+            id(x): torch.nn.Parameter(self.random(*x.shape) * (x.shape[-1] ** -0.5 if x.ndim > 1 else 1), False)
+            for x in module.parameters()
+        }
+        try:
+            self.copy = copy.deepcopy(module, self._copies).float()
+        except Exception as error:
+            raise Differs(f"it cannot be copied ({type(error).__name__})") from error
+        left, right = self.random(64, 256), self.random(256, 64)  # PyTorch may be set to multiply in less precision
+        with self.quietly():
+            self._tolerance = max(_TOLERANCE, 16 * self._error(left @ right, (left.double() @ right.double()).float()))
+
+    def random(self, *shape: int) -> Any:
+        return torch.randn(shape, generator=self._generator, device=self._device, dtype=torch.float32)
+
+    def tokens(self, width: int) -> Any:
+        return (self.random(len(_SCALES), width) * torch.tensor(_SCALES, device=self._device)[:, None]).view(
+            2, -1, width
+        )
+
+    def on_copy(self, replacement: Replacement) -> Any:
+        return copy.deepcopy(replacement, self._copies)
+
+    @contextlib.contextmanager
+    def quietly(self) -> Iterator[None]:
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            yield
+
+    def own(self, *args: Any, training: bool = False, **kwargs: Any) -> Any:
+        """What the copy gives by its own code."""
+        try:
+            with self.quietly(), _Watch():
+                return type(self.copy).forward(self.copy.train(training), *args, **kwargs)
+        except Differs:
+            raise
+        except Exception as error:
+            raise Differs(f"it does not run on a small input ({type(error).__name__})") from error
+
+    def agree(self, found: Any, expected: Any) -> bool:
+        is_alike = isinstance(expected, torch.Tensor) and (found.shape, found.dtype) == (expected.shape, expected.dtype)
+        return is_alike and self._error(found, expected) <= self._tolerance
+
+    @staticmethod
+    def _error(found: Any, expected: Any) -> float:
+        return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def first_that_agrees(module: Any, width: Callable[[Any], int], guesses: list[Replacement]) -> Replacement:
+    """For a module of one input, of which `width(guess)` is the last extent. It must agree in training too."""
+    probe, reason = Probe(module), Differs("it gives other values than the ops")
+    for guess in guesses:
+        x = probe.tokens(width(guess))
+        try:
+            expected = [probe.own(x.clone(), training=training) for training in (False, True)]
+        except Differs as error:
+            reason = error
+            continue
+        with probe.quietly():
+            found = probe.on_copy(guess).run(x)
+        if all(probe.agree(found, each) for each in expected):
+            return guess
+    raise reason

@@ -1,0 +1,129 @@
+"""`hocket.torch.accelerate`: what it moves gives the model's own values, and what it does not know stays as it is."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+
+from hocket import ops
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from hocket.torch import accelerate  # noqa: E402
+
+from .cases import assert_close  # noqa: E402
+from .test_transformers import SMALL, batch, outputs_and_gradients  # noqa: E402
+
+pytestmark = pytest.mark.backends("interpreter", "gpu")
+
+
+def build(name, device, **settings):
+    config = transformers.AutoConfig.for_model(name, **SMALL | {"eos_token_id": None} | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
+    for parameter in model.parameters():  # gains start as ones, and biases as zeros
+        parameter.data += 0.2 * torch.randn_like(parameter) * (parameter.ndim == 1)
+    return model
+
+
+@pytest.fixture
+def projections(monkeypatch):
+    """The keywords of each call of `ops.qkv`, which only a whole layer makes."""
+    seen, qkv = [], ops.qkv
+    monkeypatch.setattr(ops, "qkv", lambda *args, **options: seen.append(options) or qkv(*args, **options))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cache"),
+    [
+        ("llama", {}, "static"),
+        ("mistral", {"sliding_window": 4}, "dynamic"),
+        ("qwen2", {}, "static"),  # has biases
+        ("qwen3", {}, "static"),  # has a norm of each head
+        ("phi3", {}, "dynamic"),  # has its weights end to end
+    ],
+)
+def test_whole_layers_generate_the_same_tokens(device, projections, name, settings, cache):
+    theirs = build(name, device, **settings)
+    ours = copy.deepcopy(theirs)
+    before = {key: x.data_ptr() for key, x in ours.state_dict().items()}
+    assert accelerate(ours) is ours and before == {key: x.data_ptr() for key, x in ours.state_dict().items()}
+    assert ours.config._attn_implementation == "hocket"
+
+    projections.clear()
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, **batch(device, "left")}
+    found, expected = (x.generate(**options, cache_implementation=cache, disable_compile=True) for x in (ours, theirs))
+    assert torch.equal(found.sequences, expected.sequences) and len(projections) == 3 * 2
+    assert_close(found.logits, expected.logits, 1e-4)
+
+
+def test_gradients_copies_and_a_second_call(device):
+    theirs, inputs = build("llama", device, num_hidden_layers=1), batch(device, "right")
+    ours = pickle.loads(pickle.dumps(accelerate(accelerate(copy.deepcopy(theirs)))))
+    assert ours.model.layers[0].forward.module is ours.model.layers[0]
+    assert inspect.signature(ours.model.layers[0].forward) == inspect.signature(theirs.model.layers[0].forward)
+    assert_close(*(outputs_and_gradients(model.train(), **inputs) for model in (ours, theirs)), 1e-4)
+
+
+def test_a_compiled_layer_keeps_its_ops(device):
+    theirs, inputs, graphs = build("llama", device, num_hidden_layers=1), batch(device, "left"), []
+    ours = accelerate(copy.deepcopy(theirs))
+    compiled = torch.compile(ours, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch.no_grad():
+        assert_close([compiled(**inputs).logits[:, 3:]], [theirs(**inputs).logits[:, 3:]], 1e-4)
+    assert graphs[0].graph.find_nodes(op="call_function", target=torch.ops.hocket.qkv.default)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "account"),
+    [
+        ("gemma", {}, "GemmaRMSNorm: it gives other values"),  # its gain is 1 + weight
+        ("granite", {"residual_multiplier": 1.01}, "GraniteDecoderLayer: it gives other values"),
+        ("llama", {"hidden_act": "gelu"}, "LlamaMLP: it computes with gelu"),
+        ("llama", {"attention_dropout": 0.1}, "the attention: it has dropout"),
+        ("helium", {}, "HeliumDecoderLayer: it"),  # rotates neighbours
+    ],
+)
+def test_a_variant_is_left_alone_and_named(device, capsys, name, settings, account):
+    theirs, inputs = build(name, device, num_hidden_layers=1, **settings), batch(device, "none")
+    ours = accelerate(copy.deepcopy(theirs))
+    assert account in capsys.readouterr().err
+    with torch.no_grad():
+        assert_close([ours(**inputs).logits], [theirs(**inputs).logits], 1e-4)
+
+
+def test_a_clamp_that_no_probe_reaches_is_seen(device, capsys):
+    class Clamped(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.b, self.c, self.a = (
+                torch.nn.Linear(8, 16, False),
+                torch.nn.Linear(16, 8),
+                torch.nn.Linear(8, 16, False),
+            )
+            self.limit = None
+
+        def forward(self, x):
+            inner = torch.nn.functional.silu(self.a(x)) * self.b(x)
+            return self.c(inner if self.limit is None else inner.clamp(max=self.limit))
+
+    model, x = torch.nn.Sequential(Clamped(), Clamped()).to(device), torch.randn(3, 8, device=device)
+    model[1].limit, expected = 1e30, model(x)
+    accelerate(model)
+    assert ["forward" in vars(each) for each in model] == [True, False] and "clamp" in capsys.readouterr().err
+    assert_close([model(x)], [expected], 1e-5)
+
+
+def test_a_part_that_is_hooked_or_exchanged_later_is_called(device, projections):
+    theirs, inputs = build("llama", device), batch(device, "none")
+    ours = accelerate(copy.deepcopy(theirs))
+    for model in ours, theirs:
+        first, second = model.model.layers
+        first.mlp.up_proj.register_forward_hook(lambda module, args, y: 2 * y)
+        second.self_attn.v_proj = torch.nn.Sequential(second.self_attn.v_proj, torch.nn.Tanh())
+    projections.clear()
+    with torch.no_grad():
+        assert_close([ours(**inputs).logits], [theirs(**inputs).logits], 1e-4)
+    assert not projections
