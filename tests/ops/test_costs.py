@@ -47,6 +47,11 @@ def attention(size, length=4096, dtype=bf16, **options):
     return ops.attention(*(zeros(1, 32, length, size, dtype=dtype) for _ in range(3)), **options)
 
 
+def projections(tokens):
+    options = {"cos": zeros(128), "sin": zeros(128), "keys": zeros(1, 8, K, 128), "values": zeros(1, 8, K, 128)}
+    return ops.qkv(zeros(tokens, K), zeros(6144, K), **options, settled=True)
+
+
 def gradients(op, *shapes):
     """Only the backward pass is guarded."""
     inputs = [torch.from_numpy(zeros(*shape, dtype=np.int16)).view(torch.bfloat16).requires_grad_() for shape in shapes]
@@ -65,6 +70,10 @@ CALLS = {
     "gelu": lambda: ops.linear(zeros(M, K), zeros(M, K), zeros(M), activation="gelu_tanh"),
     "snake": lambda: ops.linear(zeros(M, K), zeros(M, K), zeros(M), activation="snake", alpha=zeros(M)),
     "swiglu": lambda: ops.swiglu(zeros(M, K), zeros(M, K), zeros(M, K)),
+    "thin_gate": lambda: ops.swiglu(zeros(16, K), zeros(M, K), zeros(M, K), rms_norm=(zeros(K), 1e-5), settled=True),
+    "thin_qkv": lambda: projections(1),
+    "qkv": lambda: projections(K),
+    "sample": lambda: ops.sample(zeros(16, 16000), 0, top_k=50, top_p=0.9),
     "fp8_fast": lambda: fp8((), (), use_fast_accum=True),
     "fp8_rows": lambda: fp8((M, 1), (1, M)),
     "fp8_blocks": lambda: fp8((M, K // 128), (K // 128, M // 128)),
@@ -142,7 +151,7 @@ def test_a_call_costs_what_it_did(call):
         compiled = ct.compile(kernel, args, target="sm_90a")
         report = compiled.report
         assert (report.verdict, report.spill_bytes, report.notes) == ("proved", 0, []), str(report)
-        assert "mma.sync" not in compiled.ptx, str(report)
+        assert "mma.sync" not in compiled.ptx or call.startswith("thin"), str(report)
         if record[name].sass_per_step:
             assert report.roles and "wgmma" in compiled.ptx, str(report)
             assert kernel_in(compiled.explicit).__name__ == kernel.__name__

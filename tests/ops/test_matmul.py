@@ -62,7 +62,7 @@ def test_a_batch_that_shares_its_weights_is_one_product_if_its_rows_are_even(lau
     x, w = normal(6, 8, 32), normal(40, 32)
     for view, rank in (x, 2), (x[:, :5], 3), (x.swapaxes(0, 1), 3):
         assert_close(ops.linear(view, w), wide(view) @ wide(w).T)
-        assert launched[-1][1][4][0].ndim == rank
+        assert launched[-1][1][4][0].array.ndim == rank
 
 
 @pytest.mark.parametrize("shape", [(3, 130, 4104), (70, 5, 4104)], ids=str)

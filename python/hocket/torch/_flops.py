@@ -18,7 +18,6 @@ from torch.utils import flop_counter
 from hocket.ops._products.encodings import ELEMENTS
 from hocket.torch._ops import attending, fused, grouped, losses, products, quantized, serving
 
-
 Formula = Callable[[Any], Any]
 
 

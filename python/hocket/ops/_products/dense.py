@@ -183,9 +183,22 @@ def dense(
     # A batch of left operands that meet the same right one is one tall matrix, if its rows are evenly spaced.
     if batch and rights[0].ndim <= 2 and all(merges(x, -1) for x in (left, *outs, *extras) if is_array(x)):
         left, outs, extras, batch = _tall(left), tuple(map(_tall, outs)), tuple(map(_tall, extras)), ()
-    product = Product(Operand(left), tuple(map(Operand, others)), outs, batch, function, extras)
+    product = Product(
+        Operand(left),
+        tuple(map(Operand, others)),
+        outs,
+        batch,
+        function,
+        extras,
+        token_axis=None if op == "matmul" else -2,
+    )
     if (settled or norm) and not batch and 0 not in shape and thin.takes(left, tuple(others), norm):
-        thin.multiply(left, norm, (thin.Stored(tuple(others), function, product.spread_extras(), outs),), settled)
+        thin.multiply(
+            left,
+            norm,
+            (thin.Stored(tuple(others), function, product.spread_extras(), outs),),
+            settled,
+        )
     else:
         multiply(dataclasses.replace(product, left=Operand(normalized(left, norm))))
     return results

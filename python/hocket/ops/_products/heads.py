@@ -13,6 +13,7 @@ from hocket.ops._elementwise import widened
 from hocket.ops._products import epilogues, thin
 from hocket.ops._products.dense import dense, norm_of, normalized, require_weights
 from hocket.ops._products.places import ZERO
+from hocket.ops._products.tokens import along, bare
 from hocket.ops._replay import replayed
 
 _TOKENS = 16  # of a block that only rotates
@@ -102,6 +103,7 @@ def _place_heads(
     SHAPE: ct.Constant[tuple[int, int]],
 ) -> None:
     """The sources are (token, head, half, element), and a norm's gain is (half, element)."""
+    sources, parts = bare(sources, parts)
     ct.grid_dependency_control_wait()
     ct.grid_dependency_control_launch_dependents()
     token, head = ct.bid(0) * SHAPE[0], ct.bid(1)
@@ -245,5 +247,5 @@ def qkv(
         sources = together[:, :first], together[:, first:last], together[:, last:]
     halved = tuple(each and thin.Norm(each.gain.reshape(2, -1), each.eps) for each in norms)
     grid, shape = (ct.cdiv(count, _TOKENS), sum(counts) // size), (_TOKENS, 1 << (size // 2 - 1).bit_length())
-    launch(x, grid, _place_heads, (sources, halved, heads, shape), early=True)
+    launch(x, grid, _place_heads, (along(0, sources), halved, along(0, heads), shape), early=True)
     return queries

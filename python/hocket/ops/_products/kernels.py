@@ -10,6 +10,7 @@ from typing import Any
 import hocket as ct
 from hocket.ops._products.operands import Operand
 from hocket.ops._products.places import ZERO, Batches, Place, Tiles, unravel
+from hocket.ops._products.tokens import bare
 from hocket.ops._scalars import received
 
 Epilogue = Callable[..., Any]
@@ -85,6 +86,7 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule | None) -> c
         FAST: ct.Constant[bool],
     ) -> None:
         """Stores `function(left @ right.T for each of the rights, *extras)`."""
+        left, rights, extras, outs = bare(left, rights, extras, outs)
         _follow_previous_kernel()
         place, width = division.place(T, left.depth), T.columns // T.parts
         shape = T.rows, width
@@ -157,6 +159,7 @@ def merge_kernel(function: Epilogue | None) -> ct.kernel:
         SHAPE: ct.Constant[tuple[int, int]],
     ) -> None:
         """Ends a product whose depth was split. No block waits for another, and the order of the sum is fixed."""
+        shares, extras, outs = bare(shares, extras, outs)
         place = Place(unravel(ct.bid(2), batches.extents), ct.bid(0) * SHAPE[0], ct.bid(1) * SHAPE[1])
         _follow_previous_kernel()
         sums = tuple(_sum_shares(array, place, SHAPE) for array in ct.static_iter(shares))

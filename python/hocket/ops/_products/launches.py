@@ -8,7 +8,7 @@ from typing import Any
 
 import hocket as ct
 from hocket.ops._arrays import LINE, address_of, broadcast_to, empty, is_array, is_on_gpu, launch, sm_count, strides_of
-from hocket.ops._products import kernels, planning
+from hocket.ops._products import kernels, planning, tokens
 from hocket.ops._products.epilogues import rescale, rescale_span
 from hocket.ops._products.kernels import Epilogue, Spread
 from hocket.ops._products.operands import Operand
@@ -28,6 +28,7 @@ class Product:
         batch: Every array has these axes before its last two, or else none.
         extras: Numbers, None, and arrays that broadcast against the result.
         fast: Whether 8-bit floats may be summed in less than float32 precision.
+        token_axis: That of the result, -2 or -1, along which a server's count of tokens changes from call to call.
     """
 
     left: Operand
@@ -37,11 +38,15 @@ class Product:
     function: Epilogue | None = None
     extras: tuple[Any, ...] = ()
     fast: bool = False
+    token_axis: int | None = None
 
     def transposed(self) -> Product:
         extras = tuple(_matrix(x).swapaxes(-1, -2) if is_array(x) else x for x in self.extras)
         outs = tuple(out.swapaxes(-1, -2) for out in self.outs)
-        return dataclasses.replace(self, left=self.rights[0], rights=(self.left,), outs=outs, extras=extras)
+        axis = self.token_axis and -3 - self.token_axis
+        return dataclasses.replace(
+            self, left=self.rights[0], rights=(self.left,), outs=outs, extras=extras, token_axis=axis
+        )
 
     @property
     def has_factors(self) -> bool:
@@ -54,8 +59,8 @@ class Product:
     def work(self) -> Work:
         right, out = self.rights[0], self.outs[0]
         return Work(
-            left=_side(self.left),
-            right=_side(right),
+            left=_side(self.left, self.token_axis == -2),
+            right=_side(right, self.token_axis == -1),
             depth=self.left.depth,
             itemsize=right.values.itemsize,
             out_itemsize=sum(out.itemsize for out in self.outs),
@@ -72,7 +77,10 @@ class Product:
         return tuple(_spread(_matrix(x), self.batch) if is_array(x) else sent(x, self.left.values) for x in self.extras)
 
     def launch(self, grid: tuple[int, ...], division: object, plan: Plan) -> None:
-        arguments = self.left, self.rights, division, self.spread_extras(), self.outs, plan.tiles, self.fast
+        left = tokens.along(-2, self.left) if self.token_axis == -2 else self.left
+        rights = tokens.along(-2, self.rights) if self.token_axis == -1 else self.rights
+        extras, outs = tokens.along(self.token_axis, (self.spread_extras(), self.outs))
+        arguments = left, rights, division, extras, outs, plan.tiles, self.fast
         kernel = kernels.product_kernel(self.function, plan.schedule)
         launch(self.outs[0], grid, kernel, arguments, early=True)
 
@@ -89,9 +97,10 @@ def _spread(x: Any, batch: tuple[int, ...]) -> Spread:
     return Spread(x if x.ndim == 2 else broadcast_to(x, (*batch, *x.shape[-2:])), (down, across))
 
 
-def _side(operand: Operand) -> Side:
+def _side(operand: Operand, has_tokens: bool = False) -> Side:
+    rows = tokens.rounded(operand.rows) if has_tokens else operand.rows
     if operand.encoding is not None:
-        return Side(operand.rows, operand.encoding.element.bits / 8)
+        return Side(rows, operand.encoding.element.bits / 8)
     x, size = operand.values, operand.values.itemsize
     down, along = (stride if extent > 1 else 0 for extent, stride in zip(x.shape[-2:], strides_of(x)[-2:], strict=True))
     is_transposed = down == 1 and along != 1
@@ -99,7 +108,7 @@ def _side(operand: Operand) -> Side:
     alignment = math.gcd(pitch * size, address_of(x), LINE)
     is_direct = unit in (0, 1) and pitch >= 0 and not (is_transposed and size == 1)
     has_row_factors = operand.has_factors and operand.scale_rows == 1
-    return Side(operand.rows, size, is_transposed, alignment if is_direct else 1, has_row_factors)
+    return Side(rows, size, is_transposed, alignment if is_direct else 1, has_row_factors)
 
 
 def _copied(operand: Operand, dtype: str | None = None) -> Any:
@@ -168,7 +177,8 @@ def _multiply_split(product: Product, plan: Plan) -> None:
     dtype = "float64" if product.left.values.itemsize == 8 else "float32"
     shares = tuple(empty(out, (*batch, *product.outs[0].shape[-2:]), dtype) for _ in product.rights)
     _multiply_batches(dataclasses.replace(product, outs=shares, batch=batch, function=None, extras=()), plan, share)
-    arguments = shares, Batches(product.batch), product.spread_extras(), product.outs, _MERGED_TILE
+    shares, extras, outs = tokens.along(product.token_axis, (shares, product.spread_extras(), product.outs))
+    arguments = shares, Batches(product.batch), extras, outs, _MERGED_TILE
     grid, merge = product.grid(*_MERGED_TILE), kernels.merge_kernel(product.function)
     launch(out, grid, merge, arguments, early=True)
 

@@ -15,6 +15,7 @@ import hocket as ct
 from hocket.ops._arrays import address_of, dtype_name, launch, strides_of
 from hocket.ops._products.kernels import Epilogue, finish, loaded
 from hocket.ops._products.places import KEPT, ZERO, Place
+from hocket.ops._products.tokens import along, bare
 
 _MOST_TOKENS = 16
 _WARPS = 4
@@ -86,6 +87,7 @@ def thin_product(
     x: ct.Array, norm: Norm | None, parts: tuple[Any, ...], S: ct.Constant[Strip], SETTLED: ct.Constant[bool]
 ) -> None:
     """Each part has a run of the blocks. The tokens, the gain and the weights are (row, chunk, element)."""
+    x, parts = bare(x, parts)
     weights = ct.static_eval(tuple(weight for part in parts for weight in part.weights))
     ct.grid_dependency_control_launch_dependents()
     ct.grid_dependency_control_wait(settled=(*weights, None if norm is None else norm.gain) if SETTLED else None)
@@ -121,4 +123,4 @@ def multiply(x: Any, norm: Norm | None, parts: tuple[Any, ...], settled: bool) -
     parts = tuple(dataclasses.replace(part, weights=tuple(map(chunked, part.weights))) for part in parts)
     norm = norm and Norm(chunked(norm.gain), norm.eps)
     grid = (sum(part.blocks(strip) for part in parts),)
-    launch(x, grid, thin_product, (chunked(x), norm, parts, strip, settled), early=True)
+    launch(x, grid, thin_product, (along(0, chunked(x)), norm, along(0, parts), strip, settled), early=True)
