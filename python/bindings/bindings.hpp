@@ -24,5 +24,6 @@ void bind_launch(nb::module_& module);
 void bind_replay(nb::module_& module);
 void bind_schedule(nb::module_& module);
 void bind_triton(nb::module_& module);
+void bind_triton_launcher(nb::module_& module);
 
 }  // namespace hocket

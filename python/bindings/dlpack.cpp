@@ -145,6 +145,14 @@ RawArray Exchange::borrow_raw(nb::handle object) const {
   return {array_of(tensor), element | tensor.bits << 16};
 }
 
+std::uint64_t Exchange::address_on_gpu(nb::handle object) const {
+  dl::Tensor tensor{};
+  if (api_->borrow == nullptr) return 0;
+  if (api_->borrow(object.ptr(), &tensor) != 0) PyErr_Clear();
+  const bool has_address = tensor.device_type == dl::kCuda && tensor.data != nullptr;
+  return has_address ? reinterpret_cast<std::uint64_t>(tensor.data) + tensor.byte_offset : 0;
+}
+
 dl::Tensor Exchange::describe(nb::handle object) const {
   if (api_->borrow == nullptr) throw nb::type_error("its library cannot lend it through DLPack's exchange API");
   dl::Tensor tensor{};

@@ -27,6 +27,7 @@ class Exchange {
 
   [[nodiscard]] Array borrow(nb::handle object) const;
   [[nodiscard]] RawArray borrow_raw(nb::handle object) const;
+  [[nodiscard]] std::uint64_t address_on_gpu(nb::handle object) const;  // 0 if it has none
   [[nodiscard]] Stream current_stream(int gpu) const;
 
  private:

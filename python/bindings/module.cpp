@@ -68,4 +68,5 @@ NB_MODULE(_core, module) {
   bind_schedule(module);
   bind_export(module);
   bind_triton(module);
+  bind_triton_launcher(module);
 }

@@ -9,7 +9,8 @@
 
 namespace hocket {
 
-bool is_tensor(nb::handle object);
+// 0 unless the object is a tensor whose first element is on a GPU.
+std::uint64_t address_on_gpu(nb::handle object);
 
 // Nothing unless the object is a tensor. One whose memory does not hold its values is a TypeError.
 std::optional<Array> array_of_tensor(nb::handle object);

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -108,3 +109,21 @@ def test_what_hocket_cannot_take_goes_to_triton_with_one_warning(device):
         for _ in range(2):
             lanes[(1,)](out, num_warps=1)
     assert (len(warned), out.tolist(), hocket.triton.report(lanes)) == (1, list(range(32)), [])
+
+
+@pytest.mark.backends("interpreter", "gpu")
+def test_later_launches_heed_hooks_options_and_arguments(device):
+    @triton.jit
+    def fill(out, value, SIZE: tl.constexpr):
+        tl.store(out + tl.arange(0, SIZE), value)
+
+    out, seen = torch.zeros(8, device=device), []
+    options = [{}, {}, {"num_warps": 8}, {"num_warps": 8}, {"extern_libs": {}}, {"extern_libs": {}}]
+    kernels = [fill[(1,)](out, 2.0 + i, 4, **each) for i, each in enumerate(options)]
+    assert out.tolist() == [7] * 4 + [0] * 4
+    assert kernels[0] is kernels[1] and kernels[1] is not kernels[2] and kernels[4] is kernels[5]
+    with mock.patch.object(triton.knobs.runtime, "launch_enter_hook", lambda about: seen.append(about.get()["name"])):
+        fill[(1,)](out, 1.0, 4)
+    assert seen == ["fill"] and out[0] == 1
+    with pytest.raises(ValueError, match="the grid"):
+        fill[(-1,)](out, 1.0, 4)

@@ -10,16 +10,15 @@ import warnings
 
 import triton
 from triton.backends import backends
-from triton.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from hocket import _core
 from hocket._search_paths import TRITON_PATH, python_path_with
+from hocket.triton import _shortcuts
 from hocket.triton._backend import RELEASE, Backend
 from hocket.triton._driver import Driver
 from hocket.triton._host import HostBackend, HostDriver
-from hocket.triton._launcher import launch_metadata
 from hocket.triton._stock import compile_for_launcher
 
 _CACHE_TAG = "TORCH_COMPILE_CACHE_KEY_TAG"
@@ -34,7 +33,7 @@ def enable() -> None:
         warnings.warn(f"Hocket was tested with Triton 3.4 to 3.9, and this is {triton.__version__}", stacklevel=2)
     backends["nvidia"] = dataclasses.replace(backends["nvidia"], compiler=Backend, driver=Driver)
     backends.setdefault("cpu", dataclasses.replace(backends["nvidia"], compiler=HostBackend, driver=HostDriver))
-    CompiledKernel.launch_metadata = launch_metadata
+    _shortcuts.install()
     triton.compile = compile_for_launcher
     type(driver).__init__(driver)  # it makes ours on first use, since that imports PyTorch
     for each in gc.get_objects():

@@ -8,9 +8,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from triton import knobs
 from triton.backends.compiler import Language
-from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 
 from hocket import _core
@@ -22,7 +20,8 @@ from hocket.triton._programs import Program, python_function_of
 
 _tracers: dict[int, list[int]] = {}  # by thread
 
-_launch_metadata = CompiledKernel.launch_metadata
+_UNOBSERVED = (getattr, (launching, "interceptor"), None), (len, (_tracers,), 0)
+_LEADING_ARGUMENTS = 9  # of a launcher, before the kernel's own
 
 _Hook = Callable[[object], None] | None
 
@@ -34,13 +33,6 @@ def tracing_only() -> Iterator[list[int]]:
         yield _tracers.setdefault(threading.get_ident(), [])
     finally:
         del _tracers[threading.get_ident()]
-
-
-def launch_metadata(kernel: CompiledKernel, *arguments: Any) -> Any:
-    """Takes the place of that method, which makes its answer at each launch, even if no hook is there to read it."""
-    before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
-    is_read = getattr(before, "calls", before) or getattr(after, "calls", after)
-    return _launch_metadata(kernel, *arguments) if is_read else None
 
 
 class _TooLarge(OutOfResources):  # type: ignore[misc]
@@ -57,17 +49,17 @@ class _TooLarge(OutOfResources):  # type: ignore[misc]
         return type(self), (self._text,)
 
 
-class Launcher:
+class Launcher(_core.TritonLauncher):
     def __init__(self, source: Any, metadata: Any) -> None:
+        super().__init__()
         self._source, self._metadata = source, metadata
         self._leaves = _signatures.leaves_of(source)
         self._pick = _signatures.picker(self._leaves)
         self._is_dependent = bool(metadata.launch_pdl)
         self._program: Program | None = None
-        self._dispatch: Callable[..., None]  # its dispatcher's launch
         self._stock: Any = None
 
-    def __call__(
+    def launch_slowly(
         self,
         x: int,
         y: int,
@@ -80,13 +72,7 @@ class Launcher:
         after: _Hook,
         *arguments: Any,
     ) -> None:
-        is_observed = about is not None or launching.interceptor or _tracers
-        if self._program is not None and not is_observed:
-            try:
-                self._dispatch(self._program, stream, (x, y, z), self._pick(arguments), self._is_dependent)
-                return
-            except TileUnsupportedFeatureError:
-                pass  # it comes again below, to be dealt with
+        """A first launch, one that something observes, or one that Hocket cannot take."""
         if before is not None:
             before(about)
         if self._stock is None:
@@ -111,6 +97,7 @@ class Launcher:
             if not _runs_on_gpu(leaves):
                 raise
             self._stock, self._program = _stock.instead(self._source, self._metadata, error), None
+            self.stop()
 
     def _load(self, text: bytes) -> Program:
         if self._source.language != Language.TRITON:
@@ -119,7 +106,10 @@ class Launcher:
             raise TileUnsupportedFeatureError("Hocket cannot take a cooperative grid")
         function = python_function_of(self._source) or _stand_in_for(self._source)
         program = Program.of(function, text, self._leaves, self._metadata.enable_fp_fusion)
-        self._dispatch = program._dispatcher.launch
+        pick = _signatures.picker(self._leaves, _LEADING_ARGUMENTS)
+        self.use(
+            program._dispatcher.launch, program, pick, self._is_dependent, _UNOBSERVED, TileUnsupportedFeatureError
+        )
         self._program = program
         return program
 

@@ -48,11 +48,11 @@ def _leaves(name: str, path: tuple[int | str, ...], kind: Any, may_specialize: b
         yield Leaf(name, path, may_specialize)
 
 
-def picker(leaves: Sequence[Leaf]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """A function from the arguments of a launch to these leaves."""
+def picker(leaves: Sequence[Leaf], skipped: int = 0) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """A function from the arguments of a launch, which follow `skipped` others, to these leaves."""
     if len(leaves) > 1 and all(len(leaf.path) == 1 for leaf in leaves):
-        return operator.itemgetter(*(leaf.path[0] for leaf in leaves))
-    return lambda arguments: tuple(functools.reduce(_step, leaf.path, arguments) for leaf in leaves)
+        return operator.itemgetter(*(skipped + int(leaf.path[0]) for leaf in leaves))
+    return lambda arguments: tuple(functools.reduce(_step, leaf.path, arguments[skipped:]) for leaf in leaves)
 
 
 def _step(value: Any, step: int | str) -> Any:
