@@ -71,17 +71,22 @@ def torch_layer(x: torch.Tensor, w: Layer, cos: torch.Tensor, sin: torch.Tensor)
     return x + F.linear(F.silu(gate) * up, w.down)
 
 
-def hocket_layer(slots: torch.Tensor, x: torch.Tensor, w: Layer, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+def hocket_layer(
+    places: tuple[torch.Tensor, torch.Tensor], x: torch.Tensor, w: Layer, cos: torch.Tensor, sin: torch.Tensor
+) -> torch.Tensor:
+    slots, lengths = places
     cache = {"keys": w.keys, "values": w.values, "slots": slots}
     q = ops.qkv(x, w.qkv, cos=cos, sin=sin, **cache, rms_norm=(w.gain_in, 1e-5), settled=True)
-    attended = ops.attention(q[:, :, None], w.keys, w.values, enable_gqa=True)
+    attended = ops.attention(q[:, :, None], w.keys, w.values, key_lengths=lengths, enable_gqa=True)
     x = ops.linear(attended.flatten(1), w.out, residual=x, settled=True)
     inner = ops.swiglu(x, *w.gate_up.chunk(2), rms_norm=(w.gain_mid, 1e-5), settled=True)
     return ops.linear(inner, w.down, residual=x, settled=True)
 
 
-def last_slots(batch: int) -> torch.Tensor:
-    return torch.arange(1, batch + 1, device=DEVICE, dtype=torch.int32) * KEYS - 1
+def last_places(batch: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The slot of each sequence's new token, and its length."""
+    slots = torch.arange(1, batch + 1, device=DEVICE, dtype=torch.int32) * KEYS - 1
+    return slots, torch.full_like(slots, KEYS)
 
 
 @torch.no_grad()
@@ -99,7 +104,7 @@ def play(model: str, batch: int) -> dict[str, object]:
     contenders = {
         "eager": torch_layer,
         "compiled": torch.compile(torch_layer, fullgraph=True, dynamic=False),
-        "hocket": partial(hocket_layer, last_slots(batch)),
+        "hocket": partial(hocket_layer, last_places(batch)),
     }
     error = relative_error(step(contenders["hocket"], *inputs), step(torch_layer, *inputs).float())
     bursts = {name: graph_burst(partial(step, layer), [inputs]) for name, layer in contenders.items()}

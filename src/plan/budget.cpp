@@ -111,7 +111,7 @@ void deal_shared_memory(Kernel& kernel, const Kernel& trial, const Schedule& sch
   while (spare(blocks).columns < 0) --blocks;
   kernel.attributes.set("blocks_per_sm", blocks);
   // Blocks that share an SM trade no registers, so two producers would take most of them.
-  kernel.attributes.set_flag("lean_producers", blocks > 1 && prefills);
+  kernel.attributes.set_flag("lean_producers", prefills && (blocks > 1 || schedule.is_lean));
   if (schedule.specialize) deepen_rings(kernel, schedule, slots, spare(blocks));
 }
 

@@ -110,12 +110,11 @@ bool leaves_room(const Kernel& kernel) {
   return overlaps_its_neighbours(kernel) && results_at_once(kernel) <= 2 * kShortStepResults;
 }
 
-// Half an SM has no room for the rings of several loops.
+// What a kernel can load while the previous one runs is what one loop's rings hold. So several loops should share them.
 bool is_short_of_rings(const Kernel& kernel, const Schedule& schedule) {
-  const auto multiplies = [](const Op& op) { return contains(op, is_product); };
-  return schedule.blocks_per_sm > 1 && !all_ops(*kernel.body, Opcode::LaunchNextGrid).empty() &&
-         std::ranges::count_if(kernel.body->ops, [&](const Op& op) { return !op.regions.empty() && multiplies(op); }) >
-             1;
+  const auto multiplies = [](const Op& op) { return !op.regions.empty() && contains(op, is_product); };
+  const bool overlaps = schedule.blocks_per_sm > 1 && !all_ops(*kernel.body, Opcode::LaunchNextGrid).empty();
+  return (schedule.is_lean || overlaps) && std::ranges::count_if(kernel.body->ops, multiplies) > 1;
 }
 
 Schedule schedule_for(const Kernel& kernel, const Target& target) {
@@ -123,7 +122,7 @@ Schedule schedule_for(const Kernel& kernel, const Target& target) {
   const Op* largest = largest_product(kernel);
   if (largest == nullptr) return plain;
 
-  if (leaves_room(kernel)) return {.warps = kWarpsPerGroup, .specialize = true, .blocks_per_sm = 2};
+  if (leaves_room(kernel)) return {.warps = kWarpsPerGroup, .specialize = true, .blocks_per_sm = 2, .is_lean = true};
   if (const std::optional<int> blocks = blocks_for_short_steps(kernel, *largest))
     return {.warps = kWarpsPerGroup, .specialize = true, .blocks_per_sm = *blocks};
 

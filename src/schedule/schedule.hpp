@@ -16,16 +16,17 @@ struct Schedule {
 #include "hocket/schedule.def"
 #undef HOCKET_SCHEDULE_FIELD
 
-  int ranks = 1;              // how many blocks of a cluster run each one of the grid
-  int most_held = 64;         // registers of a thread, for left operands that a loop would read again in each step
-  bool relay = true;          // a third role prepares right operands that wgmma cannot read as they are loaded
-  bool multiplier = true;     // a role of one thread issues the products that need nothing from registers
-  bool pair = false;          // the multipliers of neighbouring blocks make their products together
-  bool prefill = true;        // loads of settled arrays have a producer of their own, which awaits no previous kernel
-  bool hoist = true;          // a product moves up, to run under arithmetic that it does not depend on
-  bool exchange = true;       // computed operands pass between warp groups by channels, and not through scratch
-  bool stage_stores = true;   // stores leave by TMA, through buffers in shared memory
-  bool share_rings = false;   // loops that follow each other use the same rings for tiles of the same type
+  int ranks = 1;             // how many blocks of a cluster run each one of the grid
+  int most_held = 64;        // registers of a thread, for left operands that a loop would read again in each step
+  bool relay = true;         // a third role prepares right operands that wgmma cannot read as they are loaded
+  bool multiplier = true;    // a role of one thread issues the products that need nothing from registers
+  bool pair = false;         // the multipliers of neighbouring blocks make their products together
+  bool prefill = true;       // loads of settled arrays have a producer of their own, which awaits no previous kernel
+  bool is_lean = false;      // roles of one thread keep one warp, and none trades registers: the next kernel needs them
+  bool hoist = true;         // a product moves up, to run under arithmetic that it does not depend on
+  bool exchange = true;      // computed operands pass between warp groups by channels, and not through scratch
+  bool stage_stores = true;  // stores leave by TMA, through buffers in shared memory
+  bool share_rings = false;  // loops that follow each other use the same rings for tiles of the same type
   bool split_float32 = true;  // where that is permitted
   bool widen_again = false;   // tiles wait for reductions in their narrow dtype
 

@@ -2,12 +2,13 @@
 
 Such a kernel lasts only some microseconds, so what counts is the time from the end of the kernel before it to its own.
 A block takes a strip of the weight's rows through the whole depth, so that no sum leaves its SM, and its warps take
-alternate chunks of the depth. Blocks are small, so that the next kernel's start beside them and fetch their weights.
+alternate chunks of the depth. Settled weights fill nearly all of its shared memory before that end.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -17,18 +18,25 @@ from hocket.ops._products.kernels import Epilogue, finish, loaded
 from hocket.ops._products.places import KEPT, ZERO, Place
 from hocket.ops._products.tokens import along, bare
 
-_MOST_TOKENS = 16
-_WARPS = 4
+_COUNTS = 1, 4, 8, 16  # of tokens, for which there are kernels
+_FEWEST_COLUMNS, _ROWS = 8, 16  # of a product on tensor cores
+_DEEPEST = 32  # ring
 _CHUNK = 64  # elements, which make a line
 _BY_TMA = 16  # bytes, the alignment that it needs
 
 
 @dataclasses.dataclass(frozen=True)
 class Strip:
-    """The tile of a block: so many tokens by so many rows of each weight. A warp's step is a chunk of the depth."""
+    """The tile of a block: so many tokens by so many rows of each weight. A warp's step is a chunk of the depth.
+
+    Attributes:
+        live: How many tokens are loaded. The others repeat them, and so take no room in a slot.
+    """
 
     tokens: int
     rows: int
+    live: int
+    warps: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +57,7 @@ class Stored:
     outs: tuple[Any, ...]
 
     def blocks(self, S: Strip) -> Any:
-        return ct.cdiv(self.weights[0].shape[0], S.rows)
+        return ct.cdiv(self.weights[0].shape[1], S.rows)
 
     def run(self, block: Any, S: Strip, multiply: Any) -> None:
         place = Place((), 0, block * S.rows)
@@ -58,22 +66,25 @@ class Stored:
         finish(self.function, sums, extras, self.outs, place, by_tma=False)
 
 
-def _chunks(array: ct.Array, row: Any, rows: int, step: Any, eviction: ct.Eviction = KEPT) -> ct.Tile:
-    """(warp, row, element), of an array that is (row, chunk, element)."""
-    shape = _WARPS, rows, _CHUNK
-    return ct.load_at(array, (step * _WARPS, row, 0), shape, order=(1, 0, 2), padding_mode=ZERO, eviction=eviction)
+def _chunks(array: ct.Array, S: Strip, row: Any, rows: int, step: Any, eviction: ct.Eviction = KEPT) -> ct.Tile:
+    """(warp, row, element), of an array that is (chunk, row, element)."""
+    shape = S.warps, rows, _CHUNK
+    return ct.load_at(array, (step * S.warps, row, 0), shape, padding_mode=ZERO, eviction=eviction)
 
 
 def _sums(x: ct.Array, norm: Norm | None, S: Strip, strips: tuple[tuple[ct.Array, Any], ...]) -> tuple[ct.Tile, ...]:
     """(token, row) for each strip, which is a weight and its first row. Tensor cores sum the norm's squares too."""
-    squares = ct.zeros((_WARPS, S.rows, S.tokens), ct.float32)
-    sums, share = (squares,) * len(strips), 1 / (x.shape[1] * _CHUNK)
-    for step in range(ct.cdiv(x.shape[1], _WARPS)):
-        weights = tuple(_chunks(weight, row, S.rows, step, ct.Eviction.FIRST) for weight, row in ct.static_iter(strips))
-        tokens = _chunks(x, 0, S.tokens, step)
+    squares = ct.zeros((S.warps, S.rows, S.tokens), ct.float32)
+    sums, share = (squares,) * len(strips), 1 / (x.shape[0] * _CHUNK)
+    for step in range(ct.cdiv(x.shape[0], S.warps)):
+        weights = tuple(
+            _chunks(weight, S, row, S.rows, step, ct.Eviction.FIRST) for weight, row in ct.static_iter(strips)
+        )
+        live = _chunks(x, S, 0, S.live, step)[:, None]
+        tokens = ct.broadcast_to(live, (S.warps, S.tokens // S.live, S.live, _CHUNK)).reshape((S.warps, -1, _CHUNK))
         if norm is not None:
             squares = ct.mma(ct.ones(weights[0].shape, x.dtype), (tokens * tokens).transpose(1, 2), squares)
-            tokens *= _chunks(norm.gain, 0, 1, step)
+            tokens *= _chunks(norm.gain, S, 0, 1, step)
         sums = tuple(
             ct.mma(weight, tokens.transpose(1, 2), total)
             for weight, total in ct.static_iter(zip(weights, sums, strict=True))
@@ -82,11 +93,11 @@ def _sums(x: ct.Array, norm: Norm | None, S: Strip, strips: tuple[tuple[ct.Array
     return tuple((ct.sum(total, 0) * scale).transpose() for total in ct.static_iter(sums))
 
 
-@ct.kernel(schedule=ct.Schedule(warp_groups=1, blocks_per_sm=2, persistent=False))
+@ct.kernel
 def thin_product(
     x: ct.Array, norm: Norm | None, parts: tuple[Any, ...], S: ct.Constant[Strip], SETTLED: ct.Constant[bool]
 ) -> None:
-    """Each part has a run of the blocks. The tokens, the gain and the weights are (row, chunk, element)."""
+    """Each part has a run of the blocks. The tokens, the gain and the weights are (chunk, row, element)."""
     x, parts = bare(x, parts)
     weights = ct.static_eval(tuple(weight for part in parts for weight in part.weights))
     ct.grid_dependency_control_launch_dependents()
@@ -109,18 +120,32 @@ def takes(x: Any, weights: tuple[Any, ...], norm: Norm | None) -> bool:
     if norm is not None and (dtype_name(x.dtype) != "bfloat16" or not suits(norm.gain)):
         return False
     tokens, depth = x.shape
-    is_thin = 0 < tokens <= _MOST_TOKENS and depth > 0 and depth % _CHUNK == 0
+    is_thin = 0 < tokens <= _COUNTS[-1] and depth > 0 and depth % _CHUNK == 0
     return is_thin and x.itemsize == 2 and all(map(suits, (x, *weights)))
+
+
+@functools.cache
+def _scheduled(schedule: ct.Schedule) -> ct.kernel:
+    return thin_product.replace_hints(schedule=schedule)
+
+
+def plan(x: Any, settled: bool) -> tuple[Strip, ct.Schedule]:
+    """Two blocks of a kernel that would fit an SM are often put on one, while others stay idle. So a block that
+    fills its ring early takes a whole SM. The next kernel starts on those that are left, and on each as it ends."""
+    live = next(count for count in _COUNTS if len(x) <= count)
+    groups = 2 if settled and live < _FEWEST_COLUMNS else 1
+    schedule = ct.Schedule(warp_groups=groups, blocks_per_sm=1 if settled else 2, persistent=False, depth=_DEEPEST)
+    return Strip(max(live, _FEWEST_COLUMNS), _ROWS, live, 4 * groups), schedule
 
 
 def multiply(x: Any, norm: Norm | None, parts: tuple[Any, ...], settled: bool) -> None:
     """Needs what `takes` asks for."""
-    strip = Strip(8 if len(x) <= 8 else _MOST_TOKENS, 16)
+    strip, schedule = plan(x, settled)
 
     def chunked(array: Any) -> Any:
-        return array.reshape(math.prod(array.shape[:-1]), -1, _CHUNK)
+        return array.reshape(math.prod(array.shape[:-1]), -1, _CHUNK).swapaxes(0, 1)
 
     parts = tuple(dataclasses.replace(part, weights=tuple(map(chunked, part.weights))) for part in parts)
     norm = norm and Norm(chunked(norm.gain), norm.eps)
     grid = (sum(part.blocks(strip) for part in parts),)
-    launch(x, grid, thin_product, (along(0, chunked(x)), norm, along(0, parts), strip, settled), early=True)
+    launch(x, grid, _scheduled(schedule), (along(-2, chunked(x)), norm, along(0, parts), strip, settled), early=True)
