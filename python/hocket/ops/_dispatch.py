@@ -57,8 +57,10 @@ def dispatched(
         for each, x in (*zip(names, args, strict=False), *kwargs.items()) if floats else ():
             if each in floats and isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled():
                 raise NotImplementedError(f"{name}: {each} is a number, and gets no gradient; detach it")
-        from hocket.torch import _ops
+        from hocket.torch import _library, _ops
 
+        if is_compiled:
+            _library.declare_fallbacks()
         if "torch.distributed.tensor" in sys.modules:  # which takes seconds to import
             import hocket.torch._sharding  # noqa: F401
         return getattr(_ops, name)(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace as Named
@@ -18,12 +19,30 @@ Function = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("hocket", "FRAGMENT")
 _AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
+_defined: list[Any] = []
 
 
 def constant(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the seconds that it takes to import the compiler."""
     function.__dict__["_dynamo_marked_constant"] = True
     return function
+
+
+@constant
+def declare_fallbacks() -> None:
+    """Tells Inductor to call the library's ops as they are.
+
+    It would find that out by itself, but first spells out the op's arguments for a log, with all that they are computed
+    from. After a chain of custom ops with residuals, that takes time that is exponential in its length.
+    """
+    with contextlib.suppress(ImportError, AttributeError):
+        from torch._inductor import lowering
+        from torch._library.utils import get_layout_constraint_tag
+
+        for op in _defined:
+            if op not in lowering.lowerings:
+                constraint = lowering.tag_to_layout_constraint(get_layout_constraint_tag(op, with_default=True))
+                lowering.make_fallback(op, layout_constraint=constraint)
 
 
 def without_launches(function: Function) -> Function:
@@ -136,6 +155,7 @@ def define(
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.hocket, name).default
+    _defined.append(op)
     _LIBRARY.impl(op, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake)
     torch.library.register_vmap(op, functools.partial(_looped, op))
