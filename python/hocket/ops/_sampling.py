@@ -1,7 +1,7 @@
 """`sample`: draws a token from each row of logits.
 
 A cluster holds a row in its registers, and nothing is sorted. Each filter keeps the logits from some least one up, and
-finds that one a bit at a time, by a sum over the row. Of those that are left, the one wins whose weight is greatest
+finds that one two bits at a time, by sums over the row. Of those that are left, the one wins whose weight is greatest
 over an exponential variate of its own, which happens in proportion to the weight.
 """
 
@@ -28,18 +28,26 @@ def _own(option: Any) -> Any:
     return ct.load(option, ct.bid(0), ()) if ct.static_eval(isinstance(option, ct.Array)) else received(option)
 
 
-def _least_kept(dtype: ct.DType, is_enough: Callable[[ct.Tile], Any]) -> ct.Tile:
-    """The greatest number of the dtype that passes the test, or NaN. All below that one pass, and no NaN does."""
+def _least_kept(row: ct.Tile, dtype: ct.DType, shares: Any, wanted: Any) -> ct.Tile:
+    """The greatest number of the dtype from which up the logits' shares come to `wanted`, which is positive. Or NaN."""
     sign = 1 << (dtype.bitwidth - 1)
 
     def number(rank: ct.Tile) -> ct.Tile:
         bits = ct.where(rank >= sign, rank - sign, ~rank)
         return ct.bitcast(bits.astype(ct.uint16 if dtype.bitwidth == 16 else ct.uint32), dtype).astype(ct.float32)
 
+    def add(a: Any, b: Any, c: Any, x: Any, y: Any, z: Any) -> tuple[Any, ...]:
+        return a + x, b + y, c + z
+
     rank = ct.zeros((), ct.uint32)
-    for place in range(dtype.bitwidth):
-        higher = rank | (ct.uint32(sign) >> ct.uint32(place))
-        rank = ct.where(is_enough(number(higher)), higher, rank)
+    for place in range(0, dtype.bitwidth, 2):
+        step = ct.uint32(sign >> 1) >> ct.uint32(place)
+        higher = tuple(rank + k * step for k in ct.static_iter((1, 2, 3)))
+        totals = ct.reduce(
+            tuple(ct.where(row >= number(each), shares, 0.0) for each in ct.static_iter(higher)), 1, add, (0, 0, 0)
+        )
+        for each, total in ct.static_iter(zip(higher, totals, strict=True)):
+            rank = ct.where(total.item() >= wanted, each, rank)
     return number(rank)
 
 
@@ -60,11 +68,11 @@ def _kernel(ranks: int, groups: int) -> ct.kernel:
             weights = ct.where(row == -math.inf, 0, weights)
             count, share = _own(top_k), _own(top_p)
             if top_k is not None and 0 < count < logits.shape[1]:
-                least = _least_kept(logits.dtype, lambda x: ct.sum(row >= x) >= count)
+                least = _least_kept(row, logits.dtype, 1.0, count)
                 weights = ct.where(row < least, 0, weights)
             if top_p is not None and share < 1:
                 wanted = ct.maximum(share * ct.sum(weights), 1)  # the first token weighs 1
-                least = _least_kept(logits.dtype, lambda x: ct.sum(ct.where(row >= x, weights, 0)) >= wanted)
+                least = _least_kept(row, logits.dtype, weights, wanted)
                 weights = ct.where(row < least, 0, weights)
             stream = 0 if ct.static_eval(isinstance(seed, ct.Array) and seed.ndim == 1) else ct.bid(0)
             offsets = (ct.astype(stream, ct.int64) << 32) + ct.arange(LENGTH, dtype=ct.int64)[None, :]
