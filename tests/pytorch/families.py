@@ -1,8 +1,9 @@
 """Runs every causal and encoder family of Transformers with Hocket's attention, beside the same with "eager".
 
-    HF_HUB_OFFLINE=1 python -m tests.pytorch.families [FAMILY ...]
+    HF_HUB_OFFLINE=1 python -m tests.pytorch.families [--accelerate] [FAMILY ...]
 
-Each runs with and without padding, and with a cached step if it decodes. The command fails if any is wrong.
+Each runs with and without padding, and with a cached step if it decodes. The command fails if any is wrong. With
+--accelerate, each is compared with itself before and after `hocket.torch.accelerate`.
 """
 
 import argparse
@@ -19,12 +20,13 @@ import torch
 import transformers
 
 from hocket import ops
-from hocket.torch import register_with_transformers
+from hocket.torch import accelerate, register_with_transformers
 
 from .tiny_models import built, configurations, families, trials
 
 EQUAL, UNUSED, AS_SDPA = "equal", "equal, and never calls attention", 'equal to "sdpa" where that differs from "eager"'
 REFUSED, UNBUILT, WRONG = "refused by name", 'does not run tiny under "eager"', "wrong"
+IN_LAYERS, IN_PARTS = "equal, with whole layers moved", "equal, with no whole layer moved"
 TOLERANCE = 1e-3
 PATIENCE = 5  # seconds of CPU, after which no other configuration of a family is tried
 
@@ -107,10 +109,37 @@ def outcome_of(name, kind, device="cpu"):
     return outcome or Outcome(UNBUILT, "it has no default configuration")
 
 
+@torch.no_grad()
+def accelerated_outcome_of(name, kind):
+    outcome, deadline = Outcome(UNBUILT, "it has no default configuration"), time.process_time() + PATIENCE
+    for settings in configurations(name, kind):
+        try:
+            expected = results_of(model := built(name, kind, settings, None, "cpu"), kind)
+        except Exception as error:
+            outcome = Outcome(UNBUILT, first_line(error))
+            if time.process_time() > deadline:
+                break
+            continue
+        try:
+            runs = trials(accelerate(model, quiet=True), kind)
+            with mock.patch.object(ops, "qkv", wraps=ops.qkv) as qkv:
+                error = max(distance(seeded(runs[trial]), theirs) for trial, theirs in expected.items())
+        except Exception as error:
+            return Outcome(WRONG, first_line(error))
+        return (
+            Outcome(IN_LAYERS if qkv.called else IN_PARTS)
+            if error < TOLERANCE
+            else Outcome(WRONG, f"off by {error:.2g}")
+        )
+    return outcome
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", metavar="FAMILY", help="such as llama; by default, all")
-    names, counts = parser.parse_args().names, collections.Counter()
+    parser.add_argument("--accelerate", action="store_true", help="test that, and not attention alone")
+    given, counts = parser.parse_args(), collections.Counter()
+    names, judge = given.names, accelerated_outcome_of if given.accelerate else outcome_of
     if not transformers.utils.hub.is_offline_mode():
         parser.error("set HF_HUB_OFFLINE=1, since some configurations would download a part of themselves")
     os.nice(3)
@@ -121,7 +150,7 @@ def main():
     if unknown := set(names) - {name for name, _ in chosen}:
         parser.error(f"no such family: {', '.join(sorted(unknown))}")
     for name, kind in chosen:
-        verdict, detail = outcome_of(name, kind)
+        verdict, detail = judge(name, kind)
         counts[verdict] += 1
         print(f"{name} ({kind}): {verdict}" + f" - {detail}" * bool(detail), flush=True)
     print(*(f"{count} {verdict}" for verdict, count in counts.most_common()), sep="\n")

@@ -59,6 +59,21 @@ def test_whole_layers_generate_the_same_tokens(device, projections, name, settin
     assert_close(found.logits, expected.logits, 1e-4)
 
 
+def test_continuous_batching_gives_the_tokens_of_generate(device, projections, monkeypatch):
+    handler = transformers.generation.continuous_batching.cache.PagedAttentionMemoryHandler
+    monkeypatch.setattr(handler, "get_available_memory", lambda _: 1 << 30)  # for the host, it would need psutil
+    theirs, prompts = build("llama", device), [list(range(3, 12)), [7]]
+    ours = accelerate(copy.deepcopy(theirs))
+    projections.clear()
+    settings = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    room = transformers.ContinuousBatchingConfig(num_blocks=32, block_size=4, max_batch_tokens=16)
+    found = ours.generate_batch(prompts, settings, continuous_batching_config=room, progress_bar=False)
+    for prompt, request in zip(prompts, found.values(), strict=True):
+        expected = theirs.generate(torch.tensor([prompt], device=device), settings)
+        assert request.generated_tokens == expected[0, len(prompt) :].tolist()
+    assert projections
+
+
 def test_gradients_copies_and_a_second_call(device):
     theirs, inputs = build("llama", device, num_hidden_layers=1), batch(device, "right")
     ours = pickle.loads(pickle.dumps(accelerate(accelerate(copy.deepcopy(theirs)))))
@@ -82,7 +97,6 @@ def test_a_compiled_layer_keeps_its_ops(device):
         ("gemma", {}, "GemmaRMSNorm: it gives other values"),  # its gain is 1 + weight
         ("granite", {"residual_multiplier": 1.01}, "GraniteDecoderLayer: it gives other values"),
         ("llama", {"hidden_act": "gelu"}, "LlamaMLP: it computes with gelu"),
-        ("llama", {"attention_dropout": 0.1}, "the attention: it has dropout"),
         ("helium", {}, "HeliumDecoderLayer: it"),  # rotates neighbours
     ],
 )

@@ -60,7 +60,6 @@ class Layer(Composite):
     def __init__(self, module: Any, found: Found, norms: tuple[RmsNorm, ...], attention: _Attention, mlp: GatedMlp):
         super().__init__(module, found)
         self.norms, self.attention, self.mlp = norms, attention, mlp
-        self.trains_alike = True  # its attention has no dropout
 
     def takes(self, *args: Any, **kwargs: Any) -> bool:
         if len(args) != 1 or not is_ordinary(x := args[0]) or x.ndim != 3:
@@ -200,11 +199,6 @@ def find_layer(module: Any, found: Found) -> Replacement | None:
     layer = next(filter(agrees, (Layer(module, found, order, own, mlps[0]) for own, order in orders)), None)
     if layer is None:
         raise Differs("it gives other values than the ops")
-    try:
-        probe.own(x, **given, witness=(trained := _Witness()), training=True)
-        layer.trains_alike = not trained.keywords.get("dropout")
-    except Differs:
-        layer.trains_alike = False
     return layer
 
 
@@ -213,7 +207,7 @@ def has_attention(model: Any) -> bool:
 
 
 def move_attention(model: Any, found: Found) -> str | None:
-    """Gives any obstacle. Hocket's attention refuses some options, so every call of it must have been seen."""
+    """Gives any obstacle. Hocket's attention and "sdpa" differ in some options, so each call must have been seen."""
     current = model.config._attn_implementation
     if current not in ("sdpa", "hocket"):
         return f'it is set to "{current}", and only "sdpa" is exchanged'
@@ -223,8 +217,8 @@ def move_attention(model: Any, found: Found) -> str | None:
             return f'{type(module).__name__} is in a layer that was left alone; try set_attn_implementation("hocket")'
         own = layers[module].attention
         used = sorted(name for name, value in own.options.items() if value and name not in _HARMLESS_OPTIONS)
-        if used or not layers[module].trains_alike or own.size > _WIDEST_HEAD:
-            return f"it has {', '.join(used) or ('dropout' if own.size <= _WIDEST_HEAD else 'wide heads')}"
+        if used or own.size > _WIDEST_HEAD:
+            return f"it has {', '.join(used) or 'wide heads'}"
     _transformers.register()
     model.set_attn_implementation("hocket")
     return None
