@@ -140,6 +140,7 @@ struct Step {
   int target = 0;
   std::vector<std::pair<int, Term>> variables;
   std::vector<std::pair<int, int>> places;
+  bool stays_in_role = false;  // a commit that no other role waits for, and that so hands nothing over
 
   // Of a branch:
   bool repeats = false;  // it ends a trip of a loop

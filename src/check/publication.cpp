@@ -37,6 +37,7 @@ bool Debts::act(const Step& step, const Step::Part& part) {
     case Action::Meet: owed[kMeet] &= ~part.lanes; return true;
     case Action::Touch: return owed[kFenceAcquire] == 0 || (step.barrier.ring < 0 && step.queue != Queue::Stores);
     case Action::Arrive:
+      if (step.stays_in_role) return true;
       return (owed[kFence] | owed[kFenceAcquire] | owed[kCommit] | owed[kComplete]) == 0 &&
              (!speaks_for_warp(step) || (owed[kMeet] & ~part.lanes) == 0);
     default: return true;
@@ -71,7 +72,8 @@ std::optional<Fault> find_absentee(const Protocol& protocol) {
     const Team& team = protocol.teams[number];
     for (const auto& [warp, lanes] : sharers[{team.role, protocol.block_of(team.warps[0])}]) {
       for (const Step& step : team.steps) {
-        const bool hands_over = !step.parts.empty() && (step.action == Action::Arrive || step.action == Action::Await);
+        const bool hands_over = !step.parts.empty() && !step.stays_in_role &&
+                                (step.action == Action::Arrive || step.action == Action::Await);
         if (hands_over && (lanes & ~covered[{step.action, step.barrier.ring, warp}]) != 0)
           return Fault{Fault::Kind::Unpublished, {&step, number}, warp};
       }

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "check/team_builder.hpp"
+#include "ir/rewrite.hpp"
 #include "target/target.hpp"
 
 namespace hocket::checker {
@@ -61,6 +62,13 @@ void require_whole_warps(const Step& step) {
   if (std::ranges::any_of(step.parts, [](const Step::Part& part) { return part.lanes != kEveryLane; }))
     throw BeyondReach{step.op->location,
                       "only some lanes of a warp take part in `" + std::string(step.op->name()) + "`"};
+}
+
+bool is_awaited_only_by_its_role(const Op& commit, const Kernel& kernel) {
+  const Op& ring = ring_of(commit.operands[0]);
+  return std::ranges::all_of(all_ops(*kernel.body, Opcode::AwaitBarrier), [&](const Op* wait) {
+    return wait->operands[0]->op != &ring || &role_of(*wait) == &role_of(commit);
+  });
 }
 
 }  // namespace
@@ -145,6 +153,7 @@ void TeamBuilder::pipelined(const Op& op) {
       Step& step = add(Action::Arrive, op);
       step.queue = Queue::Pipeline;
       step.barrier = address(op.operands[0], block);
+      step.stays_in_role = count == 1 && is_awaited_only_by_its_role(op, terms_.kernel);
     } else if (op.is(Opcode::TensorCopy)) {
       tensor_copy(op, block);
     } else {

@@ -29,12 +29,7 @@ class Dealer {
         dealt_.sums[product] = take(accumulators_.span_of(*product), columns_of_sum(ProductShape(*product)));
     }
     for (const Op* product : with_left) {
-      const Span span =
-          dealt_.futures.contains(product->result()) ? in_flight(*product) : accumulators_.span_of(*product);
-      const bool outlasts_step = span.last > accumulators_.span_of(product->parent->yield()).last;
-      const bool follows_wait =
-          std::any_of(product->parent->ops.begin(), product->position, [&](const Op& op) { return awaits_kept(op); });
-      dealt_.lefts[product] = {take(span, columns_of_left(ProductShape(*product))), outlasts_step && !follows_wait};
+      if (!dealt_.lefts.contains(product)) place_left(*product, with_left);
     }
     return std::move(dealt_);
   }
@@ -44,6 +39,23 @@ class Dealer {
     Span span;
     std::int64_t first, end;
   };
+
+  // Once for all the products of the region that have this left operand.
+  void place_left(const Op& first, std::vector<Op*> products) {
+    std::erase_if(products,
+                  [&](const Op* op) { return op->parent != first.parent || op->operands[0] != first.operands[0]; });
+    Span span = accumulators_.span_of(first);
+    for (const Op* product : products) {
+      const Span own =
+          dealt_.futures.contains(product->result()) ? in_flight(*product) : accumulators_.span_of(*product);
+      span = {std::min(span.first, own.first), std::max(span.last, own.last)};
+    }
+    const bool outlasts_step = span.last > accumulators_.span_of(first.parent->yield()).last;
+    const bool follows_wait =
+        std::any_of(first.parent->ops.begin(), first.position, [&](const Op& op) { return awaits_kept(op); });
+    const std::int64_t column = take(span, columns_of_left(ProductShape(first)));
+    for (const Op* product : products) dealt_.lefts[product] = {column, &first, outlasts_step && !follows_wait};
+  }
 
   std::int64_t take(const Span& span, std::int64_t count) {
     std::int64_t first = 0;
@@ -115,21 +127,32 @@ RoleColumns deal_columns(KernelContext& kernel, Region& role, int warps) {
   std::ranges::stable_partition(kept, [](const Accumulator& each) {
     return std::ranges::any_of(each.values, [](const Value* future) { return future->region != nullptr; });
   });
-  while (true) {
-    RoleColumns dealt = Dealer(accumulators).deal(kept, products, with_left);
-    if (kernel.tensor_columns + dealt.count <= kTensorColumns) return dealt;
-    const auto give_up = [&](const Op* product, const std::string& what) {
-      kernel.remarks.fell_back(product->location, what + ": tensor memory is full");
-    };
-    if (kept.empty() && with_left.empty()) {
-      give_up(products[0], "this role's products do not use " + std::string(target.best_unit().name));
-      kernel.machine.attributes.set("crowded_out", std::ssize(products));
-      return {.is_crowded_out = true};
-    }
-    if (kept.empty()) give_up(with_left.back(), "the left operand of this product goes through shared memory");
-    if (!kept.empty()) give_up(kept.back().products[0], "this product is waited for at once");
-    kept.empty() ? with_left.pop_back() : kept.pop_back();
+  const auto deal = [&](const std::vector<Accumulator>& some) {
+    return Dealer(accumulators).deal(some, products, with_left);
+  };
+  const auto fits = [&](const std::vector<Accumulator>& some) {
+    return kernel.tensor_columns + deal(some).count <= kTensorColumns;
+  };
+  if (fits(kept)) return deal(kept);
+
+  const auto give_up = [&](const Op* product, const std::string& what) {
+    kernel.remarks.fell_back(product->location, what + ": tensor memory is full");
+  };
+  for (; !with_left.empty() && !fits({}); with_left.pop_back())
+    give_up(with_left.back(), "the left operand of this product goes through shared memory");
+  if (!fits({})) {
+    give_up(products[0], "this role's products do not use " + std::string(target.best_unit().name));
+    kernel.machine.attributes.set("crowded_out", std::ssize(products));
+    return {.is_crowded_out = true};
   }
+  std::vector<Accumulator> some;
+  for (const Accumulator& next : kept) {
+    some.push_back(next);
+    if (fits(some)) continue;
+    give_up(next.products[0], "this product is waited for at once");
+    some.pop_back();
+  }
+  return deal(some);
 }
 
 void allocate_columns(KernelContext& kernel, int warps) {

@@ -19,7 +19,8 @@ struct RoleColumns {
   };
   struct Left {
     std::int64_t column;
-    bool may_be_in_use;  // by the same product of the last step, for which nothing has waited
+    const Op* first;     // of the products that read it there
+    bool may_be_in_use;  // by those of the last step, for which nothing has waited
   };
 
   std::unordered_map<const Value*, Sum> futures;     // that stay in tensor memory

@@ -47,6 +47,13 @@ Layout TensorSums::layout_of(const Op& product) const {
   return accumulator_layout(ProductShape(product), role_.layouts.plan(product));
 }
 
+// Whether only the last product has touched the sum, so that the other warps have nothing to finish first.
+bool TensorSums::follows_directly(const Op& product) const {
+  const Value* start = product.operands[2];
+  return product.is(Opcode::MmaAsync) && is_kept(start) && start->made_by(Opcode::MmaAsync) != nullptr &&
+         start->scope() == product.parent && role_.kernel.uses.only_user(start) == &product;
+}
+
 void TensorSums::multiply(const Op& product) {
   const ProductShape shape(product);
   const ProductPlan plan = role_.layouts.plan(product);
@@ -60,7 +67,10 @@ void TensorSums::multiply(const Op& product) {
   const Layout of_left = left_layout(shape, plan, shape.k * byte_width(shape.dtype) / kProductStepBytes);
   const auto place = columns_.lefts.find(&product);
   Value* left = nullptr;
-  if (place != columns_.lefts.end() && role_.is_at_hand(product.operands[0], of_left)) {
+  if (place != columns_.lefts.end() && stored_lefts_.contains(place->second.first)) {
+    operands.left = tile_at(place->second.column);
+  } else if (place != columns_.lefts.end() && role_.is_at_hand(product.operands[0], of_left)) {
+    stored_lefts_.insert(place->second.first);
     role_.kernel.remarks.chose(product.location, "the left operand of this product goes through tensor memory");
     left = role_.get_all(product.operands[0], of_left);
     operands.left = tile_at(place->second.column);
@@ -69,12 +79,12 @@ void TensorSums::multiply(const Op& product) {
       await(commit());
     }
   }
-  const bool is_staged = place_in_shared_memory(role_, product, left == nullptr, operands.shared);
+  const bool is_staged = place_in_shared_memory(role_, product, !operands.left, operands.shared);
 
   if (sum != nullptr || left != nullptr) before_stores();
   if (sum != nullptr) store_sum(thread_, operands.sum, product, layout, sum);
   if (left != nullptr) store_left(thread_, operands.left.value(), product, of_left, left);
-  meet_across_fences(thread_);
+  if (left != nullptr || !follows_directly(product)) meet_across_fences(thread_);
   as_issuer([&] { issue_product(thread_, product, plan, operands, thread_.boolean(!is_zero(start))); });
   role_.forget_reads();
 
@@ -149,7 +159,7 @@ void TensorSums::as_issuer(const std::function<void()>& body) {
 // For the first wait in the region on a future that `source` gives, or that is older than the region.
 //
 // A barrier tells only odd laps from even ones, so the warps have to meet between one wait and the next commit. They
-// do before each product.
+// do before each chain of products.
 void TensorSums::commit_for_waits(const Region& region, const Op* source) {
   const auto wait = std::ranges::find_if(region.ops, [&](const Op& op) {
     if (!op.is(Opcode::Wait) || !is_kept(op.operands[0])) return false;
@@ -157,7 +167,7 @@ void TensorSums::commit_for_waits(const Region& region, const Op* source) {
     return (own != nullptr && own->parent == &region ? own : nullptr) == source;
   });
   if (wait == region.ops.end()) return;
-  const auto meets = [&](const Op& op) { return columns_.sums.contains(&op); };
+  const auto meets = [&](const Op& op) { return columns_.sums.contains(&op) && !follows_directly(op); };
   auto after_source = region.ops.begin();
   if (source != nullptr) after_source = std::next(source->position);
   if (std::none_of(region.ops.begin(), after_source, meets) && std::none_of(wait, region.ops.end(), meets))

@@ -30,6 +30,7 @@ class TensorSums {
 
   [[nodiscard]] bool is_kept(const Value* future) const { return columns_.futures.contains(future); }
   [[nodiscard]] Layout layout_of(const Op& product) const;
+  [[nodiscard]] bool follows_directly(const Op& product) const;
   [[nodiscard]] const Op* scaled_in_place(const Op& wait) const;
   [[nodiscard]] TensorTile tile_at(std::int64_t column) { return {thread_.slot({buffer_}), column}; }
 
@@ -49,6 +50,7 @@ class TensorSums {
   RoleColumns columns_;
   Value* buffer_ = nullptr;
   bool has_own_lanes_ = true;                          // no two warps ever touch one lane
+  std::unordered_set<const Op*> stored_lefts_;         // by their first products
   std::unordered_map<const Op*, Commit> commits_;      // by the wait
   std::unordered_map<const Op*, const Op*> scalings_;  // the multiplies that work in place, with their waits
 };

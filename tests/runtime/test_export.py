@@ -125,6 +125,15 @@ def test_exported_kernels_compute(driver):
     check_slices_by_tma()
 
 
+@on_mock_gpu
+def test_a_kernel_with_tensor_memory_is_exported(driver):
+    driver.capabilities = [(10, 0)]
+    arrays, expected = operands()
+    assert "tcgen05.mma" in ct.compile(matmul, arrays, target="sm_100a").ptx
+    Launcher.of(matmul, *arrays, target="sm_100a").launch((4, 3), *arrays)
+    np.testing.assert_array_equal(arrays[2].numpy(), expected)
+
+
 @pytest.mark.backends("gpu")
 def test_exported_kernels_compute_on_a_gpu(backend):
     check_products()

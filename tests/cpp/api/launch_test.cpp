@@ -159,6 +159,12 @@ TEST_F(Product, HintsSteerTheScheduleAndTheReportSaysSo) {
   EXPECT_GT(counted.total.products, 0);
 }
 
+TEST_F(Product, ItRunsInTensorMemory) {
+  EXPECT_NE(ct::compile(product, args, {.target = "sm_100a"}).ptx.find("tcgen05.mma"), std::string::npos);
+  EXPECT_GT(ct::emulate({1}, product, args, {.target = "sm_100a"}).total.products, 0);
+  EXPECT_EQ(out, Floats(out.size(), 256));
+}
+
 TEST_F(Product, ItIsExported) {
   const std::filesystem::path folder =
       std::filesystem::path(testing::TempDir()) / ("hocket " + std::to_string(getpid()));
