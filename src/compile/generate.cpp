@@ -93,6 +93,7 @@ class Pipeline {
     run("adapt-products");
     run("drop-truncations");
     if (schedule.specialize && !is_explicit_) {
+      if (target_.has_tensor_memory()) run("unwrap-sums");
       run("regroup-sums");
       run("guard-masks");  // while loops count, and before rotating peels off a first step that could skip its mask
       run("skip-steps");
@@ -168,6 +169,7 @@ class Pipeline {
         {"shorten-everywhere", [&] { retile_everywhere(kernel, Retiling::Kind::Shorten); }},
         {"pad-everywhere", [&] { retile_everywhere(kernel, Retiling::Kind::Pad); }},
         {"swap-everywhere", [&] { retile_everywhere(kernel, Retiling::Kind::Swap); }},
+        {"unwrap-sums", [&] { unwrap_sums(kernel); }},
         {"regroup-sums", [&] { regroup_sums(kernel, schedule, target_); }},
         {"relay-operands", [&] { relay_operands(kernel, schedule, target_, remarks); }},
         {"defer-sums", [&] { defer_sums(kernel, schedule, target_, remarks); }},

@@ -40,7 +40,7 @@ std::vector<Op*> innermost_puts(const Kernel& scheduled) {
   std::vector<Op*> puts = all_ops(*scheduled.body, Opcode::Put);
   std::erase_if(puts, [](const Op* put) {
     const Op* loop = loop_ahead(*put);
-    const bool is_read_at_once = put->operands[0]->op->attributes.has("sums");
+    const bool is_read_at_once = role_of(*put).attributes.text("name") == kMultiplierName;
     return is_read_at_once || loop == nullptr || !Loop::matches(*loop) || spans_other_rings(*loop);
   });
   return puts;

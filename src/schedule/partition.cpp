@@ -48,8 +48,10 @@ class Channels {
     Region& body = *kernel.body;
     if (are_shared) facts_.emplace(kernel);
     for (const Op* op : all_ops(body)) order_.emplace(op, static_cast<int>(order_.size()));
-    for (const Op* own : all_ops(body, Opcode::Channel))
+    for (Op* own : all_ops(body, Opcode::Channel)) {
       routes.emplace(own->result(), Route{.writer = own->attributes.has("sums") ? Part::Multiplier : Part::Consumer});
+      own->attributes.erase("sums");
+    }
   }
 
   Value* for_bundle(const Bundle& bundle, int depth) {

@@ -27,6 +27,10 @@ void normalize_loops(Kernel& kernel);
 // Turns `sum + mma(x, y, 0)` into `mma(x, y, sum)`, where a loop carries the sum. That changes only its order.
 void accumulate_products(Kernel& kernel);
 
+// Where a loop carries a product's sum with further axes of extent 1, makes it carry the matrix. Once the reshapes
+// are simplified, one step's product then feeds the next directly.
+void unwrap_sums(Kernel& kernel);
+
 // In kernels with products, turns what describes a view into one, so that TMA can move the tile: a mask `index < n`
 // into an extent, and flat offsets into strides. Each element stays live or dead, and keeps its address. Where that
 // cannot be shown, a remark says why. A load that would read each row several times reads it once.

@@ -81,6 +81,21 @@ def test_a_sum_of_no_products_is_zero(launch):
 
 
 @ct.kernel
+def batched(a, b, c):
+    acc = ct.zeros((1, 128, 128), ct.float32)
+    for k in range(a.shape[2] // 32):
+        acc = ct.mma(ct.load(a, (ct.bid(0), 0, k), (1, 128, 32)), ct.load(b, (ct.bid(0), k, 0), (1, 32, 128)), acc)
+    ct.store(c, (ct.bid(0), 0, 0), acc)
+
+
+def test_a_batch_of_one_is_a_matrix(launch):
+    a, b, out = integers((4, 128, 96)), integers((4, 96, 128)), Output((4, 128, 128))
+    launch((4,), batched, a, b, out.array)
+    out.check(product(a, b))
+    assert ONE_THREAD in str(native(batched, (a, b, out.array)).report)
+
+
+@ct.kernel
 def chain(q, k, v, out, ROWS: Int):
     """As in attention, most steps scale the sum by 1."""
     query = ct.load(q, (ct.bid(0), 0), (ROWS, 32))
