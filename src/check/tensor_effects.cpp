@@ -98,6 +98,11 @@ void TeamBuilder::change_tenure(Action action, const Op& op) {
   step.amount = group_of(op);
   require_whole_warps(step);
   if (group_of(op) == 1) return;
+  const auto meets_cluster = [&](const Step& earlier) {
+    return earlier.op->is(Opcode::SyncCluster) && earlier.op->parent == terms_.kernel.body.get();
+  };
+  if (std::ranges::none_of(team_.steps, meets_cluster))
+    throw BeyondReach{op.location, "a pair allocates tensor memory before both blocks are known to have started"};
   if (protocol_.blocks % 2 != 0) add(Action::Stray, op);
   meet(Action::Meet, op, shared_.pair_barrier(block_, op), 2);
 }

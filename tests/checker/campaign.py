@@ -24,10 +24,11 @@ LANES = "not harmless, but the emulator does not order the lanes of a warp"
 REASONS = [
     (r"\w+ sync_warp", "refuted", LANES),
     (r"\w+ sync", "refuted", LANES, r"(in role .* \(warp \d+\)) races with .* \1"),
+    (r"\w+ sync", "refuted", "not harmless, but needs a warp that falls a whole lap behind", "may let the ring lap"),
     (r"\w+ (fence shared|tma_commit)", "refuted", "not harmless, but needs a product with no terms", "_extent1 = 0\n"),
     (r"\w+ sync_warp", "proved", "each lane has waited for itself, and the meeting only helps ptxas"),
     (
-        r".* (branch|loop|lap|await_\w+|mma_wait|tma_wait read|arrive|advance)",
+        r".* (branch|loop|lap|await_\w+|mma_wait|tma_wait read|arrive|advance|tensor_\w+( after| stores)?)",
         "refuted",
         "not harmless, but needs other trip counts",
     ),
@@ -46,6 +47,10 @@ REASONS = [
     (r"\w+ fence shared", "proved", "the threads have only read the slot that TMA fills next"),
     (r".* (fence global|tma_wait)", "proved", "it orders global memory within one role, or after another kernel"),
     (r".* (await_\w+|sync|mma_wait|tma_wait read)", "proved", "another wait orders the same accesses"),
+    (r"\w+ tensor_(fence|wait).*", "proved", "another does the same, or nothing in tensor memory needs it"),
+    (r"hasten tensor_commit", "proved", "it covers no product that a later commit does not"),
+    (r"misdirect arrive_at", "proved", "that is where it went before"),
+    (r"remove sync_cluster", "unknown", "not harmless, but the emulator starts the blocks of a pair together"),
     (r"\w+ (advance|arrive|branch)", "proved", "nothing uses that cursor or that barrier afterwards"),
 ]
 
