@@ -2,6 +2,7 @@
 #include "check/check.hpp"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -42,6 +43,7 @@ void bind_check(nb::module_& module) {
   nb::class_<Generated>(module, "Generated", "A compile that has stopped short of NVRTC.")
       .def_prop_ro("machine", [](const Generated& generated) { return print(*generated.machine, true); })
       .def_prop_ro("verdict", [](const Generated& generated) { return generated.report.verdict; })
+      .def_prop_ro("forms", [](const Generated& generated) { return forms_of(*generated.machine); })
       .def_prop_ro("warnings", [](const Generated& generated) { return generated.report.warnings; });
   nb::enum_<Interleavings>(module, "Interleavings")
       .value("Sound", Interleavings::Sound)

@@ -12,7 +12,7 @@ namespace hocket {
 namespace {
 
 constexpr std::int64_t kRowsOfEach = 128;
-constexpr std::int64_t kColumnStep = 32;  // of any dtype
+constexpr std::int64_t kColumnStep = 16;
 constexpr std::int64_t kMostColumns = 256;
 
 bool suits_pair(const Op& product) {
@@ -41,7 +41,7 @@ Pairing pairing_of(const Kernel& kernel, const Op& multiplier, std::int64_t axis
   for (const Op* product : ops) {
     if (!is_product(*product)) continue;
     if (&role_of(*product) != &multiplier) return {"another role has products too"};
-    if (!suits_pair(*product)) return {"a block needs a multiple of 128 rows, by a multiple of 32 columns up to 256"};
+    if (!suits_pair(*product)) return {"a block needs a multiple of 128 rows, by a multiple of 16 columns up to 256"};
     const Value* right = product->operands[1];
     const int columns = axis_in_item(right, right->type.rank() - 1);
     if (pairing.halved.emplace(item_of(right), columns).first->second != columns) lefts.insert(item_of(right));

@@ -14,6 +14,10 @@ constexpr std::int64_t kPair = 2;
 std::string obstacle_in_rings(const KernelContext& kernel, const Rings& rings, const Pairing& pairing) {
   if (kernel.sharing.any()) return "roles hand on accesses to global memory";
   for (const auto& [item, axis] : pairing.halved) {
+    // The instruction needs that of integers, and narrower halves of a row would lose their swizzle.
+    const SharedLayout& whole = rings.at(item.first).entries[item.second].layout;
+    if ((axis == whole.inner || is_integer(whole.tile.dtype)) && whole.tile.shape[axis] % 32 != 0)
+      return "such a right operand needs a multiple of 32 columns";
     for (const auto& [put, ways] : rings.at(item.first).puts) {
       if (ways[item.second] != Ring::Way::Tma) return "a right operand does not come by TMA";
     }

@@ -31,7 +31,7 @@ def run_matmul(a, b, tiles, is_pair=True, **hints):
 
 @pytest.mark.parametrize(
     ("dtype", "tiles", "order"),
-    [(bf16, (128, 256, 64), "C"), (np.int8, (128, 128, 64), "F"), (np.float16, (256, 96, 32), "F")],
+    [(bf16, (128, 256, 64), "C"), (np.int8, (128, 128, 64), "F"), (np.float16, (256, 80, 32), "F")],
     ids=str,
 )
 def test_the_planner_pairs_large_tiles(dtype, tiles, order):

@@ -333,6 +333,7 @@ def completed(work: Work, plan: Plan, sms: int) -> Plan:
     What is touched only once, and is too large to stay in L2 for the next kernel, should not push out the rest. Blocks
     that all fit at once need no loop around them. A prefetch gains only where blocks wait for device memory, and each
     for its own part of it. Groups of one step do little but write to device memory, which threads do faster than TMA.
+    Where the compiler would pair blocks by itself, a few odd rows of tiles would leave too many partners idle.
     """
     written = work.batches * work.left.rows * work.right.rows * work.out_itemsize * (plan.splits == 1)
     evictions = tuple(ct.Eviction.FIRST if x > _HALF_OF_L2 else KEPT for x in (*_read_once(work, plan), written))
@@ -344,6 +345,7 @@ def completed(work: Work, plan: Plan, sms: int) -> Plan:
         persistent=False if fits_at_once and not (work.is_grouped or hints.cluster) else None,
         turns=work.has_factors or (work.itemsize == 4 and plan.tiles.rows > 64),
         prefetch=is_thin or None,
+        cluster=hints.cluster or (1 if _grid(work, plan)[0] in (1, 3, 5, 7) else None),
     )
     only_writes = work.is_grouped and work.depth <= plan.tiles.depth and written > 4 * _HALF_OF_L2
     tiles = dataclasses.replace(plan.tiles, evictions=evictions, stores_by_tma=not only_writes)
