@@ -62,6 +62,8 @@ void check_values(nb::handle tensor, const Array& array) {
 
 }  // namespace
 
+bool is_tensor(nb::handle object) { return exchange_of(object.type()).has_value(); }
+
 std::uint64_t address_on_gpu(nb::handle object) {
   const std::optional<Exchange>& exchange = exchange_of(object.type());
   return exchange ? exchange->address_on_gpu(object) : 0;

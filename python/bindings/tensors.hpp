@@ -9,6 +9,8 @@
 
 namespace hocket {
 
+bool is_tensor(nb::handle object);
+
 // 0 unless the object is a tensor whose first element is on a GPU.
 std::uint64_t address_on_gpu(nb::handle object);
 
