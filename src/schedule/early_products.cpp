@@ -21,6 +21,16 @@ bool lets_pass(const Op& op, const Value* result) {
   return !op.is(Opcode::Yield) && !contains(op, stops);
 }
 
+// Whether the op reads both a tile and a function of it, which would be alive side by side across a wait just before.
+bool joins_two_tiles(const Op& op) {
+  return op.has(kElementwise) && std::ranges::any_of(op.operands, [&](const Value* x) {
+           const auto is_source = [&](const Value* y) {
+             return y->type == x->type && std::ranges::count(x->op->operands, y) > 0;
+           };
+           return x->op != nullptr && x->type.rank() > 1 && std::ranges::any_of(op.operands, is_source);
+         });
+}
+
 // Moves a wait down to its first user, or removes it if that is a product which can take the future over.
 //
 // A product whose operand the loop carries holds that operand's registers. Its wait goes no further than where it is
@@ -37,7 +47,8 @@ void sink(Op& wait, const Uses& uses, const Target& target, int warps) {
   for (; lets_pass(*next, wait.result()); ++next) {
     if (next->is(Opcode::Get) && !is_streamed(product.operands[0])) break;
     const std::int64_t cost = arithmetic_cycles(*next, warps);
-    if (holds_registers && ((cost > 0 && cycles < cost / 2) || successor->op == &*next)) break;
+    const bool is_due = cost > 0 && cycles < cost / 2 && !joins_two_tiles(*next);
+    if (holds_registers && (is_due || successor->op == &*next)) break;
     cycles = awaits(*next, Opcode::MmaAsync) ? duration : cycles - cost;
   }
   if (next->is(Opcode::MmaAsync) && uses.only_user(wait.result()) == &*next && next->operands[2] == wait.result()) {
