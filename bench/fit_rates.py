@@ -41,7 +41,7 @@ def record_of(shape: str, work: Work, plan: Plan, sms: int, seconds: float) -> R
     return {"shape": shape, "work": dataclasses.asdict(work) | {"gpu": None}, "plan": own, "sms": sms, "time": seconds}
 
 
-def measure(seed: int, count: int, plans: int) -> Iterator[Record]:
+def measure(seed: int, count: int, plans: int, row: str = "products") -> Iterator[Record]:
     import timing
     import torch
     from draws import draw
@@ -53,7 +53,7 @@ def measure(seed: int, count: int, plans: int) -> Iterator[Record]:
         launches.follow(product_of(*tensors), plan)
 
     rng, sms = random.Random(seed), ct.gpu.sm_count()
-    for case in (drawn.case() for drawn in draw(seed, ["products"], count)):
+    for case in (drawn.case() for drawn in draw(seed, [row], count)):
         sets = timing.input_sets(case.make)
         out = torch.matmul(*sets[0])
         work = product_of(out, *sets[0]).work()
@@ -168,6 +168,7 @@ def main() -> None:
     parser.add_argument("action", choices=("measure", "fit"))
     parser.add_argument("--times", type=Path, default=Path("build/rates.jsonl"), help="has a line for each plan")
     parser.add_argument("--seed", type=int, default=0, help="of the shapes to measure")
+    parser.add_argument("--row", choices=("products", "float32"), default="products", help="of bench/unseen.py")
     parser.add_argument("--count", type=int, default=90, help="how many shapes to measure")
     parser.add_argument("--plans", type=int, default=20, help="how many to measure for each")
     parser.add_argument("--write", action="store_true", help="put the fitted rates into src/target/rates.cpp")
@@ -175,7 +176,7 @@ def main() -> None:
     if options.action == "measure":
         options.times.parent.mkdir(parents=True, exist_ok=True)
         with options.times.open("w") as out:
-            for record in measure(options.seed, options.count, options.plans):
+            for record in measure(options.seed, options.count, options.plans, options.row):
                 print(json.dumps(record), file=out, flush=True)
     elif options.times.exists():
         fit([json.loads(line) for line in options.times.read_text().splitlines()], options.write)

@@ -33,14 +33,20 @@ void bind_cost(nb::module_& module) {
       .def(
           "__init__",
           [](cost::Work* self, const std::vector<ProductFields>& products, const std::vector<TransferFields>& loads,
-             double instructions, double transcendentals, double steps, const std::vector<TransferFields>& stores,
-             std::int64_t blocks, double footprint) {
-            const cost::Step step{records_of<cost::Product>(products), records_of<cost::Transfer>(loads), instructions,
-                                  transcendentals, steps};
+             double instructions, double transcendentals, double steps, double decoded, double promoted, double scaled,
+             const std::vector<TransferFields>& stores, std::int64_t blocks, double footprint) {
+            const cost::Step step{records_of<cost::Product>(products),
+                                  records_of<cost::Transfer>(loads),
+                                  instructions,
+                                  transcendentals,
+                                  steps,
+                                  decoded,
+                                  promoted,
+                                  scaled};
             new (self) cost::Work{{step}, records_of<cost::Transfer>(stores), blocks, footprint};
           },
-          "products"_a, "loads"_a, "instructions"_a, "transcendentals"_a, "steps"_a, "stores"_a, "blocks"_a,
-          "footprint"_a)
+          "products"_a, "loads"_a, "instructions"_a, "transcendentals"_a, "steps"_a, "decoded"_a, "promoted"_a,
+          "scaled"_a, "stores"_a, "blocks"_a, "footprint"_a)
       .def_rw("warp_groups", &cost::Work::warp_groups)
       .def_rw("blocks_per_sm", &cost::Work::blocks_per_sm)
       .def_rw("is_paired", &cost::Work::is_paired)

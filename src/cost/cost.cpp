@@ -27,6 +27,12 @@ double overlapped(std::initializer_list<double> times, double overlap) {
   return std::pow(sum, 1 / overlap);
 }
 
+constexpr std::int64_t kSplitBytes = 6 * 2;  // that a float32 counts for, in six products of bfloat16
+
+bool splits(const ProductUnit& unit, const Product& product) {
+  return product.dtype == DType::F32 && unit.splits_float32;
+}
+
 double bytes_of(const Transfer& transfer) { return transfer.rows * transfer.row_bytes; }
 
 // From 1 where rows start on lines, toward `slowness` as they start anywhere.
@@ -101,9 +107,13 @@ class Model {
   [[nodiscard]] double step(const Step& step) const {
     double products = 0;
     double shared = 0;
+    double instructions = step.instructions + (step.decoded * rates_.to_decode) + (step.promoted * rates_.to_promote) +
+                          (step.scaled * rates_.to_scale);
     for (const Product& product : step.products) {
       const ProductUnit& unit = unit_for(product);
-      const std::int64_t k_bytes = product.k * byte_width(product.dtype);
+      const bool is_split = splits(unit, product);
+      const std::int64_t k_bytes = product.k * (is_split ? kSplitBytes : byte_width(product.dtype));
+      if (is_split) instructions += static_cast<double>(product.m * product.k) * rates_.to_split;
       products += static_cast<double>(product_cycles(unit, product.m, product.n, k_bytes));
       if (unit.right == Storage::Shared) {  // each instruction reads all of the right operand
         const std::int64_t rows = product.m + (product.n * (product.m / unit.m));
@@ -117,7 +127,7 @@ class Model {
       slot += bytes_of(load);
     }
     const double arithmetic =
-        std::max((step.instructions + step.transcendentals) / kLanesPerSm, step.transcendentals / kSpecialLanesPerSm);
+        std::max((instructions + step.transcendentals) / kLanesPerSm, step.transcendentals / kSpecialLanesPerSm);
     const double computing = overlapped({products, arithmetic}, work_.warp_groups * together_) / rates_.cycles;
     const double multiplying = overlapped({computing, (shared + slot) / rates_.shared_bytes}, 8);
     const double time = overlapped({multiplying, loading / rates_.loaded_bytes, slot > 0 ? waiting_for_slot(slot) : 0},
@@ -152,7 +162,7 @@ class Model {
   }
 
   [[nodiscard]] const ProductUnit& unit_for(const Product& product) const {
-    const auto takes_it = [&](const ProductUnit* unit) { return unit->takes(product.dtype); };
+    const auto takes_it = [&](const ProductUnit* unit) { return unit->takes(product.dtype) || splits(*unit, product); };
     return *(product.unit != nullptr ? product.unit : *std::ranges::find_if(target_.units, takes_it));
   }
 

@@ -16,7 +16,7 @@ inline constexpr int kLineBytes = 128;  // of the cache
 inline constexpr int kTmaAlignment = 16;
 
 struct Product {
-  DType dtype;  // of the operands
+  DType dtype;  // of the operands. Where tensor cores take float32, they take it in parts.
   std::int64_t m, n, k;
   const ProductUnit* unit = nullptr;  // by default the best that takes the dtype
 };
@@ -37,6 +37,11 @@ struct Step {
   double instructions = 0;     // of plain arithmetic, counted for each element
   double transcendentals = 0;  // exponentials, reciprocals and the like
   double trips = 1;
+
+  // Elements that take instructions besides.
+  double decoded = 0;   // of an operand, from a narrower format
+  double promoted = 0;  // of a product, which arithmetic adds to their sums
+  double scaled = 0;    // the same, after it has multiplied them by the scales of their blocks
 };
 
 struct Work {

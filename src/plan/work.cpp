@@ -58,7 +58,8 @@ class WorkOfBlock {
       } else if (is_mma(op)) {
         const ProductShape shape(op);
         const ProductUnit* unit = plan_product(target_, shape, warps_).unit;
-        step.products.push_back({shape.dtype, shape.batch * shape.m, shape.n, shape.k, unit});
+        step.products.push_back(
+            {shape.is_split ? DType::F32 : shape.dtype, shape.batch * shape.m, shape.n, shape.k, unit});
       } else if (op.is(Opcode::Load)) {
         step.loads.push_back(transfer_of(op, 1));
       } else if (Access::matches(op) && op.has(kWrites)) {

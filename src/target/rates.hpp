@@ -18,6 +18,12 @@ struct Rates {
   double block;            // and each block
   double exchange;         // and each exchange
 
+  // Instructions for each element.
+  double to_decode;   // of an operand
+  double to_split;    // of a left operand of float32, with its share of the right
+  double to_promote;  // of a step's product
+  double to_scale;    // the same, with its factors
+
   // How many times slower.
   double two_lines;        // a loaded row that spans two lines of the cache
   double split_sectors;    // besides, if it starts within a sector

@@ -57,6 +57,9 @@ def estimate(
     loads: Sequence[Transfer] = (),
     instructions: float = 0,
     transcendentals: float = 0,
+    decoded: float = 0,
+    promoted: float = 0,
+    scaled: float = 0,
     stores: Sequence[Transfer] = (),
     footprint: float = 0,
     schedule: Schedule | None = None,
@@ -67,10 +70,13 @@ def estimate(
 
     Args:
         steps: Of that loop, in the mean.
-        products: Those of one step, each as `(dtype, m, n, k)`.
+        products: Those of one step, each as `(dtype, m, n, k)`. The model knows what splitting float32 takes.
         loads: Those of one step.
         instructions: The plain arithmetic of one step, counted for each element.
         transcendentals: Likewise its exponentials, logarithms, roots and reciprocals.
+        decoded: How many elements of its operands it decodes from a narrower format.
+        promoted: How many elements of its products it adds to their sums by plain arithmetic.
+        scaled: Likewise, where it first multiplies them by the scales of their blocks.
         stores: Those of one block.
         footprint: The bytes that all blocks together read from device memory.
         schedule: The kernel's hints.
@@ -79,7 +85,9 @@ def estimate(
     """
     schedule = schedule or _CHOSEN
     shapes = [(dtype._core, m, n, k) for dtype, m, n, k in products]
-    work = _core.Work(shapes, loads, instructions, transcendentals, steps, stores, blocks, footprint)
+    work = _core.Work(
+        shapes, loads, instructions, transcendentals, steps, decoded, promoted, scaled, stores, blocks, footprint
+    )
     rows = max((m for _, m, _, _ in shapes), default=0)
     work.warp_groups = schedule.warp_groups or (2 if rows % 128 == 0 else 3 if rows % 192 == 0 else 1)
     work.blocks_per_sm = schedule.blocks_per_sm or 1

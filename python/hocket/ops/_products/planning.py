@@ -24,14 +24,7 @@ _BY_TMA = 16  # bytes, the alignment that it needs
 _WARP_ROWS = 16  # that one warp holds of a product's result
 _FULL_TILE = 128 * 256  # a larger one has three slots and defers no stores, so it pays only in a wave or two
 
-# By the size of an element: what the tensor cores multiply, and how many times. The compiler splits float32.
-_PRODUCTS = {1: (ct.float8_e4m3fn, 1), 2: (ct.bfloat16, 1), 4: (ct.bfloat16, 6), 8: (ct.float64, 1)}
-
-# Instructions.
-_TO_DECODE = 11  # an element of the left operand
-_TO_SPLIT = 37  # one of float32, with its share of the right
-_TO_PROMOTE = 1  # a step's sum of an element
-_TO_SCALE = 5  # and to multiply it by its factors
+_DTYPES = {1: ct.float8_e4m3fn, 2: ct.bfloat16, 4: ct.float32, 8: ct.float64}  # that stand for all of their size
 
 _MARGIN = 0.04
 _ROWS = (128, 64, 192, 256)
@@ -291,19 +284,18 @@ def seconds(work: Work, plan: Plan, sms: int) -> float:
     width, shares_left = T.columns * work.rights, _shares_left(work, T)
     down, across = _grid(work, plan)
     lives = (1.0, 1.0) if work.is_grouped else (left.rows / (down * T.rows), right.rows / (across * T.columns))
-    dtype, repeats = _PRODUCTS[work.itemsize]
-    preparing = _TO_DECODE if work.decodes else _TO_SPLIT * (work.itemsize == 4)
-    instructions = T.rows * width * (_TO_SCALE if work.has_factors else _TO_PROMOTE * work.is_promoted)
     stored = _stored(work, plan, lives[0] * lives[1])
     product = ct.tune.estimate(
         blocks=count_blocks(work, plan),
         steps=ct.cdiv(ct.cdiv(work.depth, T.depth), plan.splits),
-        products=[(dtype, T.rows, width, repeats * T.depth)],
+        products=[(_DTYPES[work.itemsize], T.rows, width, T.depth)],
         loads=[
             Transfer(T.rows, T.depth * left.size, left.alignment, lives[0], shares_left),
             Transfer(width, T.depth * right.size, right.alignment, lives[1], not shares_left),
         ],
-        instructions=instructions + T.rows * T.depth * preparing,
+        decoded=T.rows * T.depth * work.decodes,
+        promoted=T.rows * width * (work.is_promoted and not work.has_factors),
+        scaled=T.rows * width * work.has_factors,
         stores=[stored],
         footprint=sum(work.operand_bytes),
         schedule=plan.schedule,
