@@ -10,11 +10,6 @@
 namespace hocket {
 namespace {
 
-// For addresses, cursors and arithmetic in passing. The tightest kernels that ptxas does not spill leave just so many.
-constexpr std::int64_t kRegistersBesideTiles = 24;
-// Most loops need a few more than the tightest.
-constexpr std::int64_t kSafetyRegisters = 12;
-
 // Whether the result is only another name for registers of the operands. An instruction can negate what it reads.
 bool renames_registers(const Op& op) {
   return op.is(Opcode::Neg) || op.is(Opcode::Take) || op.is(Opcode::Join) || op.is(Opcode::Pin) || is_rearrangement(op);

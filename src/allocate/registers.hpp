@@ -6,6 +6,11 @@
 
 namespace hocket {
 
+// For addresses, cursors and arithmetic in passing. The tightest kernels that ptxas does not spill leave just so many.
+inline constexpr std::int64_t kRegistersBesideTiles = 24;
+// Most loops need a few more than the tightest.
+inline constexpr std::int64_t kSafetyRegisters = 12;
+
 bool is_loop_of_products(const Op& op);
 
 // Whether the op gives the sums of tensor cores, in registers.

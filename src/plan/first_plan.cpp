@@ -2,6 +2,7 @@
 #include <bit>
 #include <map>
 
+#include "allocate/registers.hpp"
 #include "analysis/dependence.hpp"
 #include "analysis/memory.hpp"
 #include "analysis/recompute.hpp"
@@ -15,8 +16,6 @@ namespace hocket {
 namespace {
 
 constexpr std::int64_t kMostAccumulators = 192;  // for each thread, with room for the rest of a step
-constexpr std::int64_t kShortStepResults = 64 * 64;
-constexpr std::int64_t kShortStepBytes = 24 * 1024;
 
 // A thread should hold 16 elements, so that it has a few wide loads in flight. Past 8 warps it holds up to 32 first,
 // since smaller blocks let an SM overlap the loads of one with the arithmetic of another.
@@ -55,19 +54,35 @@ const Op* largest_product(const Kernel& kernel) {
   return std::ranges::max(products, {}, [](const Op* op) { return op->result()->type.size(); });
 }
 
-// Small products wait for their own latencies, and not for any unit, unless their steps move much by TMA. Several small
-// blocks on an SM hide each other's, and the hardware deals them out better than a loop over the grid does.
-std::optional<int> blocks_for_short_steps(const Kernel& kernel, const Op& largest) {
-  const std::int64_t results = results_at_once(kernel);
-  if (has_hints(kernel) || !is_in_loop(*largest.parent) || results > kShortStepResults) return {};
+// Whether threads have to find each element of a matrix, whichever of its indices tells them to.
+bool gathers_matrix(const Access& load) {
+  for (int axis = 0; axis < load.rank(); ++axis) {
+    if (load.index(axis)->type.rank() > 1) return true;
+  }
+  return false;
+}
+
+// Small products wait for their own latencies, and not for any unit. Several small blocks on an SM hide each other's,
+// and the hardware deals them out better than a loop over the grid does. So four share an SM if it has room for them.
+// Threads that gather wait longer still, and there two are worth having too.
+std::optional<int> blocks_for_short_steps(const Kernel& kernel, const Op& largest, const Target& target) {
+  if (has_hints_for_blocks(kernel) || !is_in_loop(*largest.parent)) return {};
   std::int64_t loaded = 0;
   std::int64_t gathered = 0;
   for (const Op* load : all_ops(*largest.parent, Opcode::Load)) {
     loaded += load->result()->type.bytes();
-    if (Access(*load).index(0)->type.rank() > 1) gathered += load->result()->type.bytes();
+    if (gathers_matrix(Access(*load))) gathered += load->result()->type.bytes();
   }
-  if (loaded <= kShortStepBytes && results < kShortStepResults) return 4;
-  return gathered > kShortStepBytes ? std::optional(2) : std::nullopt;
+  const std::int64_t results = results_at_once(kernel);
+  const std::int64_t needed = (results / (kWarpsPerGroup * kLanes)) + kRegistersBesideTiles + kSafetyRegisters;
+  const auto has_registers = [&](int blocks) { return needed <= entry_registers(2 * kWarpsPerGroup, blocks); };
+  const auto has_two_slots = [&](std::int64_t bytes, int blocks) {
+    return (2 * bytes) + (results * byte_width(DType::F16)) <= target.shared_bytes_each(blocks);  // and staging
+  };
+  if (has_registers(4) && has_two_slots(loaded, 4)) return 4;
+  const bool is_one_group = warp_groups_for(ProductShape(largest), results, target) == 1;
+  if (is_one_group && has_registers(2) && has_two_slots(loaded, 2) && !has_two_slots(gathered, 4)) return 2;
+  return {};
 }
 
 // The test by which blocks skip their products, if memory decides it along several axes of the grid: a grid that is as
@@ -123,7 +138,7 @@ Schedule schedule_for(const Kernel& kernel, const Target& target) {
   if (largest == nullptr) return plain;
 
   if (leaves_room(kernel)) return {.warps = kWarpsPerGroup, .specialize = true, .blocks_per_sm = 2, .is_lean = true};
-  if (const std::optional<int> blocks = blocks_for_short_steps(kernel, *largest))
+  if (const std::optional<int> blocks = blocks_for_short_steps(kernel, *largest, target))
     return {.warps = kWarpsPerGroup, .specialize = true, .blocks_per_sm = *blocks};
 
   Schedule schedule{.warps = kWarpsPerGroup * warp_groups_for(ProductShape(*largest), results_at_once(kernel), target)};

@@ -119,8 +119,14 @@ Schedule achieved(Schedule schedule, const Outcome& outcome) {
 
 }  // namespace
 
-bool has_hints(const Kernel& kernel) {
-  return std::ranges::any_of(kHints, [&](const Hint& hint) { return kernel.attributes.has(hint.attribute); });
+bool has_hints_for_blocks(const Kernel& kernel) {
+  using Member = decltype(Hint::member);
+  constexpr auto kMembers = std::to_array<Member>({&Schedule::warps, &Schedule::blocks_per_sm, &Schedule::specialize,
+                                                   &Schedule::persistent, &Schedule::ping_pong, &Schedule::cluster,
+                                                   &Schedule::ranks, &Schedule::split_k, &Schedule::max_depth});
+  return std::ranges::any_of(kHints, [&](const Hint& hint) {
+    return kernel.attributes.has(hint.attribute) && std::ranges::count(kMembers, hint.member) > 0;
+  });
 }
 
 int hinted_blocks(const Kernel& kernel) { return with_every_hint(kernel, {}).blocks_per_sm; }

@@ -12,7 +12,8 @@ namespace hocket {
 // with roles takes only `blocks_per_sm`.
 Schedule apply_hints(const Kernel& kernel, const Target& target, const Schedule& chosen, WarpHints warp_hints);
 
-bool has_hints(const Kernel& kernel);
+// Whether any hint bears on the size of a block, or on how blocks share the SMs.
+bool has_hints_for_blocks(const Kernel& kernel);
 
 // How many blocks the hints want on an SM, which is at least 1.
 int hinted_blocks(const Kernel& kernel);
