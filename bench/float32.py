@@ -11,7 +11,15 @@ from torch import Tensor
 
 from hocket import ops
 
-SHAPES = [(2048, 2048, 2048), (2048, 2048, 1056), (2048, 2048, 64), (512, 512, 16), (256, 256, 16384), (1, 4096, 4096)]
+SHAPES = [
+    (2048, 2048, 2048),
+    (2048, 2048, 1056),
+    (2048, 2048, 256),
+    (2048, 2048, 64),
+    (512, 512, 16),
+    (256, 256, 16384),
+    (1, 4096, 4096),
+]
 
 
 def _spread(x: Tensor, bits: int) -> Tensor:
@@ -34,6 +42,7 @@ INPUTS: dict[str, Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]] = {
     "positive": lambda a, b: (a.abs(), b.abs()),
     "near one": lambda a, b: (1 + a / 100, 1 + b / 100),
     "sparse": lambda a, b: (a * (torch.rand_like(a) < 0.02), b),
+    "very sparse": lambda a, b: (a * (torch.rand_like(a) < 0.001), b),
     "exponents to 8": lambda a, b: (_spread(a, 8), _spread(b, 8)),
     "exponents to 40": lambda a, b: (_spread(a, 40), _spread(b, 40)),
     "cancelling": _cancelling,

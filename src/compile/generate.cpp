@@ -183,7 +183,7 @@ class Pipeline {
         {"delegate-products", [&] { delegate_products(kernel, schedule, target_); }},
         {"split-loops", [&] { split_loops(kernel, remarks); }},
         {"fold-scales", [&] { fold_scales(kernel); }},
-        {"add-turns", [&] { add_turns(kernel); }},
+        {"add-turns", [&] { add_turns(kernel, schedule, target_); }},
         {"fuse-multiplies", [&] { fuse_multiplies(kernel); }},
         {"square-exponentials", [&] { square_exponentials(kernel); }},
         {"start-loads-early", [&] { start_loads_early(kernel, remarks); }},

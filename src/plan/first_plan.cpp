@@ -16,6 +16,7 @@ namespace hocket {
 namespace {
 
 constexpr std::int64_t kMostAccumulators = 192;  // for each thread, with room for the rest of a step
+constexpr std::int64_t kMostResultsOfHalfSm = 64 * 128;
 
 // A thread should hold 16 elements, so that it has a few wide loads in flight. Past 8 warps it holds up to 32 first,
 // since smaller blocks let an SM overlap the loads of one with the arithmetic of another.
@@ -122,7 +123,7 @@ bool overlaps_its_neighbours(const Kernel& kernel) {
 // Such a kernel leaves half of each SM to the next, if its products are small enough. A loop over the grid would take
 // both halves.
 bool leaves_room(const Kernel& kernel) {
-  return overlaps_its_neighbours(kernel) && results_at_once(kernel) <= 2 * kShortStepResults;
+  return overlaps_its_neighbours(kernel) && results_at_once(kernel) <= kMostResultsOfHalfSm;
 }
 
 // What a kernel can load while the previous one runs is what one loop's rings hold. So several loops should share them.
@@ -205,7 +206,8 @@ void explain_first_plan(const Kernel& kernel, const Target& target, Remarks& rem
     remarks.fell_back(product->location,
                       "no roles: the product's result would fill their registers; use a tile of at most 192x256");
   } else if (leaves_room(kernel)) {
-    if (!has_hints(kernel)) remarks.chose(product->location, "half of each SM is left for the next kernel to start in");
+    if (!has_hints_for_blocks(kernel))
+      remarks.chose(product->location, "half of each SM is left for the next kernel to start in");
   } else if (const Op* access = Memory(kernel).communication()) {
     remarks.fell_back(access->location, "not persistent: blocks may communicate through this access");
   } else if (const Op* test = ragged_test(kernel); test != nullptr && !has_hint_for_block_loop(kernel)) {

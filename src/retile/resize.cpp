@@ -2,6 +2,7 @@
 #include <tuple>
 
 #include "ir/access.hpp"
+#include "ir/moved_index.hpp"
 #include "ir/rewrite.hpp"
 #include "retile/rewrites.hpp"
 
@@ -47,14 +48,11 @@ class Resizer {
     return made;
   }
 
-  // An index that wraps lay past every extent of its dtype, and stays out of range.
   void move_access(Inserter& at, Op& op) const {
     const Access access(op);
     const int axis = axis_with(moved_classes(axes_, op), id_);
     for (int k = 0; k < access.rank(); ++k) {
-      if (access.tile_axis(k) != axis) continue;
-      const DType dtype = access.view.extent(k)->dtype() == DType::I64 ? DType::I64 : access.index(k)->dtype();
-      op.operands[1 + k] = at.add(at.cast(access.index(k), dtype), at.cast(first_, dtype));
+      if (access.tile_axis(k) == axis) op.operands[1 + k] = moved_index(at, access, k, first_);
     }
   }
 

@@ -63,7 +63,7 @@ std::unordered_set<const Op*> operand_loads(Kernel& kernel) {
       if (long_axes(value) > 1 || (value->type.bytes() >= kSmallestVectorBytes && is_repeated(*op, all_loads)))
         loads.insert(op);
     } else if (op->has(kElementwise) || op->is(Opcode::Reshape) || op->is(Opcode::Permute) ||
-               op->is(Opcode::Broadcast)) {
+               op->is(Opcode::Broadcast) || op->is(Opcode::Slice)) {
       pending.insert(pending.end(), op->operands.begin(), op->operands.end());
     }
   }

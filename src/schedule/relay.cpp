@@ -35,7 +35,7 @@ int axis_in_memory(const Value* tile, const Facts& facts) {
   if (op == nullptr || op->operands.empty()) return -1;
   if (Access::matches(*op)) return contiguity_of(Access(*op), facts).axis;
   const std::optional<Ints> renamed = renamed_axes(*op);
-  if (!renamed && !op->has(kElementwise) && !op->is(Opcode::Wait)) return -1;
+  if (!renamed && !op->has(kElementwise) && !op->is(Opcode::Wait) && !op->is(Opcode::Slice)) return -1;
   const auto source = std::ranges::find_if(op->operands, [](const Value* x) { return x->type.rank() > 0; });
   const int axis = source != op->operands.end() ? axis_in_memory(*source, facts) : -1;
   return renamed && axis >= 0 ? static_cast<int>((*renamed)[axis]) : axis;

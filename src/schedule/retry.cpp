@@ -99,6 +99,20 @@ class Sums {
   Type type_;
 };
 
+// The result of the loop or branch around the tile that adds up all its values, perhaps scaled. Null if there is none.
+Value* sum_outside(const Value* tile) {
+  const Region& region = *tile->scope();
+  Op* owner = region.parent;
+  if (owner == nullptr) return nullptr;
+  for (Value* result : owner->results.all()) {
+    const int i = result->index;
+    Value* next = owner->is(Opcode::If) ? region.yield().operands[i] : Loop(*owner).next(i);
+    if (Sums(tile).include(next) && (owner->is(Opcode::If) || Sums(Loop(*owner).argument(i)).include(next)))
+      return result;
+  }
+  return nullptr;
+}
+
 Value* sum_along(Inserter& at, Value* tile, int axis) {
   Type type = tile->type;
   if (std::exchange(type.shape[axis], 1) == 1) return tile;
@@ -130,19 +144,6 @@ Value* carry_out(Value* tile) {
 }
 
 }  // namespace
-
-Value* sum_outside(const Value* tile) {
-  const Region& region = *tile->scope();
-  Op* owner = region.parent;
-  if (owner == nullptr) return nullptr;
-  for (Value* result : owner->results.all()) {
-    const int i = result->index;
-    Value* next = owner->is(Opcode::If) ? region.yield().operands[i] : Loop(*owner).next(i);
-    if (Sums(tile).include(next) && (owner->is(Opcode::If) || Sums(Loop(*owner).argument(i)).include(next)))
-      return result;
-  }
-  return nullptr;
-}
 
 Op& retried_with(Op& op) {
   Op* outermost = &op;

@@ -8,9 +8,6 @@
 
 namespace hocket {
 
-// The result of the loop or branch around the tile that adds up all its values, perhaps scaled. Null if there is none.
-Value* sum_outside(const Value* tile);
-
 // What to run again if the op's result is not to be trusted: the outermost loop around it that may run on wrong numbers
 // and leave no trace, or else the op itself. The further out, the fewer the times that a role's warps have to agree.
 Op& retried_with(Op& op);

@@ -136,7 +136,7 @@ void add_block_loop(Kernel& kernel, const Schedule& schedule, const Target& targ
 void start_products_early(Kernel& kernel, const Schedule& schedule, const Target& target);
 
 // Makes the warp groups of a role issue their products in turn, so that one computes while another multiplies.
-void add_turns(Kernel& kernel);
+void add_turns(Kernel& kernel, const Schedule& schedule, const Target& target);
 
 // Makes each load that runs ahead keep the order of its array's axes, and permutes its tile afterwards. Tiles that
 // differ only in that order can then share a ring.

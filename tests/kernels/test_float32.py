@@ -30,7 +30,9 @@ def assert_close(got, a, b):
 
 
 def assert_split(kernel, *args):
-    report = assert_specialized(kernel, *args)
+    """A producer that loads both halves of an operand may spill a few of its addresses."""
+    report = assert_specialized(kernel, *args, loads=None)
+    assert "uses TMA" in str(report) and report.spill_bytes <= 16, str(report)
     assert ".f32.bf16.bf16" in ct.compile(kernel, args, target="sm_90a").ptx
     return report
 
@@ -153,3 +155,48 @@ def test_a_sum_keeps_terms_that_a_chain_of_fmas_would_lose(launch):
 def test_a_narrow_sum_keeps_steps_that_are_too_small_to_change_it(launch):
     """That is more than the program asks: as written, and so in the interpreter, each step rounds to float32."""
     assert_keeps_small_terms(launch, (8, 64, 32), 640, 2.0**-30)
+
+
+@ct.kernel
+def log_sums(q, k, out, scale: float, M: Int, N: Int):
+    """What the forward pass of attention keeps for its backward pass."""
+    query = ct.load(q, (ct.bid(0), 0), (M, 64))
+    top, total = ct.full((M, 1), -np.inf, ct.float32), ct.zeros((M, 1), ct.float32)
+    for j in range(ct.num_tiles(k, 0, (N, 64))):
+        scores = (query @ ct.load(k, (j, 0), (N, 64)).transpose()) * scale
+        new_top = ct.maximum(top, ct.max(scores, 1, keepdims=True))
+        top, total = new_top, total * ct.exp(top - new_top) + ct.sum(ct.exp(scores - new_top), 1, keepdims=True)
+    ct.store(out, (ct.bid(0), 0), top + ct.log(total))
+
+
+@ct.kernel
+def weights_again(q, k, sums, out, scale, M: Int, N: Int):
+    """The backward pass has the keys in its rows. It gets its scale from memory, and only after the product."""
+    key = ct.load(k, (ct.bid(0), 0), (M, 64))
+    for i in range(ct.num_tiles(q, 0, (N, 64))):
+        scores = (key @ ct.load(q, (i, 0), (N, 64)).transpose()) * ct.load(scale, 0, ())
+        ct.store(out, (ct.bid(0), i), ct.exp(scores - ct.load(sums, (i, 0), (N, 1)).transpose()))
+
+
+@pytest.mark.backends("emulator", "gpu")
+@pytest.mark.parametrize(("size", "scale"), [(1, 0.125), (1e9, 0.125), (1, 1e9)])
+@pytest.mark.parametrize("tiles", [(64, 32), (16, 16)], ids=["split", "whole"])
+def test_scores_cancel_with_those_of_another_kernel(launch, tiles, size, scale):
+    """The last bit of a score of 1e9 would make a weight e^64."""
+    q, k, sums, out = normal((64, 64)) * np.float32(size), normal((64, 64), 1), Output((64, 1)), Output((64, 64))
+    launch((1,), log_sums, q, k, sums.array, scale, 64, 32)
+    launch((64 // tiles[0],), weights_again, q, k, sums.array, out.array, np.float32([scale]), *tiles)
+    np.testing.assert_allclose(out.array.sum(0), 1, 1e-5)
+    assert_split(log_sums, q, k, sums.array, scale, 64, 32)
+    assert_split(weights_again, q, k, sums.array, out.array, np.float32([scale]), 64, 32)
+
+
+@pytest.mark.backends("emulator", "gpu")
+@pytest.mark.parametrize(("tiles", "length"), [((64, 32, 32), 256), ((128, 128, 32), 1056)], ids=["short", "long"])
+def test_a_sum_of_few_terms_is_rounded_once(launch, tiles, length):
+    """A chain of fmas rounds each of its eight terms, and so errs half again as much."""
+    a, b = normal((tiles[0], length)), normal((length, tiles[1]))
+    a[:, np.arange(length) % (length // 8) > 0] = 0
+    exact = product(a, b)
+    errors = [np.linalg.norm(x - exact) for x in (multiplied(launch, a, b, tiles), exact.astype(np.float32))]
+    assert errors[0] < 1.3 * errors[1]

@@ -154,7 +154,7 @@ def attend(q: Any, k: Any, v: Any, out: Any, statistics: Statistics, problem: Pr
     sizes = problem.sizes(q, k, v)
     if stacked is not None:
         sizes = dataclasses.replace(sizes, heads=heads, group=1, queries=rows)
-    plan = planning.forward(sizes, statistics.bases is not None)
+    plan = planning.forward(sizes)
     tiles, splits, kernel = plan.tiles, plan.splits, forward.forward_kernel(problem.function, plan.schedule)
     grid = problem.grid(rows, tiles.positions, heads // tiles.heads)
     scoring = _with_sorted_mask(scoring, tiles, stack)

@@ -156,16 +156,10 @@ def _fits_forward(sizes: Sizes, T: Tiles, query_slots: int = 1, more_registers: 
     return _fits(sizes, T, T.queries, registers, query_slots * T.queries * T.depth * sizes.itemsize, streamed)
 
 
-def _unsplit_tiles(sizes: Sizes) -> Tiles:
-    """The backward pass subtracts the forward pass's bases from scores of its own, so a huge score must repeat bit for
-    bit. float32 does so only in products too small for the compiler to split."""
-    return sizes.padded(32, 32)
-
-
 def _forward_tiles(sizes: Sizes) -> Iterator[Tiles]:
     if sizes.itemsize == 4:  # the compiler splits float32, and keeps three parts of each tile in shared memory
         size = max(sizes.depth, sizes.width)
-        queries = 128 if sizes.queries > FEWEST_ROWS and size <= 128 else FEWEST_ROWS
+        queries = 128 if sizes.queries > FEWEST_ROWS and size <= 64 else FEWEST_ROWS
         yield sizes.padded(queries, 64 if size <= 64 else 32 if size <= 128 else 16)
         return
     widens = sizes.value_itemsize == 1  # in a role of its own, which leaves registers for few others
@@ -211,9 +205,7 @@ def _best(choices: Iterator[tuple[float, Plan]]) -> tuple[float, Plan]:
 
 
 @functools.lru_cache(maxsize=4096)
-def forward(sizes: Sizes, has_backward: bool) -> Plan:
-    if has_backward and sizes.itemsize == 4:
-        return _forward_choice(sizes, _unsplit_tiles(sizes))[1]
+def forward(sizes: Sizes) -> Plan:
     return _best(_forward_choice(sizes, T) for T in _forward_tiles(sizes))[1]
 
 
@@ -302,12 +294,21 @@ def _choices_by_queries(sizes: Sizes) -> Iterator[tuple[float, Plan]]:
         yield seconds + (0 if finds_offsets else _preparing(sizes)), Plan(T, finds_offsets=finds_offsets)
 
 
+def _backward_in_float32(sizes: Sizes, in_order: bool) -> tuple[Plan, Plan | None]:
+    """Shared memory holds three parts of each tile. Wide heads leave room only for tiles that are not split."""
+    size = max(sizes.depth, sizes.width)
+    if size > 128:
+        return Plan(sizes.padded(32, 32)), Plan(sizes.padded(32, 32))
+    schedule = ct.Schedule(warp_groups=2) if size > 64 else None
+    by_queries = Plan(sizes.padded(64 if size > 64 else 128, 32), schedule=schedule)
+    return Plan(sizes.padded(32 if size > 64 else 64, 64), schedule=schedule), by_queries if in_order else None
+
+
 @functools.lru_cache(maxsize=4096)
 def backward(sizes: Sizes, in_order: bool) -> tuple[Plan, Plan | None]:
     """For the kernel that holds keys, and for the one that holds queries, if that is to find their gradient."""
     if sizes.itemsize == 4:
-        plan = Plan(_unsplit_tiles(sizes))
-        return plan, plan if in_order or max(sizes.depth, sizes.width) > 128 else None
+        return _backward_in_float32(sizes, in_order)
     (first, by_keys), (second, by_queries) = _best(_choices_by_keys(sizes, False)), _best(_choices_by_queries(sizes))
     choices = [(first + second, by_keys, by_queries)]
     rounding = _preparing(sizes, 4 * sizes.depth) + _streaming(sizes, sizes.query_rows * sizes.depth * 6)

@@ -159,8 +159,8 @@ def _tiles(work: Work, left: Side, right: Side, swapped: bool) -> Iterator[Tiles
     if work.itemsize == 8:
         yield from (Tiles(side, side, 16) for side in (64, 32))
         return
-    if work.itemsize == 4:  # the compiler splits it, and then keeps two sums
-        widths = [x for x in _widths(work, right, swapped) if x * work.rights <= 128]
+    if work.itemsize == 4:  # the compiler splits it, and then keeps two sums; past 80 columns, in halves
+        widths = [x for x in _widths(work, right, swapped) if x * work.rights <= (80 if x % 32 else 128)]
         yield from (Tiles(rows, columns, 32) for rows in (128, 64) for columns in widths)
         return
     for rows, columns in itertools.product(_ROWS, _widths(work, right, swapped)):
