@@ -243,6 +243,7 @@ void bind_operations(nb::class_<Builder>& builder) {
       .def("list_parameter", list_parameter)
       .def("list_item", list_item)
       .def("slice", slice)
+      .def("as_bytes", as_bytes)
       .def("select_tile", select_tile)
       .def("select_elements", select_elements)
       .def("select_slices", select_slices)

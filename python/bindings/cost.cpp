@@ -64,7 +64,9 @@ void bind_cost(nb::module_& module) {
       "target_limits",
       [](std::optional<int> gpu) {
         const Target& target = target_named(executor_for(gpu.value_or(kHost)).options.target);
-        return std::tuple(target.shared_bytes, target.best_unit().m, target.best_unit().is_asynchronous());
+        const ProductUnit& unit = target.best_unit();
+        return std::tuple(target.shared_bytes, unit.m, unit.is_asynchronous(), unit.takes_scales,
+                          target.features.largest_cluster > 1);
       },
       "gpu"_a);
 }

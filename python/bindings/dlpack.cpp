@@ -13,7 +13,7 @@ namespace dl {
 
 constexpr std::uint32_t kMajorVersion = 1;
 constexpr std::uint64_t kReadOnly = 1;
-constexpr std::uint64_t kIsCopied = 2;  // the only other flag is about elements of less than a byte, which are refused
+constexpr std::uint64_t kIsCopied = 2;  // the only other flag is about single 4-bit elements, which are refused
 
 enum DeviceType : std::uint8_t { kCpu = 1, kCuda = 2, kCudaHost = 3, kCudaManaged = 13 };
 enum TypeCode : std::uint8_t {
@@ -24,7 +24,8 @@ enum TypeCode : std::uint8_t {
   kBool = 6,
   kE4M3fn = 10,
   kE5M2 = 12,
-  kE8M0fnu = 14
+  kE8M0fnu = 14,
+  kE2M1fn = 17
 };
 
 struct Version {
@@ -81,6 +82,7 @@ constexpr Element kElements[] = {
 namespace {
 
 DType dtype_of(const dl::Tensor& tensor) {
+  if (tensor.code == dl::kE2M1fn && tensor.bits == 4 && tensor.lanes == 2) return DType::E2M1;
   for (const auto [code, dtype] : dl::kElements) {
     if (code == tensor.code && bit_width(dtype) == tensor.bits && tensor.lanes == 1) return dtype;
   }

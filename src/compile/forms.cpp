@@ -47,6 +47,8 @@ void add_forms(const Op& op, Forms& forms) {
       }
       return;
     case Opcode::TensorMma:
+      if (attributes.has("scales_each"))
+        forms.insert(fmt::format("tcgen05.mma with {} scales to a row", attributes.integer("scales_each")));
       forms.insert(fmt::format("tcgen05.mma of {} rows", attributes.integer("m")));
       for (const std::string_view side : {"a", "b"}) add_operand(op, side, forms);
       return;

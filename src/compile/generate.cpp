@@ -19,6 +19,7 @@
 #include "ir/rewrite.hpp"
 #include "ir/text.hpp"
 #include "ir/verify.hpp"
+#include "lower/decode_in_parts.hpp"
 #include "lower/fill_gaps.hpp"
 #include "lower/guard_runs.hpp"
 #include "lower/lower.hpp"
@@ -37,13 +38,13 @@ namespace {
 
 // The passes that only make a kernel faster. HOCKET_SKIP_PASSES leaves some out, to find a fault or to weigh a rule.
 constexpr std::array kOptionalPasses{
-    "roll-loops",       "normalize-loops",   "accumulate-products", "recover-views",        "fit-tiles",
-    "defer-sums",       "guard-masks",       "skip-steps",          "rotate-loops",         "split-loops",
-    "fold-scales",      "start-loads-early", "add-block-loop",      "start-products-early", "add-turns",
-    "add-ping-pong",    "add-clusters",      "fill-waits",          "defer-stores",         "sink-products",
-    "hoist-products",   "exchange-operands", "divide-blocks",       "permit-splits",        "drop-truncations",
-    "widen-late",       "guard-runs",        "widen-again",         "hold-operands",        "square-exponentials",
-    "delegate-products"};
+    "roll-loops",        "normalize-loops",   "accumulate-products", "recover-views",        "fit-tiles",
+    "defer-sums",        "guard-masks",       "skip-steps",          "rotate-loops",         "split-loops",
+    "fold-scales",       "start-loads-early", "add-block-loop",      "start-products-early", "add-turns",
+    "add-ping-pong",     "add-clusters",      "fill-waits",          "defer-stores",         "sink-products",
+    "hoist-products",    "exchange-operands", "divide-blocks",       "permit-splits",        "drop-truncations",
+    "widen-late",        "guard-runs",        "widen-again",         "hold-operands",        "square-exponentials",
+    "delegate-products", "decode-in-parts"};
 
 // These fuse or regroup arithmetic, which a Triton kernel may forbid.
 constexpr std::array kFusingPasses{"accumulate-products", "defer-sums", "fold-scales", "fuse-multiplies",
@@ -140,6 +141,7 @@ class Pipeline {
     run("simplify");
     if (schedule.widen_again) run("widen-again");
     run("guard-runs");
+    run("decode-in-parts");
     run("place-buffers");
     run("trade-registers");
     run("fill-waits");
@@ -201,6 +203,7 @@ class Pipeline {
         {"lower", [&] { kernel = hocket::lower(kernel, target_, remarks); }},
         {"widen-again", [&] { widen_again(kernel); }},
         {"guard-runs", [&] { guard_runs(kernel); }},
+        {"decode-in-parts", [&] { decode_in_parts(kernel); }},
         {"place-buffers",
          [&] {
            place_buffers(kernel);

@@ -52,6 +52,15 @@ bool permutes_bytes(const Op& op) {
          bit_width(type.dtype) == 8 && type.size() % 4 == 0 && op.operands[1]->made_by(Opcode::Table) != nullptr;
 }
 
+// The `and` of `(x & mask) | bits`, with two constants of 32 bits. ptxas would spend an instruction on each.
+const Op* masking_under(const Op& op) {
+  const Type& type = op.result()->type;
+  const Op* masking = op.is(Opcode::Or) ? op.operands[0]->made_by(Opcode::And) : nullptr;
+  const bool fuses = masking != nullptr && type.rank() > 0 && bit_width(type.dtype) == 32 &&
+                     constant_integer(op.operands[1]) && constant_integer(masking->operands[1]);
+  return fuses ? masking : nullptr;
+}
+
 std::string function_for(const Op& op) {
   std::vector<std::string> flags;
   if (const std::string_view rounding = op.attributes.text("rounding"); !rounding.empty()) {
@@ -129,6 +138,10 @@ std::string Expressions::computed(const Op& op, const std::string& index) const 
     case Opcode::Broadcast: return element(op.operands[0], "0");
     case Opcode::Take: return element(op.operands[0], element(op.operands[1], index));
     default: break;
+  }
+  if (const Op* masking = masking_under(op); masking != nullptr && !variables_.contains(masking->result())) {
+    return fmt::format("hk::and_or({}, {}, {})", element(masking->operands[0], index),
+                       element(masking->operands[1], index), element(op.operands[1], index));
   }
   std::vector<std::string> operands;
   for (const Value* operand : op.operands) operands.push_back(element(operand, index));

@@ -60,6 +60,14 @@ std::int64_t instruction_descriptor(const Op& op) {
   return bits | op.attributes.integer("n") / 8 << 17 | op.attributes.integer("m") / 16 << 24;
 }
 
+// Less the bytes of the scales, which differ from one instruction to the next.
+std::int64_t scaled_descriptor(const Op& op) {
+  const std::int64_t each = op.attributes.integer("scales_each");
+  std::int64_t bits = each == 4 ? 0 : 1 << 23;  // e4m3 or e8m0
+  for (const int side : {0, 1}) bits |= (each > 1 ? 1 : code_within_kind(dtype_of_side(op, side))) << (7 + (3 * side));
+  return bits | op.attributes.integer("n") / 8 << 17 | op.attributes.integer("m") / 128 << 27;
+}
+
 // Where instruction i finds an operand: a descriptor if that has a form, and else an address in tensor memory.
 std::string place_of_operand(const std::string& slot, const Ints& places, const Ints& form) {
   const std::string at = element_of(DType::I32, places, "i");
@@ -91,6 +99,14 @@ std::string tensor_products(const Op& op, const Expressions& expressions) {
     return place_of_operand(expressions.element(op.operands[index]), own.ints(which + "_at"),
                             own.ints(which + "_form"));
   };
+  if (own.has("scales_each")) {
+    return fmt::format(
+        "HK_FOR(i, {0}) hk::scaled_tensor_mma<{1}, {2}, {3:#x}>({4}, {5}, {6}, {7}, {8}, i / {9} * {1} % 4, i >= {9} "
+        "|| {10})",
+        own.ints("acc_at").size(), own.integer("scales_each"), own.integer("group", 1), scaled_descriptor(op),
+        operand(0, "acc"), operand(1, "a"), operand(2, "b"), operand(4, "a_scale"), operand(5, "b_scale"),
+        own.integer("first"), expressions.element(op.operands[3]));
+  }
   return fmt::format("HK_FOR(i, {}) hk::tensor_mma<hk::text::{}, {}, {:#x}>({}, {}, {}, i >= {} || {})",
                      own.ints("acc_at").size(), product_kind(dtype_of_side(op, 0)), own.integer("group", 1),
                      instruction_descriptor(op), operand(0, "acc"), operand(1, "a"), operand(2, "b"),

@@ -130,13 +130,8 @@ std::vector<double> factors(const Op& op, const Operands& operands, int side) {
   std::vector<double> values = has_packed_operands(op) ? reals(unpack(*operands[side], stride), DType::E2M1)
                                                        : reals(*operands[side], op.operands[side]->dtype());
   if (!op.is(Opcode::MmaScaled)) return values;
-  const std::vector<double> scales = reals(*operands[3 + side], op.operands[3 + side]->dtype());
-  const std::size_t block = values.size() / scales.size();
-  if (const auto found = std::ranges::find_if(scales, [](double x) { return x < 0; }); found != scales.end()) {
-    throw Error(ErrorKind::Value, op.location,
-                fmt::format("a scale of this mma_scaled is {}, but none may be negative", *found),
-                "give its sign to the elements of its block");
-  }
+  const std::size_t block = values.size() / operands[3 + side]->size();
+  const std::vector<double> scales = reals(*operands[3 + side], dtype_of_scales(op, side));
   const FloatCodec codec(DType::BF16);
   for (std::size_t i = 0; i < values.size(); ++i)
     values[i] = codec.value(codec.word(values[i] * scales[(i / (block * stride) * stride) + (i % stride)]));

@@ -5,16 +5,27 @@
 
 namespace hocket {
 
-// No integer is four bits wide, so the bits of an e2m1 go by way of float16. Divided by this, which is the difference
-// of the two biases, it has its sign in bit 15 and its other bits in 11 to 9, subnormals included.
-inline constexpr double kNibbleScale = 1 << 14;
+// No integer is four bits wide, so the bits of an e2m1 go by way of bfloat16. Divided by `kNibbleScale`, which is the
+// difference of the two biases, it has its sign in bit 15 and its other bits in 8 to 6, subnormals included. One
+// multiplication puts them there.
+inline constexpr double kNibbleScale = 0x1p126;
+inline constexpr std::int64_t kNibbleSpreader = (1 << 12) | (1 << 6);
+inline constexpr std::int64_t kNibbleFields = 0x81c0;
 
 // Whether the operands of an mma_scaled are such bytes.
 inline bool has_packed_operands(const Op& product) {
   return product.is(Opcode::MmaScaled) && product.operands[0]->dtype() == DType::U8;
 }
 
-// The elements in a tile of bytes, which doubles along the axis, by plain arithmetic.
+// Of the left operand of an mma_scaled, or of the right: how many elements share a scale, and what dtype that has.
+std::int64_t block_of(const Op& product, int side);
+DType dtype_of_scales(const Op& product, int side);
+
+// The elements in a tile of bytes, which doubles along the axis, by plain arithmetic on both of a byte at once.
+// It ends in an exact cast from bfloat16.
 Value* unpack_nibbles(Inserter& at, Value* bytes, int axis);
+
+// The same numbers as they were before an exact cast, if one made them, and else x.
+Value* before_exact_cast(Inserter& at, Value* x);
 
 }  // namespace hocket

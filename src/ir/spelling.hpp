@@ -31,7 +31,7 @@ constexpr bool is_among(std::string_view word, std::string_view list) {
 
 constexpr bool is_flag(std::string_view attribute) {
   return is_among(attribute,
-                  "ftz propagate_nan reverse descending fast in_bounds undetermined no_tma single_thread "
+                  "ftz propagate_nan reverse descending exact fast in_bounds undetermined no_tma single_thread "
                   "nonnegative settled");
 }
 

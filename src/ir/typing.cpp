@@ -405,7 +405,7 @@ class Rules {
   }
 
   void scaled(const Type& elements, const Type& scales, int k_axis) const {
-    need(is_float(scales.dtype), "its scales are floats");
+    need(is_float(scales.dtype) || scales.dtype == DType::U8, "its scales are floats, or their bytes");
     need(scales.rank() == elements.rank(), "scales have their operand's rank");
     for (int axis = 0; axis < scales.rank(); ++axis) {
       const std::int64_t extent = elements.shape[axis];

@@ -109,6 +109,7 @@ LayoutAssignment::LayoutAssignment(Region& role, int warps, const Target& target
     if (chosen.unit->left == Storage::RegistersOrShared || takes_left_from_tensor_memory(chosen) || is_private)
       fragments_.emplace_back(op->operands[0], left_layout(shape, chosen, steps));
     if (is_private) fragments_.emplace_back(op->operands[1], right_layout(shape, chosen, steps));
+    if (chosen.unit->is_tensor_core() && !chosen.unit->is_asynchronous() && !is_private) add_fragments_of_warps(*op);
   }
   for (const Op* op : products) {
     if (const ProductPlan chosen = plan(*op); chosen.unit->is_tensor_core())
@@ -123,6 +124,29 @@ LayoutAssignment::LayoutAssignment(Region& role, int warps, const Target& target
   seed(std::move(accesses));
   for (const Op* put : all_ops(role, Opcode::Put)) anchor_items(*put);
   seed(std::move(others));
+}
+
+// What is computed from slots alone can be made in any layout. So warps make their own scales, and any operand that no
+// other warp needs too.
+void LayoutAssignment::add_fragments_of_warps(const Op& product) {
+  const ProductShape shape(product);
+  const ProductPlan chosen = plan(product);
+  const auto add = [&](Value* tile, const Layout& layout) {
+    const auto is_computed = [](const Op& op) { return op.has(kElementwise) || is_rearrangement(op); };
+    const auto is_free = [&](const Value* x) {
+      return x->type.rank() == 0 || is_borrowed(x) || is_recomputable(x) || (x->op != nullptr && is_computed(*x->op));
+    };
+    if (std::ranges::all_of(backward_slice({tile}, is_computed).values, is_free)) fragments_.emplace_back(tile, layout);
+  };
+  const std::int64_t steps = shape.k * byte_width(shape.dtype) / kProductStepBytes;
+  if (!is_borrowed(product.operands[0]) && chosen.across == 1)
+    add(product.operands[0], left_layout(shape, chosen, steps));
+  if (!is_borrowed(product.operands[1]) && chosen.down == 1)
+    add(product.operands[1], right_layout(shape, chosen, steps));
+  if (!product.is(Opcode::MmaScaled)) return;
+  const std::int64_t blocks = product.operands[3]->shape().back();
+  add(product.operands[3], left_scale_layout(shape, chosen, blocks));
+  add(product.operands[4], right_scale_layout(shape, chosen, blocks));
 }
 
 // A computed tile lies in its slot along its last axis.

@@ -47,6 +47,7 @@ class LayoutAssignment {
 
  private:
   void classify(const Op& op, std::unordered_map<const Value*, int>& depths);
+  void add_fragments_of_warps(const Op& product);
   void anchor_items(const Op& put);
   void anchor_along_axes(std::vector<Op*> ops);
   void seed(std::vector<Op*> ops);

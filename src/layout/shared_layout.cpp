@@ -121,10 +121,19 @@ SharedLayout SharedLayout::dense(const Type& tile, int inner, int shift) {
   return layout;
 }
 
+SharedLayout SharedLayout::scales(const Type& tile, int inner) {
+  SharedLayout layout = with_panels_of(tile, inner, 4);
+  for (int axis = 0; axis < tile.rank(); ++axis) {
+    if (axis != inner && tile.shape[axis] > 1) layout.folded = axis;
+  }
+  return layout;
+}
+
 std::int64_t SharedLayout::offset(const Ints& coordinates) const {
   std::int64_t offset = 0;
   for (int axis = 0; axis < tile.rank(); ++axis) {
-    const std::int64_t at = coordinates[axis];
+    std::int64_t at = coordinates[axis];
+    if (axis == folded) at = (at & ~127) | (at & 31) << 2 | (at >> 5 & 3);
     offset += axis == inner ? (at / panel_elements * panel_bytes) + (at % panel_elements * strides[axis])
                             : at * strides[axis];
   }
@@ -135,6 +144,7 @@ SharedLayout SharedLayout::renamed(const Ints& axes, const Shape& shape) const {
   SharedLayout result = *this;
   result.tile.shape = shape;
   result.inner = inner < 0 ? -1 : static_cast<int>(axes[inner]);
+  result.folded = folded < 0 ? -1 : static_cast<int>(axes[folded]);
   result.strides.assign(shape.size(), 0);
   for (int axis = 0; axis < tile.rank(); ++axis) {
     if (axes[axis] >= 0) result.strides[axes[axis]] = strides[axis];

@@ -16,6 +16,8 @@ struct SharedLayout {
   static SharedLayout panels(const Type& tile, int inner, std::int64_t widest = kWidestPanel);
   // Row-major, but for the `inner` axis coming last. With a `shift`, the three bits from there on swizzle it.
   static SharedLayout dense(const Type& tile, int inner, int shift = 0);
+  // The form that tcgen05.cp takes scales in: panels of 4 bytes, with the one other long axis folded.
+  static SharedLayout scales(const Type& tile, int inner);
 
   [[nodiscard]] std::int64_t offset(const Ints& coordinates) const;  // in bytes, before the swizzle
   [[nodiscard]] std::int64_t swizzled(std::int64_t offset) const { return offset ^ ((offset >> (shift - 4)) & mask); }
@@ -25,8 +27,9 @@ struct SharedLayout {
   [[nodiscard]] SharedLayout renamed(const Ints& axes, const Shape& shape) const;
 
   Type tile;
-  int inner = -1;  // or -1 if the tile has one element
-  Ints strides;    // in bytes; the inner axis's holds within a panel
+  int inner = -1;   // or -1 if the tile has one element
+  int folded = -1;  // an axis along which r, r + 32, r + 64 and r + 96 are neighbours
+  Ints strides;     // in bytes; the inner axis's holds within a panel
   std::int64_t panel_elements = 1;
   std::int64_t panel_bytes = 0;
   std::int64_t bytes = 0;

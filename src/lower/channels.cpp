@@ -13,6 +13,7 @@
 #include "lower/pairs.hpp"
 #include "lower/products.hpp"
 #include "lower/tensor_access.hpp"
+#include "lower/tensor_scales.hpp"
 #include "lower/tma.hpp"
 #include "target/tensor_memory.hpp"
 
@@ -44,6 +45,8 @@ SharedLayout slot_layout(const KernelContext& kernel, const Op& put, std::size_t
   for (int axis = tile.rank() - 1; axis >= 0 && inner < 0; --axis) inner = tile.shape[axis] > 1 ? axis : -1;
   std::int64_t widest = kWidestPanel;
   for (const Use& use : kernel.uses.of(put.operands[0])) {
+    const int blocks = use.op->is(Opcode::Get) ? axis_of_blocks(kernel, use.op->results[number]) : -1;
+    if (blocks >= 0) return SharedLayout::scales(tile, blocks);
     if (use.op->is(Opcode::Get) && inner >= 0 && tile.shape[inner] > 1)
       widest = std::min(widest, widest_panel(kernel, use.op->results[number], inner, warps_of(*use.op)));
   }

@@ -228,7 +228,9 @@ bool copy_is_checked(const KernelContext& kernel, const Op& load) {
 void copy_tile_async(RoleContext& role, const Op& load, const Layout& layout, const SharedTile& destination) {
   Thread& thread = role.thread;
   const Contiguity found = contiguity_of(Access(load), role.kernel.facts);
-  const std::int64_t width = found.axis == destination.layout.inner ? copy_width(found, layout) : 1;
+  const std::int64_t width = found.axis == destination.layout.inner
+                                 ? std::min(copy_width(found, layout), destination.layout.panel_elements)
+                                 : 1;
   const int element = byte_width(destination.layout.tile.dtype);
 
   Runs runs(role, load, layout, found.axis, width);

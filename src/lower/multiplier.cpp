@@ -26,7 +26,9 @@ bool suits_one_thread(const KernelContext& kernel, const Rings& rings, const Del
     const ProductPlan plan = plan_product(kernel.target, shape, kNoWarps);
     return std::ranges::all_of(std::array{0, 1}, [&](int side) {
       const Value* tile = product->operands[side];
-      return suits_descriptor(shape, plan, side, layout_in_slot(rings, tile));
+      const Value* scales = product->is(Opcode::MmaScaled) ? product->operands[3 + side] : nullptr;
+      return suits_descriptor(shape, plan, side, layout_in_slot(rings, tile)) &&
+             (scales == nullptr || (is_borrowed(scales) && suits_copy(side, layout_in_slot(rings, scales))));
     });
   };
   const auto can_load_it = [&](const Use& use) {
@@ -53,6 +55,7 @@ void find_multipliers(KernelContext& kernel, Rings& rings) {
     std::unordered_set<const Value*> channels;
     std::int64_t columns = 0;
     for (const DeliveredSum& sum : sums) {
+      for (const Op* product : sum.accumulator.products) columns += ScaleRing::kSlots * columns_of_scales(*product);
       const Value* channel = sum.put->operands[0];
       if (channels.insert(channel).second)
         columns +=
@@ -88,7 +91,10 @@ Multiplier::Multiplier(RoleContext& role, Region& body, ChannelEnds& channels) :
   if (!role.kernel.multipliers.contains(body.parent)) return;
   for (const auto& [put, sum] : sums_if_only_multiplying(body)) {
     role.in_tensor_memory.insert(sum.values.begin(), sum.values.end());
-    for (const Op* product : sum.products) channel_of_[product] = put->operands[0];
+    for (const Op* product : sum.products) {
+      channel_of_[product] = put->operands[0];
+      if (product->is(Opcode::MmaScaled)) scale_rings_.try_emplace(product, role, *product);
+    }
     starts_[ancestor_in(*put->parent, sum.products[0])].push_back(put->operands[0]);
   }
 }
@@ -113,12 +119,19 @@ void Multiplier::multiply(const Op& product) {
   explain_unit(product, plan, role_.kernel.remarks);
   role_.kernel.remarks.chose(product.location,
                              "one thread issues this product, and its sum goes by a channel in tensor memory");
-  const TensorOperands operands{.sum = {channels_.reserved_sum(channel_of_.at(&product)), 0},
-                                .shared = {*role_.borrowed(product.operands[0]), *role_.borrowed(product.operands[1])}};
+  TensorOperands operands{.sum = {channels_.reserved_sum(channel_of_.at(&product)), 0},
+                          .shared = {*role_.borrowed(product.operands[0]), *role_.borrowed(product.operands[1])}};
   role_.set(product.result(), thread.boolean(true));
   if (role_.is_follower) return;
+  ScaleRing* ring = product.is(Opcode::MmaScaled) ? &scale_rings_.at(&product) : nullptr;
+  const TensorTile cells = ring != nullptr ? ring->acquire() : TensorTile{};
   fence_after_wait(thread);
+  if (ring != nullptr) {
+    const SharedScales scales{*role_.borrowed(product.operands[3]), *role_.borrowed(product.operands[4])};
+    operands.scales = copy_scales(thread, scales, cells);
+  }
   issue_product(thread, product, plan, operands, role_.is_written(product.operands[2]));
+  if (ring != nullptr) ring->release();
 }
 
 // Each commit has to arrive before the block ends. In a pair, the other ends of its rings wait for all of them.

@@ -8,6 +8,7 @@
 
 #include "analysis/accumulators.hpp"
 #include "lower/channels.hpp"
+#include "lower/tensor_scales.hpp"
 
 namespace hocket {
 
@@ -32,6 +33,7 @@ class Multiplier {
   ChannelEnds& channels_;
   std::unordered_map<const Op*, const Value*> channel_of_;  // each product
   std::unordered_map<const Op*, Values> starts_;            // the ops before which a channel's slot is needed
+  std::unordered_map<const Op*, ScaleRing> scale_rings_;
 };
 
 }  // namespace hocket

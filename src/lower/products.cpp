@@ -10,6 +10,7 @@
 #include "layout/fragments.hpp"
 #include "lower/descriptors.hpp"
 #include "lower/scalar_products.hpp"
+#include "lower/signed_scales.hpp"
 
 namespace hocket {
 namespace {
@@ -246,23 +247,26 @@ class Product {
       list.b_at.push_back(slice[1].holder(Owner::Register, in_operand(1, at, 0)));
       list.acc_at.push_back(layout_.holder(Owner::Register, at));
     }
-    for (std::int64_t k = 0; k < shape_.k; k += step_) {
-      Values operands{acc};
-      for (int side = 0; side < 2; ++side) {
-        const Ints origin = in_operand(side, Ints(layout_.rank()), k);
-        const auto& tile = shared[side];
-        Value* part = tile ? read_shared(thread_, *tile, slice[side], origin)
-                           : thread_.pick(held[side], whole[side], slice[side], origin);
-        operands.push_back(thread_.spread(part, slice[side].registers()));
+    const auto multiply_with = [&](Value* acc, const Values& scales) {
+      for (std::int64_t k = 0; k < shape_.k; k += step_) {
+        Values operands{acc};
+        for (int side = 0; side < 2; ++side) {
+          const Ints origin = in_operand(side, Ints(layout_.rank()), k);
+          const auto& tile = shared[side];
+          Value* part = tile ? read_shared(thread_, *tile, slice[side], origin)
+                             : thread_.pick(held[side], whole[side], slice[side], origin);
+          operands.push_back(thread_.spread(part, slice[side].registers()));
+        }
+        Attributes attributes = list.attributes(op_);
+        for (int side = 0; side < std::ssize(scales); ++side) {
+          operands.push_back(scales[side]);
+          attributes.set(side == 0 ? "a_scale_at" : "b_scale_at", scales_at(side, k * scale_blocks() / shape_.k));
+        }
+        acc = thread_.value(Opcode::MmaSync, operands, acc->type, attributes);
       }
-      Attributes attributes = list.attributes(op_);
-      for (int side = 0; side < std::ssize(scales); ++side) {
-        operands.push_back(scales[side]);
-        attributes.set(side == 0 ? "a_scale_at" : "b_scale_at", scales_at(side, k * scale_blocks() / shape_.k));
-      }
-      acc = thread_.value(Opcode::MmaSync, operands, acc->type, attributes);
-    }
-    return acc;
+      return acc;
+    };
+    return with_signs_of_scales(thread_, acc, scales, multiply_with);
   }
 
   [[nodiscard]] std::int64_t scale_blocks() const { return op_.operands[3]->shape().back(); }

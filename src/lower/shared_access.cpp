@@ -9,6 +9,11 @@ Value* relative_offset(Thread& thread, const SharedLayout& shared, const Values&
   Value* offset = thread.i32(0);
   for (int axis = 0; axis < shared.tile.rank(); ++axis) {
     Value* at = coordinates[axis];
+    if (axis == shared.folded) {
+      Value* within = thread.add(thread.apply(Opcode::Shl, thread.apply(Opcode::And, at, 31), 2),
+                                 thread.apply(Opcode::And, thread.apply(Opcode::Shr, at, 5), 3));
+      at = thread.add(thread.apply(Opcode::And, at, ~127), within);
+    }
     if (axis == shared.inner && shared.panel_elements < shared.tile.shape[axis]) {
       Value* panel = thread.apply(Opcode::FloorDiv, at, shared.panel_elements);
       offset = thread.add(offset, thread.apply(Opcode::Mul, panel, shared.panel_bytes));
@@ -31,6 +36,7 @@ bool separable(const Thread& thread, const SharedLayout& shared, const Layout& l
   const bool has_panels = shared.inner >= 0 && shared.panel_elements < shared.tile.shape[shared.inner];
   const auto low_bits = [&](const Ints& at) {
     const std::int64_t column = has_panels ? at[shared.inner] % shared.panel_elements : 0;
+    if (shared.folded >= 0) return (column << 32) | at[shared.folded];
     return (column << 32) | (shared.mask != 0 ? shared.offset(at) % (8 << shared.shift) : 0);
   };
   const auto of_all = [&](Owner owner, int count) {

@@ -51,6 +51,23 @@ class Cells {
   std::int64_t per_cell_;
 };
 
+// Each 4 blocks of 32 rows have a column.
+void add_scales(const Op& product, const std::vector<Ints>& results, const TensorOperands& operands, Op& issue) {
+  const std::int64_t blocks = product.operands[3]->shape().back();
+  const std::int64_t each = blocks * kProductStepBytes / ProductShape(product).k;
+  issue.attributes.set("scales_each", each);
+  for (const int side : {0, 1}) {
+    Ints places;
+    for (std::int64_t block = 0; block < blocks; block += each) {
+      const std::int64_t rows_before = block / kCellBytes * product.result()->shape()[side];
+      for (const Ints& at : results)
+        places.push_back(operands.scales[side].column + ((rows_before + at[side]) / kLanes));
+    }
+    issue.operands.push_back(operands.scales[side].slot);
+    issue.attributes.set(side == 0 ? "a_scale_at" : "b_scale_at", places);
+  }
+}
+
 void store_cells(Thread& thread, const Cells& cells, const TensorTile& tile, const Layout& layout, Value* registers,
                  const std::string& shape) {
   thread.when(thread.is_first(layout, Owner::Warp), [&] {
@@ -117,8 +134,10 @@ void issue_product(Thread& thread, const Op& product, const ProductPlan& plan, c
                         {"b_form", descriptor_form(1, b.value())},
                         {"first", std::ssize(results)}};
   if (a) attributes.set("a_form", descriptor_form(0, *a));
-  thread.op(Opcode::TensorMma, {operands.sum.slot, a ? a->slot : operands.left.value().slot, b->slot, accumulate}, {},
-            attributes);
+  Op& issue =
+      thread.op(Opcode::TensorMma, {operands.sum.slot, a ? a->slot : operands.left.value().slot, b->slot, accumulate},
+                {}, attributes);
+  if (product.is(Opcode::MmaScaled)) add_scales(product, results, operands, issue);
 }
 
 void meet_across_fences(Thread& thread) {

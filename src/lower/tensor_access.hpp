@@ -25,6 +25,7 @@ struct TensorOperands {
   TensorTile sum;
   std::optional<TensorTile> left;  // or else it is in shared memory
   std::array<std::optional<SharedTile>, 2> shared;
+  std::array<TensorTile, 2> scales{};  // of an mma_scaled
 };
 
 // For one thread. Unless `accumulate`, the sum starts from zero.

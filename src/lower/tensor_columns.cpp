@@ -27,6 +27,8 @@ class Dealer {
     for (const Op* product : products) {
       if (!dealt_.sums.contains(product))
         dealt_.sums[product] = take(accumulators_.span_of(*product), columns_of_sum(ProductShape(*product)));
+      if (product->is(Opcode::MmaScaled))
+        dealt_.scales[product] = take(accumulators_.span_of(*product), columns_of_scales(*product));
     }
     for (const Op* product : with_left) {
       if (!dealt_.lefts.contains(product)) place_left(*product, with_left);
@@ -118,7 +120,8 @@ RoleColumns deal_columns(KernelContext& kernel, Region& role, int warps) {
   std::vector<Op*> with_left = products;
   std::erase_if(with_left, [&](const Op* product) {
     const ProductShape shape(*product);
-    return is_borrowed(product->operands[0]) || !takes_left_from_tensor_memory(plan_product(target, shape, warps));
+    return is_borrowed(product->operands[0]) || product->is(Opcode::MmaScaled) ||
+           !takes_left_from_tensor_memory(plan_product(target, shape, warps));
   });
 
   const Accumulators accumulators(role);

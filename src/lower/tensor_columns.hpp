@@ -26,6 +26,7 @@ struct RoleColumns {
   std::unordered_map<const Value*, Sum> futures;     // that stay in tensor memory
   std::unordered_map<const Op*, std::int64_t> sums;  // of all products
   std::unordered_map<const Op*, Left> lefts;
+  std::unordered_map<const Op*, std::int64_t> scales;
   std::int64_t count = 0;
   bool is_crowded_out = false;
 };

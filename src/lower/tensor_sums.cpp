@@ -6,6 +6,7 @@
 #include "lower/descriptors.hpp"
 #include "lower/products.hpp"
 #include "lower/scaling.hpp"
+#include "lower/tensor_scales.hpp"
 #include "target/tensor_memory.hpp"
 
 namespace hocket {
@@ -79,13 +80,18 @@ void TensorSums::multiply(const Op& product) {
       await(commit());
     }
   }
+  std::optional<SharedScales> scales;
+  if (product.is(Opcode::MmaScaled)) scales = place_scales(role_, product);
   const bool is_staged = place_in_shared_memory(role_, product, !operands.left, operands.shared);
 
   if (sum != nullptr || left != nullptr) before_stores();
   if (sum != nullptr) store_sum(thread_, operands.sum, product, layout, sum);
   if (left != nullptr) store_left(thread_, operands.left.value(), product, of_left, left);
-  if (left != nullptr || !follows_directly(product)) meet_across_fences(thread_);
-  as_issuer([&] { issue_product(thread_, product, plan, operands, thread_.boolean(!is_zero(start))); });
+  if (left != nullptr || scales || !follows_directly(product)) meet_across_fences(thread_);
+  as_issuer([&] {
+    if (scales) operands.scales = copy_scales(thread_, *scales, tile_at(columns_.scales.at(&product)));
+    issue_product(thread_, product, plan, operands, thread_.boolean(!is_zero(start)));
+  });
   role_.forget_reads();
 
   // Scratch memory is free for reuse as soon as this returns.

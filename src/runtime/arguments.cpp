@@ -49,6 +49,15 @@ void fix_axes(ArrayArgument& argument, const Ints& axes, std::int64_t Array::Axi
   }
 }
 
+// The two elements of a byte are neighbours along the last axis of stride 1, even if it has only that byte.
+void fix_axis_of_pairs(ArrayArgument& argument) {
+  const std::vector<Array::Axis>& axes = argument.arrays.front().axes;
+  int axis = rank_of(argument) - 1;
+  while (axis >= 0 && axes[axis].stride != 1) --axis;
+  if (axis < 0) refuse(argument.name, "has 4-bit elements, but no axis of stride 1 to pair them along; pass a copy");
+  argument.axes[axis].stride.constant = 1;
+}
+
 bool stride_matters(const Array& array, int axis) { return array.axes[axis].extent > 1 && !array.empty(); }
 
 // The stride of an axis of extent 1 is never multiplied by anything but 0, and frameworks leave all sorts of numbers
@@ -85,13 +94,13 @@ void settle_strides(ArrayArgument& argument, const Ints& varying) {
 }
 
 void check_array(const ArrayArgument& argument, const Array& array) {
-  if (bit_width(array.dtype) < 8) refuse(argument.name, "has elements of less than a byte; view it as uint8");
   if (array.address % byte_width(array.dtype) != 0)
     refuse(argument.name, "is not aligned to its elements; pass a copy");
   if (array.address == 0 && !array.empty()) refuse(argument.name, "has no memory behind it");
   for (const auto [extent, stride] : array.axes) {
     if (extent < 0) refuse(argument.name, "has a negative extent");
-    for (const std::int64_t number : {extent, stride}) {
+    const std::int64_t in_each = array.dtype == DType::E2M1 ? 2 : 1;
+    for (const std::int64_t number : {in_each * extent, in_each * stride}) {
       if (argument.index_dtype != DType::I32 || std::in_range<std::int32_t>(number)) continue;
       throw std::overflow_error(fmt::format(
           "argument `{}` has an extent or stride of {}, which does not fit int32; annotate it as ct.IndexedWithInt64",
@@ -183,6 +192,7 @@ void Arguments::add_array(std::string_view name, Array array, const ArrayOptions
 
 void Arguments::add_list(std::string_view name, std::vector<Array> arrays, const ArrayOptions& options) {
   if (arrays.empty()) refuse(name, "is an empty list, whose dtype and rank are unknown");
+  if (arrays.front().dtype == DType::E2M1) refuse(name, "is a list of arrays of 4-bit elements; view them as uint8");
   for (const Array& array : arrays) {
     const Array& first = arrays.front();
     if (array.dtype != first.dtype || array.axes.size() != first.axes.size()) {
@@ -226,6 +236,7 @@ ArrayArgument& Arguments::add_arrays(std::string_view name, std::vector<Array> a
   argument.axes.resize(argument.arrays.front().axes.size());
   fix_axes(argument, options.static_extents, &Array::Axis::extent, &ArrayArgument::Axis::extent);
   fix_axes(argument, options.static_strides, &Array::Axis::stride, &ArrayArgument::Axis::stride);
+  if (argument.arrays.front().dtype == DType::E2M1) fix_axis_of_pairs(argument);
   settle_strides(argument, options.varying_strides);
   for (const Array& array : argument.arrays) {
     check_array(argument, array);

@@ -36,7 +36,7 @@ constexpr bool is_default_stream(Stream stream) { return stream <= 1; }
 struct Array {
   struct Axis {
     std::int64_t extent = 0;
-    std::int64_t stride = 0;  // in elements
+    std::int64_t stride = 0;  // in elements. For e2m1, both count bytes, of two elements each
   };
 
   std::uint64_t address = 0;

@@ -1,65 +1,14 @@
 #include "analysis/accumulators.hpp"
-#include "ir/nibbles.hpp"
 #include "ir/rewrite.hpp"
+#include "schedule/adapt_scales.hpp"
 #include "schedule/schedule.hpp"
 #include "target/products.hpp"
 
 namespace hocket {
-namespace {
-
-// An element and a scale have at most six significant bits between them, so bfloat16 holds their product.
-Value* apply_scales(Inserter& at, Value* elements, Value* scales, int k_axis) {
-  Shape blocks = scales->shape();
-  blocks.insert(blocks.begin() + k_axis + 1, 1);
-  Value* factors = at.reshape(at.cast(scales, DType::BF16), blocks);
-  blocks[k_axis + 1] = elements->shape()[k_axis] / blocks[k_axis];
-  factors = at.reshape(at.broadcast(factors, blocks), elements->shape());
-  return at.mul(at.cast(elements, DType::BF16), factors);
-}
-
-void decode_operands(Op& product, Remarks& remarks) {
-  remarks.chose(product.location, "no block-scaled instruction is used: the operands are decoded to bfloat16");
-  Inserter at = Inserter::before(product);
-  const Values given = product.operands;
-  const int rank = product.result()->type.rank();
-  product.opcode = Opcode::Mma;
-  product.operands = {apply_scales(at, given[0], given[3], rank - 1), apply_scales(at, given[1], given[4], rank - 2),
-                      given[2]};
-}
-
-// One instruction takes 32 bytes of each row, with one e8m0 for 32 elements or, if they are packed, one e4m3 for 16.
-bool suits_scaling_unit(const Op& product, const Target& target) {
-  const ProductShape shape(product);
-  const DType dtype = product.operands[3]->dtype();
-  const bool is_packed = has_packed_operands(product);
-  const std::int64_t blocks = shape.k / (dtype == DType::E8M0 ? 32 : 16);
-  return target.best_unit().takes_scales && suits_tensor_cores(shape) &&
-         product.operands[0]->shape().back() % kProductStepBytes == 0 && product.operands[4]->dtype() == dtype &&
-         (dtype == DType::E8M0 || (dtype == DType::E4M3 && is_packed)) &&
-         product.operands[3]->shape().back() == blocks && product.operands[4]->shape().end()[-2] == blocks;
-}
-
-void adapt_scales(Op& product, const Target& target, Remarks& remarks) {
-  product.attributes.erase("native");
-  Inserter at = Inserter::before(product);
-  if (has_packed_operands(product) && !suits_scaling_unit(product, target)) {
-    const int rank = product.result()->type.rank();
-    for (const int side : {0, 1}) product.operands[side] = unpack_nibbles(at, product.operands[side], rank - 1 - side);
-  }
-  if (!suits_scaling_unit(product, target)) return decode_operands(product, remarks);
-  remarks.chose(product.location, "the tensor cores apply the scales");
-  for (const int side : {0, 1}) {  // e4m3 holds every narrower float
-    Value*& operand = product.operands[side];
-    if (is_float(operand->dtype()) && operand->dtype() != DType::E5M2) operand = at.cast(operand, DType::E4M3);
-  }
-  product.attributes.set_flag("native", true);
-}
-
-}  // namespace
 
 void adapt_products(Kernel& kernel, const Schedule& schedule, const Target& target, Remarks& remarks) {
   kernel.level = kTemporal;
-  for (Op* product : all_ops(*kernel.body, Opcode::MmaScaled)) adapt_scales(*product, target, remarks);
+  take_scales_as_loaded(kernel, target);
   ValueMap adapted;
   std::vector<Op*> replaced;
   int warps = schedule.warps;
@@ -69,6 +18,7 @@ void adapt_products(Kernel& kernel, const Schedule& schedule, const Target& targ
       const bool holds_no_sums = target.has_tensor_memory() && !sums_if_only_multiplying(op->body()).empty();
       warps = holds_no_sums ? kNoWarps : static_cast<int>(op->attributes.integer("warps"));
     }
+    if (op->is(Opcode::MmaScaled)) adapt_scales(*op, target, warps, remarks);
     if (!op->is(Opcode::Mma) && !op->is(Opcode::MmaAsync)) continue;
     const ProductShape shape(*op);
     const bool is_fp8 = shape.dtype == DType::E4M3 || shape.dtype == DType::E5M2;

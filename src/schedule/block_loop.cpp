@@ -38,7 +38,7 @@ Traffic traffic_of(Kernel& kernel) {
 bool wants_low_bands(Kernel& kernel, const Schedule& schedule, const Target& target, double down, double across) {
   constexpr double kMostBytesPerCycle = 60;  // that L2 gives each SM in any order
   double cycles = 0;
-  for (const Op* product : all_ops(*kernel.body, Opcode::Mma)) {
+  for (const Op* product : all_mmas(*kernel.body)) {
     const ProductShape shape(*product);
     const ProductUnit& unit = *plan_product(target, shape, schedule.warps).unit;
     if (!unit.is_asynchronous()) return false;

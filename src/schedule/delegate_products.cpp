@@ -85,7 +85,8 @@ class Delegation {
       return from_last == side || (from_last == 1 - side && byte_width(operand->dtype()) == 2);
     };
     const Slice controls = backward_slice(controls_of(product));
-    return product.is(Opcode::Mma) && !taken_.contains(&product) && is_read_in_place(0) && is_read_in_place(1) &&
+    return std::all_of(product.operands.begin() + 3, product.operands.end(), is_streamed) && is_mma(product) &&
+           !taken_.contains(&product) && is_read_in_place(0) && is_read_in_place(1) &&
            std::ranges::all_of(controls.values, [](const Value* x) { return x->type.rank() == 0; }) &&
            std::ranges::all_of(controls.ops, [&](const Op* op) { return may_recompute(*op, memory_); });
   }
@@ -102,7 +103,8 @@ class Delegation {
              std::ranges::none_of(each.holds, [&](const Span& other) { return other.meets(hold); });
     });
     if (ring == rings_.end()) {
-      const std::int64_t columns = columns_of_sum(ProductShape(*sum->products[0]));
+      std::int64_t columns = columns_of_sum(ProductShape(*sum->products[0]));
+      for (const Op* product : sum->products) columns += 2 * columns_of_scales(*product);
       if (columns > free_columns_) return;
       free_columns_ -= columns;
       ring = rings_.insert(ring, {total->type, {}});

@@ -165,16 +165,28 @@ class Router {
                                        : other.retired == own.retired && !channels_.are_shared();
         if (own.route.writer == Part::Relay)
           return other.retired == own.retired && may_join(op, *other.waits.back()) && other.route == own.route;
-        return outlasts && other.stretch == stretch && other.route == own.route;
+        return (outlasts || is_read_along(own, other)) && other.stretch == stretch && other.route == own.route;
       });
       if (same == found.rend()) {
         found.push_back(own);
       } else {
         same->waits.push_back(&op);
         same->first_use = earlier(same->first_use, own.first_use);
+        if (earlier(same->retired, own.retired) == same->retired) same->retired = own.retired;
       }
     }
     return found;
+  }
+
+  // Whether a far smaller tile, such as one of scales, is done with only some arithmetic later than the other's.
+  [[nodiscard]] bool is_read_along(const Bundle& own, const Bundle& other) const {
+    const auto is_arithmetic = [](const Op& op) {
+      return op.has(kElementwise) || is_rearrangement(op) || op.is(Opcode::Iota) || op.is(Opcode::Table) ||
+             op.is(Opcode::Constant) || op.is(Opcode::View) || op.is(Opcode::LoadAsync) || awaits_delivery(op);
+    };
+    return 4 * own.waits[0]->result()->type.bytes() <= other.waits[0]->result()->type.bytes() &&
+           earlier(other.retired, own.retired) == other.retired &&
+           std::all_of(other.retired->position, std::next(own.retired->position), is_arithmetic);
   }
 
   // The relay returns a slot once the tile that is made from it is ready, so only tiles in registers can await another.

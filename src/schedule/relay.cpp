@@ -21,7 +21,7 @@ namespace {
 constexpr int kSummedAxis = 0;  // of a right operand
 
 std::vector<Op*> wide_products(Kernel& kernel, const Schedule& schedule, const Target& target) {
-  std::vector<Op*> products = all_ops(*kernel.body, Opcode::Mma);
+  std::vector<Op*> products = all_mmas(*kernel.body);
   std::erase_if(products, [&](const Op* op) {
     return op->result()->type.rank() != 2 ||
            plan_product(target, ProductShape(*op), schedule.warps).unit->right != Storage::Shared;
@@ -54,17 +54,21 @@ Value* regroup(Inserter& at, Value* tile, int axis, DType dtype) {
 }
 
 // Products of one region whose right operands are computed from the same deliveries, and the ops that compute those.
+// A product with scales can take nothing from registers, so any of its other operands may go along.
 class RightOperands {
  public:
-  explicit RightOperands(Op& product) : products{&product} {
-    const std::vector<const Op*> slice = backward_slice({product.operands[1]}).ops;
-    ops_.insert(slice.begin(), slice.end());
+  explicit RightOperands(std::vector<Use> given) : operands(std::move(given)), products{operands[0].op} {
+    for (const auto& [product, operand] : operands) {
+      const std::vector<const Op*> slice = backward_slice({product->operands[operand]}).ops;
+      ops_.insert(slice.begin(), slice.end());
+    }
   }
 
   bool absorb(const RightOperands& other) {
     const auto is_shared = [&](const Op* op) { return is_delivered(op) && ops_.contains(op); };
     if (other.products[0]->parent != products[0]->parent || std::ranges::none_of(other.ops_, is_shared)) return false;
     products.insert(products.end(), other.products.begin(), other.products.end());
+    operands.insert(operands.end(), other.operands.begin(), other.operands.end());
     ops_.insert(other.ops_.begin(), other.ops_.end());
     return true;
   }
@@ -79,6 +83,7 @@ class RightOperands {
            });
   }
 
+  std::vector<Use> operands;
   std::vector<Op*> products;
 
  private:
@@ -88,7 +93,8 @@ class RightOperands {
     if (op.parent != products[0]->parent || op.results.size() != 1 || op.is(Opcode::If) || Loop::matches(op))
       return false;
     return !visited_.insert(&op).second || std::ranges::all_of(uses.of(op.result()), [&](const Use& use) {
-      if (std::ranges::count(products, use.op) > 0) return use.operand == 1;
+      const auto is_it = [&](const Use& own) { return own.op == use.op && own.operand == use.operand; };
+      if (std::ranges::count(products, use.op) > 0) return std::ranges::any_of(operands, is_it);
       return ops_.contains(use.op) && stays_within(*use.op, uses);
     });
   }
@@ -99,12 +105,13 @@ class RightOperands {
 
 // A tile as the relay writes it, with its last axis contiguous.
 struct Item {
-  Item(Value* operand, const Facts& facts) : tile(operand) {
-    const int inner = axis_in_memory(operand, facts);
-    const bool can_lie_across =
-        byte_width(operand->dtype()) == 2 && inner != kSummedAxis;  // wgmma transposes no others
-    is_needed = !is_streamed(operand) || (!can_lie_across && inner != kSummedAxis);
-    is_turned = turns_operand = !can_lie_across || inner < 0;
+  Item(const Use& use, const Facts& facts) : tile(use.op->operands[use.operand]) {
+    const bool is_scales = use.operand > 2;  // which any load can put in their order
+    const int summed = use.operand % 3 == 1 ? kSummedAxis : 1 - kSummedAxis;
+    const int inner = axis_in_memory(tile, facts);
+    const bool can_lie_across = byte_width(tile->dtype()) == 2 && inner != summed;  // wgmma transposes no others
+    is_needed = !is_streamed(tile) || (!is_scales && !can_lie_across && inner != summed);
+    is_turned = turns_operand = summed == kSummedAxis && (!can_lie_across || inner < 0);
     for (; tile->made_by(Opcode::Permute) != nullptr; tile = tile->op->operands[0]) is_turned = !is_turned;
   }
 
@@ -115,13 +122,15 @@ struct Item {
 };
 
 // Each item is marked once, and those that can be had by the first product stand together, so that they share a slot.
-void mark_items(const std::vector<Op*>& products, const Facts& facts) {
+void mark_items(const RightOperands& group, const Facts& facts) {
+  const std::vector<Op*>& products = group.products;
   std::unordered_set<const Op*> later;
   for (auto op = products[0]->position; op != products[0]->parent->ops.end(); ++op) later.insert(&*op);
   std::map<std::pair<const Value*, bool>, Value*> relayed;
-  for (Op* product : products) {
-    Value*& operand = product->operands[1];
-    const Item item(operand, facts);
+  for (const Use& use : group.operands) {
+    Op* product = use.op;
+    Value*& operand = product->operands[use.operand];
+    const Item item(use, facts);
     Value*& delivered = relayed[{item.tile, item.is_turned}];
     if (delivered == nullptr) {
       Inserter at = Inserter::before(later.contains(item.tile->op) ? *product : *products[0]);
@@ -138,6 +147,7 @@ void mark_items(const std::vector<Op*>& products, const Facts& facts) {
 void regroup_sums(Kernel& kernel, const Schedule& schedule, const Target& target) {
   const Facts facts(kernel);
   for (Op* product : wide_products(kernel, schedule, target)) {
+    if (product->is(Opcode::MmaScaled)) continue;  // its blocks have to stay together
     const Op* cast = product->operands[0]->op;
     const DType dtype = product->operands[0]->dtype();
     if (cast == nullptr || !(cast->is(Opcode::Cast) || cast->is(Opcode::Bitcast)) || bit_width(dtype) == 16) continue;
@@ -166,14 +176,18 @@ void relay_operands(Kernel& kernel, const Schedule& schedule, const Target& targ
   const Uses uses(*kernel.body);
   std::vector<RightOperands> groups;
   for (Op* product : wide_products(kernel, schedule, target)) {
-    if (!Item(product->operands[1], facts).is_needed) continue;
-    const RightOperands own(*product);
+    std::vector<Use> operands{{product, 1}};
+    if (product->is(Opcode::MmaScaled)) operands = {{product, 0}, {product, 1}, {product, 3}, {product, 4}};
+    std::erase_if(operands, [&](const Use& use) { return !Item(use, facts).is_needed; });
+    if (operands.empty()) continue;
+    const RightOperands own(std::move(operands));
     if (std::ranges::none_of(groups, [&](RightOperands& group) { return group.absorb(own); })) groups.push_back(own);
   }
   std::erase_if(groups, [&](RightOperands& group) { return !group.can_move(kernel, memory, uses); });
   for (const RightOperands& group : groups) {
-    remarks.chose(group.products[0]->location, "a role of its own prepares the right operand of this product");
-    mark_items(group.products, facts);
+    const std::string what = group.products[0]->is(Opcode::MmaScaled) ? "operands" : "the right operand";
+    remarks.chose(group.products[0]->location, "a role of its own prepares " + what + " of this product");
+    mark_items(group, facts);
   }
   remove_dead_code(kernel);
 }

@@ -54,7 +54,7 @@ void split_float32(Kernel& kernel, const Schedule& schedule, const Target& targe
 // Rewrites the products that their unit cannot take as written: block scales, float16 accumulators, fp8 without wgmma,
 // and fp8 sums that have to be exact.
 //
-// Leaves: temporal IR, with no mma_scaled.
+// Leaves: temporal IR, in which each mma_scaled is `native`.
 void adapt_products(Kernel& kernel, const Schedule& schedule, const Target& target, Remarks& remarks);
 
 // Tensor cores ignore the low bits of a tf32. So a cast toward zero that only products read becomes a bitcast.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/nibbles.hpp"
+
 namespace hocket {
 namespace {
 
@@ -79,6 +81,8 @@ Value* fold_cast(const Op& op, Inserter& at) {
   Value* x = op.operands[0];
   const DType to = op.result()->dtype();
   if (x->dtype() == to) return x;
+  if (Value* wide = before_exact_cast(at, x); wide != x)
+    return wide->dtype() == to ? wide : at.value(Opcode::Cast, {wide}, op.result()->type, op.attributes);
   if (is_zero(x) && to != DType::E8M0) return at.constant(to, 0);
   const auto value = constant_integer(x);
   return value && !is_float(to) ? at.constant(to, *value) : nullptr;

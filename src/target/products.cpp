@@ -95,6 +95,7 @@ ProductShape::ProductShape(const Op& product)
   m = a[a.size() - 2];
   n = product.operands[1]->shape().back();
   k = a.back() * (has_packed_operands(product) && dtype == DType::BF16 ? 2 : 1);
+  if (has_packed_operands(product) && dtype == DType::U8) dtype = DType::E4M3;  // a pair takes as much room and time
 }
 
 bool suits_tensor_cores(const ProductShape& shape) { return obstacle(kMmaSync, shape).empty(); }

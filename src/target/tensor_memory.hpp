@@ -19,12 +19,16 @@ inline constexpr const char* kProductsDone = "products_done";
 std::int64_t tensor_rows(const ProductShape& shape);  // of one instruction
 std::int64_t columns_of_sum(const ProductShape& shape);
 std::int64_t columns_of_left(const ProductShape& shape);
+std::int64_t columns_of_scales(const Op& product);  // none, unless it is an mma_scaled
 
 // A block gets a power of two.
 std::int64_t columns_to_allocate(std::int64_t used);
 
 // Whether the unit can read the left operand from tensor memory, where threads have put it.
 bool takes_left_from_tensor_memory(const ProductPlan& plan);
+
+// Scales are copied by 128 rows and 4 blocks, and each quarter of the lanes has them all.
+bool takes_scales_from_tensor_memory(const Op& product, const ProductPlan& plan);
 
 // Whether the products all sum in tensor memory, and each may follow another into one accumulator without a wait.
 bool follow_in_tensor_memory(const std::vector<Op*>& products, const Target& target, int warps);

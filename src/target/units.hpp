@@ -97,6 +97,7 @@ inline constexpr ProductUnit kTcgen05 = [] {
   unit.left = Storage::TensorOrShared;
   unit.sum = Storage::Tensor;
   unit.completion = Completion::Barrier;
+  unit.takes_scales = true;
   unit.bytes_per_cycle = 8192;
   return unit;
 }();

@@ -61,17 +61,48 @@ def scaled_matmul(a, a_scales, b, b_scales, c, TM: Int, TN: Int, TK: Int):
     ct.store(c, (i, j), acc)
 
 
+def check_scaled(launch, right, tiles, kernel=scaled_matmul):
+    m, n, k = 2 * tiles[0], 2 * tiles[1], 4 * tiles[2]
+    a, b, out = aligned(integers((m, k), E4M3)), aligned(integers((n, k), right)), Output((m, n))
+    a_scales, b_scales = (2.0 ** np.random.default_rng(i).integers(-1, 3, (x, k // 32)) for i, x in enumerate((m, n)))
+    arguments = a, aligned(a_scales.astype(E8M0)), b, aligned(b_scales.astype(E8M0)), out.array, *tiles
+    launch((2, 2), kernel, *arguments)
+    out.check((a.astype(float) * a_scales.repeat(32, 1)) @ (b.astype(float) * b_scales.repeat(32, 1)).T)
+    return arguments
+
+
 @pytest.mark.parametrize(
     ("right", "tiles"),
     [(E5M2, (128, 128, 128)), (E4M3, (128, 32, 64)), (E4M3, (16, 64, 32)), (ml_dtypes.float6_e3m2fn, (64, 64, 128))],
     ids=str,
 )
 def test_the_tensor_cores_apply_block_scales(launch, right, tiles):
-    m, n, k = 2 * tiles[0], 2 * tiles[1], 4 * tiles[2]
-    a, b, out = aligned(integers((m, k), E4M3)), aligned(integers((n, k), right)), Output((m, n))
-    a_scales, b_scales = (2.0 ** np.random.default_rng(i).integers(-1, 3, (x, k // 32)) for i, x in enumerate((m, n)))
-    arguments = a, aligned(a_scales.astype(E8M0)), b, aligned(b_scales.astype(E8M0)), out.array, *tiles
-    launch((2, 2), scaled_matmul, *arguments)
-    out.check((a.astype(float) * a_scales.repeat(32, 1)) @ (b.astype(float) * b_scales.repeat(32, 1)).T)
+    arguments = check_scaled(launch, right, tiles)
     assert_native(scaled_matmul, arguments, "kind::mxf8f6f4.block_scale", "e4m3.e5m2" if right == E5M2 else "e4m3.e4m3")
     assert "padding is not zero" not in str(ct.compile(scaled_matmul, arguments).report)
+
+
+@pytest.mark.as_written
+@pytest.mark.parametrize(
+    ("right", "tiles", "hints", "role"),
+    [
+        (E5M2, (128, 256, 128), {}, "multiplier"),
+        (E4M3, (128, 128, 256), {"blocks_per_sm": 2}, "producer"),
+        (E4M3, (128, 128, 128), {"specialize": False}, None),
+        (ml_dtypes.float6_e2m3fn, (128, 128, 128), {}, "relay"),
+    ],
+    ids=str,
+)
+def test_scales_are_copied_to_tensor_memory(launch, monkeypatch, right, tiles, hints, role):
+    monkeypatch.setenv("HOCKET_TARGET", "sm_100a")
+    kernel = scaled_matmul.replace_hints(schedule=ct.Schedule(**hints))
+    compiled = ct.compile(kernel, check_scaled(launch, right, tiles, kernel))
+    report = compiled.report
+    assert "tcgen05.cp" in compiled.ptx and "kind::mxf8f6f4.block_scale" in compiled.ptx, str(report)
+    assert report.verdict == "proved" and role in [None, *(each.name for each in report.roles)], str(report)
+
+
+def test_scales_of_too_few_rows_for_tensor_memory_are_applied_by_threads(launch, monkeypatch):
+    monkeypatch.setenv("HOCKET_TARGET", "sm_100a")
+    compiled = ct.compile(scaled_matmul, check_scaled(launch, E4M3, (128, 32, 64)))
+    assert "kind::f16" in compiled.ptx and "decoded to bfloat16" in str(compiled.report)

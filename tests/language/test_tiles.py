@@ -304,12 +304,3 @@ def test_mma_scaled_of_packed_operands(launch, backend, monkeypatch, depth, bloc
         launch((1,), multiply_packed, *arguments)
         np.testing.assert_array_equal(arguments[4], left @ right.T)
         assert not target or form in ct.compile(multiply_packed, arguments).ptx
-
-
-@pytest.mark.as_written
-@pytest.mark.backends("interpreter")
-def test_a_negative_scale_is_reported(launch):
-    (*a, _), (*b, _) = packed_operand(64, 16), packed_operand(32, 16)
-    b[1][3, 5] = -2
-    with pytest.raises(ct.TileValueError, match="a scale of this mma_scaled is -2"):
-        launch((1,), multiply_packed, *a, *b, np.zeros((64, 32), np.float32), 64, 16, 16)

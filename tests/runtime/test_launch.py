@@ -159,7 +159,7 @@ BAD_ARGUMENTS = [
     ((as_strided(X, (2,), (-(2**34),)), X, 2.0, 16), OverflowError, "`x` has an extent or stride of -4294967296"),
     ((X.astype(complex), X, 2.0, 16), TypeError, r"argument `x`: .*no dtype for its elements \(complex128\)"),
     ((X.astype(">f4"), X, 2.0, 16), TypeError, "argument `x`: .*no dtype for its elements"),
-    ((X.astype(ml_dtypes.float4_e2m1fn), X, 2.0, 16), ValueError, "`x` has elements of less than a byte"),
+    ((X.astype(ml_dtypes.float4_e2m1fn), X, 2.0, 16), TypeError, "`x`: NumPy gives each 4-bit element a whole byte"),
     ((as_strided(X, (4,), (6,)), X, 2.0, 16), TypeError, "argument `x`: its strides .* are not whole elements"),
     ((X.view(np.uint8)[1:9].view(np.float32), X, 2.0, 16), ValueError, "`x` is not aligned to its elements"),
     ((np.broadcast_to(X[0], 2**31), X, 2.0, 16), OverflowError, "`x` .* annotate it as ct.IndexedWithInt64"),

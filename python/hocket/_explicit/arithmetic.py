@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hocket import _core
-from hocket._dtypes import bool_, float4_e2m1fn, int32, uint8
+from hocket._dtypes import bool_, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu, int32, uint8
 from hocket._explicit.graph import Op, Value
 from hocket._explicit.syntax import (
     binary,
@@ -179,7 +179,10 @@ def _unpacked(packed: object, shape: Sequence[int]) -> ast.expr:
 
 
 def _scaled_product(op: Op) -> ast.expr:
-    x, y, acc, x_scale, y_scale = op.operands
+    x, y, acc, *scales = op.operands
+    block = x.shape[-1] * (2 if x.dtype == uint8 else 1) // scales[0].shape[-1]
+    dtype = float8_e8m0fnu if block == 32 else float8_e4m3fn
+    x_scale, y_scale = (call("ct.bitcast", each, dtype) if each.dtype == uint8 else each for each in scales)
     if x.dtype == uint8:
         turned = _unpacked(call("ct.transpose", y, -1, -2), (*y.shape[:-2], y.shape[-1], y.shape[-2]))
         return call("ct.mma_scaled", _unpacked(x, x.shape), x_scale, call("ct.transpose", turned, -1, -2), y_scale, acc)

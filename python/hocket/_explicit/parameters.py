@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from hocket._annotations import ArrayAnnotation
+from hocket._dtypes import uint8
 from hocket._explicit.constants import Constants
 from hocket._explicit.graph import Value
 from hocket._explicit.syntax import LINE_LENGTH, bracketed, identifier
@@ -89,6 +90,9 @@ class Parameters:
             case ScalarArgument(dtype):
                 self._take(path)
                 yield f"{path}.dtype == ct.{dtype}"
+            case ArrayArgument(dtype) if dtype.bitwidth < 8:  # the IR sees only its bytes
+                yield f"{path}.dtype == ct.{dtype}"
+                yield from self._bind(f"{path}.as_bytes()", dataclasses.replace(argument, dtype=uint8))
             case ArrayArgument():
                 parts = self.arrays[self._take_pointer(path, argument)] = []
                 for name, part in zip(part_names(argument), argument.extents + argument.strides, strict=True):

@@ -95,6 +95,13 @@ class Array:
         return Array(self._base, origins, extents, steps)
 
     @operation
+    def as_bytes(self) -> Array:
+        """An array of 4-bit elements as uint8. Each byte is two neighbours along the axis of stride 1."""
+        viewed, classes = array_of(builder().as_bytes(self._core())), current().alias_classes
+        classes[viewed._base] = classes[self._base]
+        return viewed
+
+    @operation
     def get_raw_memory(self) -> RawArrayMemory:
         """The memory that starts at the array's first element."""
         current().touches_gaps = True

@@ -43,6 +43,8 @@ def _core_dtype(dtype: np.dtype[Any]) -> _core.DType:
     found = find_dtype(dtype)
     if found is None or not dtype.isnative:
         raise TypeError(f"Hocket has no dtype for its elements ({dtype})")
+    if found.bitwidth < 8:
+        raise TypeError("NumPy gives each 4-bit element a whole byte; pack them in pairs, or pass float4_e2m1fn_x2")
     return found._core
 
 

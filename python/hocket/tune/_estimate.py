@@ -37,11 +37,15 @@ class Limits(NamedTuple):
         product_rows: Of one instruction of its best tensor cores.
         is_asynchronous: Those read their operands from shared memory while threads go on. Otherwise operands pass
             through registers.
+        applies_scales: They take the scales of `ct.mma_scaled`. Otherwise its operands are decoded.
+        has_clusters: Whether `num_ctas` can be followed.
     """
 
     shared_bytes: int
     product_rows: int
     is_asynchronous: bool
+    applies_scales: bool
+    has_clusters: bool
 
 
 def limits(gpu: int | None = None) -> Limits:

@@ -389,6 +389,12 @@ template <class T> HK_FN T select(bool condition, T x, T y) { return condition ?
 // clang-format on
 
 template <class T>
+HK_FN T and_or(T x, T mask, T bits) {
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(x) : "r"(x), "r"(mask), "r"(bits));
+  return x;
+}
+
+template <class T>
 HK_FN T shl(T x, T count) {
   return to_bits(count) < 8 * sizeof(T) ? Word<T>(x) << count : 0;
 }

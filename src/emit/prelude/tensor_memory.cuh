@@ -4,7 +4,8 @@ namespace hk {
 
 namespace text {
 inline constexpr char kF16[] = "f16", kTf32[] = "tf32", kI8[] = "i8", kF8f6f4[] = "f8f6f4";
-}
+inline constexpr char kOneScale[] = "mxf8f6f4", kTwoScales[] = "mxf4", kFourScales[] = "mxf4nvf4";
+}  // namespace text
 
 template <int kColumns, int kGroup>
 HK_FN void allocate_tensor(u32 word) {
@@ -73,6 +74,22 @@ HK_FN void tensor_mma(u32 acc, u32 a, u64 b, bool accumulate) {
                :
                : "r"(acc), "r"(a), "l"(b), "r"(kDescriptor), "r"(u32(accumulate)), "n"(kGroup), "C"(kKind)
                : "memory");
+}
+
+// It reads kEach scales of each row, from this byte of their cells on.
+template <int kEach, int kGroup, u32 kDescriptor>
+HK_FN void scaled_tensor_mma(u32 acc, u64 a, u64 b, u32 a_scales, u32 b_scales, u32 byte, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %6, 0; "
+      "tcgen05.mma.cta_group::%7.kind::%8.block_scale.scale_vec::%9X [%0], %1, %2, %3, [%4], [%5], p; }"
+      :
+      : "r"(acc), "l"(a), "l"(b), "r"(kDescriptor | byte << 29 | byte << 4), "r"(a_scales), "r"(b_scales),
+        "r"(u32(accumulate)), "n"(kGroup),
+        "C"(kEach == 1   ? +text::kOneScale
+            : kEach == 2 ? +text::kTwoScales
+                         : +text::kFourScales),
+        "n"(kEach)
+      : "memory");
 }
 
 template <bool kToEachQuarter, int kGroup>

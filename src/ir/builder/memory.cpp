@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "ir/builder/nibble_arrays.hpp"
 #include "ir/builder/operations.hpp"
 #include "ir/builder/typing.hpp"
 
@@ -204,6 +205,7 @@ Selection select_offsets(Builder& b, const Array& array, const Operand& offsets,
 }
 
 Value* load(Builder& b, const Selection& from, const std::optional<Operand>& padding, const AccessOptions& options) {
+  if (holds_nibbles(from.array)) return load_nibbles(b, from, padding, options);
   const DType dtype = from.array.base->dtype();
   Attributes attributes = attributes_of(b, Opcode::Load, from, options);
   attributes.set_flag("undetermined", !padding);
@@ -231,6 +233,7 @@ std::optional<Operand> padding_of(const Builder& b, const std::string& mode, DTy
 
 void store(Builder& b, const Selection& to, const Operand& value, const AccessOptions& options) {
   Value* stored = to_write(b, to, value, "the stored value");
+  if (holds_nibbles(to.array)) return store_nibbles(b, to, stored, options);
   Values operands = operands_of(b, to);
   operands.push_back(stored);
   b.op(Opcode::Store, operands, {}, attributes_of(b, Opcode::Store, to, options));

@@ -98,6 +98,7 @@ struct Array {
 };
 
 Array slice(Builder& b, Array array, std::int64_t axis, const Operand& start, const Operand& stop);
+Array as_bytes(Builder& b, Array array);  // of one with 4-bit elements (nibble_arrays.cpp)
 Value* num_tiles(Builder& b, const Array& array, std::int64_t axis, const Ints& steps, const Ints& order);
 
 // The elements of an array that an access touches, as a tile. Every way to index gives one, and every access takes one.

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "ir/builder/nibble_arrays.hpp"
 #include "ir/builder/typing.hpp"
 
 namespace hocket::language {
@@ -49,6 +50,11 @@ Value* scalar_parameter(Builder& b, const std::string& name, DType dtype, std::i
 }
 
 Array array_parameter(Builder& b, const std::string& name, const ArrayFacts& facts) {
+  if (facts.dtype == DType::E2M1) {
+    ArrayFacts of_bytes = facts;
+    of_bytes.dtype = DType::U8;
+    return as_nibbles(b, array_parameter(b, name, of_bytes), facts.alias);
+  }
   Value* base = pointer_parameter(b, name, facts.dtype, facts.alignment, facts.alias);
   return whole_array(b, facts, base, [&](std::int64_t position, const Dimension& known) {
     const std::int64_t rank = std::ssize(facts.extents);

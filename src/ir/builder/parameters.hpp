@@ -8,7 +8,7 @@
 
 namespace hocket::language {
 
-// What a specialization may assume of an array, or of every array of a list.
+// What a specialization may assume of an array, or of every array of a list. For e2m1 it counts bytes.
 struct ArrayFacts {
   DType dtype = DType::F32;
   DType index_dtype = DType::I32;

@@ -97,7 +97,9 @@ Value* as_packed(Builder& b, Value* x, std::int64_t axis) {
     Value* bytes = as_packed(b, turn->operands[0], axes[axis]);
     return bytes != nullptr ? permute(b, bytes, axes) : nullptr;
   }
-  const Op* unpack = x->made_by(Opcode::Reshape) != nullptr ? x->op->operands[0]->made_by(Opcode::Unpack) : nullptr;
+  const Value* flat = x;
+  while (flat->made_by(Opcode::Reshape) != nullptr) flat = flat->op->operands[0];
+  const Op* unpack = flat->made_by(Opcode::Unpack);
   if (unpack == nullptr || axis != x->type.rank() - 1) return nullptr;
   Shape shape = x->shape();
   shape.back() /= 2;

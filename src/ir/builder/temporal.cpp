@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "ir/access.hpp"
+#include "ir/builder/nibble_arrays.hpp"
 #include "ir/builder/operations.hpp"
 #include "ir/rewrite.hpp"
 
@@ -94,6 +95,10 @@ Value* copy(Builder& b, Value* x) { return b.value(Opcode::Copy, {x}, x->type); 
 
 Value* load_async(Builder& b, const Selection& from, const std::optional<Operand>& padding,
                   const AccessOptions& options) {
+  if (holds_nibbles(from.array)) {
+    b.type_error("load_async does not take 4-bit elements",
+                 "load from the array's as_bytes(), and call unpack_from_bytes on the tile that arrives");
+  }
   Op& plain = *load(b, from, padding, options)->op;
   Value* future = b.value(Opcode::LoadAsync, plain.operands, plain.result()->type.with(Kind::Future), plain.attributes);
   plain.erase();

@@ -95,8 +95,8 @@ Value* field(Builder& b, Value* x, Opcode shift, int count, int mask) {
 }
 
 Value* to_nibbles(Builder& b, Value* x) {
-  Value* bits = bitcast(b, binary(b, Opcode::Mul, convert(b, x, DType::F16), 1 / kNibbleScale), DType::U16);
-  Value* nibbles = binary(b, Opcode::Or, field(b, bits, Opcode::Shr, 12, 8), field(b, bits, Opcode::Shr, 9, 7));
+  Value* bits = bitcast(b, binary(b, Opcode::Mul, convert(b, x, DType::BF16), 1 / kNibbleScale), DType::U16);
+  Value* nibbles = binary(b, Opcode::Or, field(b, bits, Opcode::Shr, 12, 8), field(b, bits, Opcode::Shr, 6, 7));
   return convert(b, nibbles, DType::U8);
 }
 
