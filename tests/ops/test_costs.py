@@ -44,6 +44,33 @@ def fp8(scale_a, scale_b, **options):
     return ops.scaled_mm(zeros(M, K, dtype=e4m3), zeros(M, K, dtype=e4m3).T, *scales, out_dtype=bf16, **options)
 
 
+def microscaled(kind, rows, *batch):
+    """Values, and plain scales."""
+    bits, dtype, block = {"fp8": (8, e8m0, 32), "fp6": (6, e8m0, 32), "fp4": (4, e8m0, 32), "nvfp4": (4, e4m3, 16)}[
+        kind
+    ]
+    values = zeros(*batch, rows, K * bits // 8, dtype=e4m3 if bits == 8 else np.uint8)
+    return values, zeros(*batch, rows, K // block + 16, dtype=dtype)[..., :-16]
+
+
+def both_scaled(left, right, **options):
+    (a, a_scales), (b, b_scales) = microscaled(left, 2048), microscaled(right, 4096)
+    return ops.scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=bf16, **options)
+
+
+def scaled_groups(kind, *batch):
+    """The scales of `b` are swizzled."""
+    (a, a_scales), (b, b_scales) = microscaled(kind, 2048), microscaled(kind, 1024, *batch)
+    return ops.scaled_grouped_mm(a, b.mT, a_scales, b_scales.reshape(len(b), -1).copy(), ends(8, 2048))
+
+
+def packed(*batch, rows=4096, depth=4096):
+    groups = *batch, depth // 128, rows
+    return ops.PackedWeight(
+        zeros(*batch, rows, depth // 8, dtype=np.int32), zeros(*groups), zeros(*groups, dtype=np.uint8)
+    )
+
+
 def attention(size, length=4096, dtype=bf16, **options):
     return ops.attention(*(zeros(1, 32, length, size, dtype=dtype) for _ in range(3)), **options)
 
@@ -81,6 +108,15 @@ CALLS = {
     "mxfp4_weights": lambda: ops.scaled_mm(
         zeros(16, M), zeros(M, M // 2, dtype=np.uint8).T, None, zeros(M, M // 32 + 16, dtype=e8m0)[:, :-16].T
     ),
+    "mxfp8": lambda: both_scaled("fp8", "fp8"),
+    "mxfp6": lambda: both_scaled("fp6", "fp4", elements=("e2m3", None)),
+    "nvfp4": lambda: both_scaled("nvfp4", "nvfp4"),
+    "mxfp8_groups": lambda: scaled_groups("fp8", 8),
+    "mxfp4_depth_groups": lambda: scaled_groups("fp4"),
+    "int4_weights": lambda: ops.linear(zeros(16, 4096), packed()),
+    "int4_experts": lambda: ops.grouped_mm(zeros(64, 2048), packed(16, rows=1024, depth=2048), ends(16, 64)),
+    "pack_int4": lambda: ops.pack_weight(zeros(K // 8, K, dtype=np.int32), zeros(K // 128, K), format="gptq"),
+    "pack_nvfp4": lambda: ops.pack_weight(*microscaled("nvfp4", K), format="nvfp4"),
     "row_groups": lambda: ops.grouped_mm(zeros(M, 1024), zeros(8, 4096, 1024).mT, ends(8, M)),
     "depth_groups": lambda: ops.grouped_mm(zeros(M, 4096).T, zeros(M, 4096), ends(8, M)),
     "to_fp8": lambda: ops.quantize(zeros(M, K), "fp8_1x128"),

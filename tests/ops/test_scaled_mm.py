@@ -96,7 +96,7 @@ def test_a_tile_that_spans_several_blocks_of_scales(monkeypatch):
 def test_fast_sums_and_large_operands_that_are_decoded_once(launched):
     check_product("tensor", "tensor", use_fast_accum=True)
     launched.clear()
-    check_product("mxfp4", "mxfp8", 300, 260)
+    check_product("mxfp4", "mxfp8", 600, 520)
     assert [kernel.__name__ for kernel, _ in launched] == ["copy", "copy", "product"]
 
 

@@ -113,13 +113,41 @@ def test_compiled_whole(device, name):
     assert_close(results_and_gradients(compiled(function, device), inputs), expected, 5e-3)
 
 
-def test_quantized_products_compile_and_refuse_gradients(device):
+def test_quantized_products_compile(device):
     x, w = quantizable(device)
     assert_close(compiled(quantized_products, device)(x, w), quantized_products(x, w), 0)
-    values, scales = ops.quantize(w, "mxfp4")
-    y = ops.scaled_mm(x.requires_grad_(), values.T, None, scales.T)
-    with pytest.raises(NotImplementedError, match="scaled_mm has no backward pass; detach its inputs"):
-        y.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["scaled_mm", "transposed", "fp8", "linear", "relu", "swiglu", "grouped_mm"])
+def test_gradients_pass_through_frozen_weights(device, name):
+    x, w = quantizable(device)
+    (values, *scales), (bytes_, of_rows) = ops.quantize(w, "nvfp4"), ops.quantize(w, "fp8_row")
+    packed, ends = ops.pack_weight(values, scales, format="nvfp4"), int32(x, 8)
+    experts = ops.PackedWeight(*(each if each is None else each[None] for each in packed))
+    plain = (bytes_.float() * of_rows).bfloat16() if name == "fp8" else ops.unpack_weight(packed, x.dtype)
+    ours, theirs = {
+        "scaled_mm": (lambda x, b: ops.scaled_mm(x, values.T, None, [scales[0].T, scales[1]], b), None),
+        "transposed": (lambda x, b: ops.scaled_mm(values, x.T, scales, None).T + b, None),
+        "fp8": (lambda x, b: ops.scaled_mm(x, bytes_.T, None, of_rows.T, b), None),
+        "linear": (lambda x, b: ops.linear(x, packed, b), None),
+        "relu": (lambda x, b: ops.linear(x, packed, b, activation="relu"), torch.relu),
+        "swiglu": (lambda x, b: ops.swiglu(x, packed, packed) + b, "swiglu"),
+        "grouped_mm": (lambda x, b: ops.grouped_mm(x, experts, ends, b), None),
+    }[name]
+
+    def reference(x, b):
+        return ops.swiglu(x, plain, plain) + b if theirs == "swiglu" else (theirs or torch.clone)(x @ plain.T + b)
+
+    inputs = [x.requires_grad_(), w[0, :16].clone().requires_grad_()]
+    function = compiled(ours, device) if name == "linear" else ours
+    assert_close(results_and_gradients(function, inputs), results_and_gradients(reference, inputs), 2e-2)
+
+
+def test_what_is_quantized_has_no_gradient(device):
+    x, w = quantizable(device)
+    values, scales = ops.quantize(w, "fp8_row")
+    with pytest.raises(NotImplementedError, match="scales have no gradient"):
+        ops.scaled_mm(x, values.T, None, scales.T.requires_grad_()).sum().backward()
 
 
 def test_one_graph_serves_every_length(device):

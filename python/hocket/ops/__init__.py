@@ -6,7 +6,7 @@ They take PyTorch tensors or NumPy arrays, and return the kind that they were gi
 from hocket.ops import _attention, _losses, _products, _rows, _sampling
 from hocket.ops._attention.captures import with_captures_as_arguments as _with_captures_as_arguments
 from hocket.ops._dispatch import dispatched as _dispatched
-from hocket.ops._products import Extra
+from hocket.ops._products import Extra, PackedWeight
 
 attention = _dispatched(_attention.attention, _with_captures_as_arguments)
 cross_entropy = _dispatched(_losses.cross_entropy)
@@ -15,6 +15,7 @@ layer_norm = _dispatched(_rows.layer_norm)
 linear = _dispatched(_products.linear)
 linear_cross_entropy = _dispatched(_losses.linear_cross_entropy)
 matmul = _dispatched(_products.matmul)
+pack_weight = _products.pack_weight
 qkv = _dispatched(_products.qkv)
 quantize = _dispatched(_products.quantize)
 rms_norm = _dispatched(_rows.rms_norm)
@@ -24,9 +25,11 @@ scaled_mm = _dispatched(_products.scaled_mm)
 softmax = _dispatched(_rows.softmax)
 swiglu = _dispatched(_products.swiglu)
 swizzle_scales = _dispatched(_products.swizzle_scales)
+unpack_weight = _dispatched(_products.unpack_weight)
 
 __all__ = [
     "Extra",
+    "PackedWeight",
     "attention",
     "cross_entropy",
     "grouped_mm",
@@ -34,6 +37,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "matmul",
+    "pack_weight",
     "qkv",
     "quantize",
     "rms_norm",
@@ -43,4 +47,5 @@ __all__ = [
     "softmax",
     "swiglu",
     "swizzle_scales",
+    "unpack_weight",
 ]

@@ -178,4 +178,6 @@ def sm_count(x: Any) -> int:
 
 
 def largest_cluster(x: Any) -> int:
-    return ct.gpu.largest_cluster(stream_of(x), x.get_device()) if is_on_gpu(x) else _CLUSTER_OF_AN_H100
+    if is_on_gpu(x):
+        return ct.gpu.largest_cluster(stream_of(x), x.get_device())
+    return _CLUSTER_OF_AN_H100 if ct.tune.limits().has_clusters else 1

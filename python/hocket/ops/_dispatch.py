@@ -26,7 +26,7 @@ def _tensors(torch: Any, arguments: Iterable[object]) -> list[Any]:
     for x in arguments:
         if isinstance(x, torch.Tensor):
             found.append(x)
-        elif type(x) is tuple or type(x) is list:
+        elif isinstance(x, (tuple, list)):
             found += _tensors(torch, x)
     return found
 

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils import flop_counter
 
 from hocket.ops._products.encodings import ELEMENTS
-from hocket.torch._ops import attending, fused, grouped, losses, products, quantized, serving
+from hocket.torch._ops import attending, fused, grouped, losses, packed, products, quantized, serving
 
 Formula = Callable[[Any], Any]
 
@@ -67,6 +67,16 @@ def _qkv(call: Any) -> Any:
     return call.x.numel() * sum(weight.shape[0] for weight in call.weights)
 
 
+@_multiplications(packed.product, packed.groups)
+def _packed_product(call: Any) -> Any:
+    return call.a.numel() * call.values.shape[-2]
+
+
+@_multiplications(fused.activated_packed, fused.gated_packed)
+def _fused_packed(call: Any) -> Any:
+    return call.x.numel() * call.values.shape[-2] * (2 if hasattr(call, "up") else 1)
+
+
 @_multiplications(products.sum_outer_products)
 def _sum_outer_products(call: Any) -> Any:
     return call.a.numel() * call.b.shape[-1]
@@ -75,7 +85,8 @@ def _sum_outer_products(call: Any) -> Any:
 @_multiplications(grouped.product, quantized.scaled_groups)
 def _grouped_mm(call: Any) -> Any:
     """The groups that `offs` cuts share one product's work."""
-    return math.prod(call.a.shape if call.b.ndim == 3 == call.a.ndim else call.a.shape[-2:]) * call.b.shape[-1]
+    stored = math.prod(call.a.shape if call.b.ndim == 3 == call.a.ndim else call.a.shape[-2:])
+    return stored * call.b.shape[-1] * (2 if call.a.dtype in (torch.uint8, torch.float4_e2m1fn_x2) else 1)
 
 
 @_multiplications(quantized.scaled)

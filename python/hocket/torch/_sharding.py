@@ -156,6 +156,8 @@ def _grouped_mm(call: Any) -> Axes:
 @_rule(quantized.scaled_groups)
 def _scaled_grouped_mm(call: Any) -> Axes:
     plain = _grouped_mm(call)
+    if any(scale is None or scale.tensor_meta.dtype.itemsize == 1 for scale in (call.scale_a, call.scale_b)):
+        return Axes(plain.results, plain.arguments, "gmnk")  # scales of blocks may be swizzled
     whole = "gmnk" if call.a.ndim == call.b.ndim == 2 else [*plain.whole, "k"]
     return Axes(plain.results, plain.arguments | {"scale_a": "gm", "scale_b": "gn"}, whole)
 

@@ -3,24 +3,30 @@
 dense, scaled, grouped     check the arguments, and describe a `Product`
 launches, planning         choose tiles by `ct.tune.estimate`, and launch
 kernels                    the one loop, made of `places`, `operands`, `encodings` and `epilogues`
+weights, packing           weights of 4 bits
 """
 
 from hocket.ops._products.dense import linear, matmul, swiglu
 from hocket.ops._products.epilogues import Extra
 from hocket.ops._products.grouped import grouped_mm, scaled_grouped_mm
 from hocket.ops._products.heads import qkv
-from hocket.ops._products.quantizing import quantize, swizzle_scales
+from hocket.ops._products.quantizing import quantize
 from hocket.ops._products.scaled import scaled_mm
+from hocket.ops._products.swizzling import swizzle_scales
+from hocket.ops._products.weights import PackedWeight, pack_weight, unpack_weight
 
 __all__ = [
     "Extra",
+    "PackedWeight",
     "grouped_mm",
     "linear",
     "matmul",
+    "pack_weight",
     "qkv",
     "quantize",
     "scaled_grouped_mm",
     "scaled_mm",
     "swiglu",
     "swizzle_scales",
+    "unpack_weight",
 ]

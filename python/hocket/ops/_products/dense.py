@@ -14,6 +14,7 @@ from hocket.ops._products import epilogues, thin
 from hocket.ops._products.kernels import Epilogue
 from hocket.ops._products.launches import Product, multiply
 from hocket.ops._products.operands import Operand
+from hocket.ops._products.weights import PackedWeight, arrays_of, operand_of
 from hocket.ops._replay import replayed
 from hocket.ops._rows import rms_normalized
 from hocket.ops._scalars import beside, real
@@ -131,7 +132,8 @@ def _require_alike(op: str, **arrays: Any) -> None:
 
 
 def require_weights(op: str, x: Any, **weights: Any) -> None:
-    _require_alike(op, x=x, **weights)
+    are_packed = all(isinstance(weight, PackedWeight) for weight in weights.values())
+    _require_alike(op, x=x, **({} if are_packed else weights))
     for name, weight in weights.items():
         if x.ndim == 0 or weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
             raise ValueError(
@@ -166,7 +168,7 @@ def dense(
             left,
             shape,
             dtype and dtype_name(dtype),
-            apart=(left, *rights, norm and norm.gain, *given[:i]),
+            apart=(left, *arrays_of(rights), norm and norm.gain, *given[:i]),
             alike=extras,
         )
         for i, (own, dtype) in enumerate(zip(given, dtypes, strict=True))
@@ -183,9 +185,12 @@ def dense(
     # A batch of left operands that meet the same right one is one tall matrix, if its rows are evenly spaced.
     if batch and rights[0].ndim <= 2 and all(merges(x, -1) for x in (left, *outs, *extras) if is_array(x)):
         left, outs, extras, batch = _tall(left), tuple(map(_tall, outs)), tuple(map(_tall, extras)), ()
+    operands = tuple(
+        operand_of(op, x, left.dtype, settled) if isinstance(x, PackedWeight) else Operand(x) for x in others
+    )
     product = Product(
         Operand(left),
-        tuple(map(Operand, others)),
+        operands,
         outs,
         batch,
         function,

@@ -1,8 +1,9 @@
-"""Floats of 4 to 8 bits, kept as bytes, with a scale for each few neighbours. The H100 must decode them to multiply."""
+"""Floats of 4 to 8 bits, kept as bytes, with a scale for each few neighbours."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 import hocket as ct
 
@@ -14,7 +15,7 @@ class Element:
     exponent: int
     fraction: int
     largest: float
-    dtype: ct.DType | None = None  # of those of 8 bits
+    dtype: ct.DType
 
     @property
     def bits(self) -> int:
@@ -24,24 +25,17 @@ class Element:
     def bias(self) -> int:
         return (1 << (self.exponent - 1)) - 1
 
-    def decode(self, packed: ct.Tile) -> ct.Tile:
-        """Rows of bytes as rows of bfloat16, which is exact."""
-        if self.dtype is not None:
-            return ct.bitcast(packed, self.dtype).astype(ct.bfloat16)
-        # Put where bfloat16 has them, the bits are the number, subnormal or not, but for the bias.
-        if self.bits == 4:  # both numbers of a byte at once, in the halves of a word
-            pairs = (packed.astype(ct.uint32) * 0x1001 & 0x000F000F) * 0x1040 & 0x81C081C0
-            moved = (pairs[:, :, None] >> ct.arange(2, dtype=ct.uint32, step=16)).reshape((packed.shape[0], -1))
-        else:
-            codes, sign = _regroup(packed, 8, self.bits), 1 << (self.bits - 1)
-            moved = (codes & (sign - 1)) << (7 - self.fraction) | (codes & sign) << (16 - self.bits)
-        return ct.bitcast(moved.astype(ct.uint16), ct.bfloat16) * 2.0 ** (127 - self.bias)
+    def unpack(self, packed: ct.Tile) -> ct.Tile:
+        """Rows of bytes as rows of elements."""
+        if self.bits == 4:
+            return ct.unpack_from_bytes(packed.reshape(-1), self.dtype).reshape((packed.shape[0], -1))
+        return ct.bitcast(packed if self.bits == 8 else _regroup(packed, 8, self.bits).astype(ct.uint8), self.dtype)
 
     def encode(self, x: ct.Tile) -> ct.Tile:
         """Rows of float32 as rows of bytes. It rounds to nearest even, and saturates."""
-        if self.dtype is not None:
+        if self.bits == 8:
             return ct.bitcast(x.astype(self.dtype), ct.uint8)
-        # The reverse: with the bias changed, the top bits of a float32 are the code.
+        # With the bias changed, the top bits of a float32 are the code.
         size = ct.minimum(abs(x), self.largest)
         binade = ct.maximum(ct.bitcast(size, ct.int32) >> 23, 128 - self.bias)
         magic = ct.bitcast((binade + 23 - self.fraction) << 23, ct.float32)  # its last bit is worth one step of ours
@@ -63,9 +57,9 @@ def _regroup(fields: ct.Tile, bits: int, new_bits: int) -> ct.Tile:
 ELEMENTS = {
     "e4m3": Element(4, 3, 448.0, ct.float8_e4m3fn),
     "e5m2": Element(5, 2, 57344.0, ct.float8_e5m2),
-    "e3m2": Element(3, 2, 28.0),
-    "e2m3": Element(2, 3, 7.5),
-    "e2m1": Element(2, 1, 6.0),
+    "e3m2": Element(3, 2, 28.0, ct.float6_e3m2fn),
+    "e2m3": Element(2, 3, 7.5, ct.float6_e2m3fn),
+    "e2m1": Element(2, 1, 6.0, ct.float4_e2m1fn),
 }
 
 
@@ -76,11 +70,20 @@ class Encoding:
     element: Element
     scale: ct.DType = ct.float8_e8m0fnu
     block: int = 32
+    stored_bits = 8  # of an element of the array
 
-    def decode(self, packed: ct.Tile, scales: ct.Tile | None) -> ct.Tile:
+    @property
+    def bits(self) -> int:
+        return self.element.bits
+
+    def decode(self, packed: ct.Tile, scales: ct.Tile | None, zeros: None = None) -> ct.Tile:
         """An element times its scale has at most 6 significant bits, so this is exact within bfloat16's range."""
-        values = self.element.decode(packed)
+        values = self.element.unpack(packed).astype(ct.bfloat16)
         if scales is None:
             return values
-        factors = ct.bitcast(scales, self.scale).astype(ct.bfloat16)
-        return (values.reshape((*scales.shape, self.block)) * factors[:, :, None]).reshape(values.shape)
+        return by_blocks(ct.mul, values, ct.bitcast(scales, self.scale).astype(ct.bfloat16))
+
+
+def by_blocks(function: Callable[..., ct.Tile], values: ct.Tile, numbers: ct.Tile) -> ct.Tile:
+    """Of each value and the number of its block, which is a run along its row."""
+    return function(values.reshape((*numbers.shape, -1)), numbers[:, :, None]).reshape(values.shape)

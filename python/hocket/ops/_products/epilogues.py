@@ -133,6 +133,6 @@ def rescale(total: ct.Tile, scale_a: Any, scale_b: Any, bias: Any, scale_result:
     return total if scale_result is None else total * scale_result
 
 
-def rescale_span(total: ct.Tile, scale_a: ct.Tile, scale_b: ct.Tile, bias: Any, _: None) -> ct.Tile:
+def rescale_span(total: ct.Tile, scale_a: Any, scale_b: Any, bias: Any, _: None) -> ct.Tile:
     """For a span of the depth that may be empty. Its scales were then taken of nothing, and may hold anything."""
-    return rescale(ct.where(total == 0, 0, total * scale_a * scale_b), None, None, bias, None)
+    return rescale(ct.where(total == 0, 0, rescale(total, scale_a, scale_b, None, None)), None, None, bias, None)

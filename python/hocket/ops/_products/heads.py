@@ -14,6 +14,7 @@ from hocket.ops._products import epilogues, thin
 from hocket.ops._products.dense import dense, norm_of, normalized, require_weights
 from hocket.ops._products.places import ZERO
 from hocket.ops._products.tokens import along, bare
+from hocket.ops._products.weights import PackedWeight, arrays_of, rows_of
 from hocket.ops._replay import replayed
 
 _TOKENS = 16  # of a block that only rotates
@@ -126,21 +127,27 @@ def _place_heads(
         head -= source.shape[1]
 
 
+def _is_three(given: Any) -> bool:
+    return isinstance(given, tuple | list) and not isinstance(given, PackedWeight)
+
+
 def _three(name: str, given: Any, counts: Sequence[int]) -> tuple[Any, ...]:
     """Of three arrays, or of one that has them end to end. `counts` are the rows of the last two."""
-    if isinstance(given, tuple | list):
+    if _is_three(given):
         if len(given) != 3:
             raise ValueError(f"qkv: {name} must be one array, or those of queries, keys and values, not {len(given)}")
         return tuple(given)
     if given is None:
         return None, None, None
-    require("qkv", name, given)
-    first = len(given) - sum(counts) if given.ndim else 0
+    is_packed = isinstance(given, PackedWeight) and name == "weight"
+    require("qkv", name, given.values if is_packed else given, ("int32",) if is_packed else FLOATS)
+    first = given.shape[0] - sum(counts) if given.ndim else 0
     if first <= 0:
         raise ValueError(
             f"qkv: {name} has the shape {tuple(given.shape)}, but the cache alone takes {sum(counts)} rows"
         )
-    return given[:first], given[first : first + counts[0]], given[first + counts[0] :]
+    parts = slice(first), slice(first, first + counts[0]), slice(first + counts[0], given.shape[0])
+    return tuple(rows_of(given, part) if is_packed else given[part] for part in parts)
 
 
 def _for_each_token(name: str, x: Any, tokens: tuple[int, ...], inner: tuple[int, ...], dtypes: Sequence[str]) -> Any:
@@ -191,6 +198,7 @@ def qkv(
     Args:
         x: (..., K), a row for each token.
         weight, bias: Those of the queries, keys and values: a tuple of three, or one array with them end to end.
+            Weights may be packed.
         cos, sin: They broadcast to (..., size).
         keys, values: The cache, (page, head, position, size). One that is not paged has a page for each sequence.
         slots: int32 or int64 (...): `page * positions + position` for each token. One outside the cache is dropped.
@@ -207,8 +215,8 @@ def qkv(
         if own is not None:
             require("qkv", "bias", own)
             if own.shape != each.shape[:1]:
-                raise ValueError(f"qkv: a weight of {len(each)} rows has a bias of the shape {tuple(own.shape)}")
-    counts = [len(each) for each in weights]
+                raise ValueError(f"qkv: a weight of {each.shape[0]} rows has a bias of the shape {tuple(own.shape)}")
+    counts = [each.shape[0] for each in weights]
     if counts[0] % size or counts[1:] != [width, width]:
         raise ValueError(f"qkv: weights of {counts} rows do not suit a cache with {keys.shape[1]} heads of {size}")
     tokens = tuple(x.shape[:-1])
@@ -218,7 +226,12 @@ def qkv(
     norms = norm_of("qkv", "query_norm", query_norm, size), norm_of("qkv", "key_norm", key_norm, size), None
 
     queries = output(
-        "qkv", out, x, (*tokens, counts[0] // size, size), apart=(x, *weights, cos, sin, keys, values), rows=len(tokens)
+        "qkv",
+        out,
+        x,
+        (*tokens, counts[0] // size, size),
+        apart=(x, *arrays_of(weights), cos, sin, keys, values),
+        rows=len(tokens),
     )
     slots = math.prod(tokens) if slots is None else slots
     rows, count = x.reshape(math.prod(tokens), x.shape[-1]), math.prod(tokens)
@@ -240,7 +253,7 @@ def qkv(
         (sums,) = dense("qkv", rows, (weight,), epilogues.rescale, (None, None, bias, None), settled=settled)
         return sums.reshape(count, -1, 2, size // 2)
 
-    if isinstance(weight, tuple | list) or isinstance(bias, tuple | list):
+    if _is_three(weight) or _is_three(bias):
         sources = tuple(map(project, weights, biases))
     else:
         together, first, last = project(weight, bias), counts[0] // size, (counts[0] + width) // size

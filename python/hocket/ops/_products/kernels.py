@@ -37,10 +37,14 @@ def loaded(extras: tuple[Any, ...], place: Place, shape: tuple[int, int]) -> tup
     )
 
 
-def _follow_previous_kernel() -> None:
-    """Launched as a dependent, a kernel is set up while the last one ends. It touches no memory before this."""
-    ct.grid_dependency_control_wait()
-    ct.grid_dependency_control_launch_dependents()
+def _follow_previous_kernel(settled: tuple[Any, ...] = ()) -> None:
+    """Launched as a dependent, a kernel is set up while the last one ends. Until then it reads only what is settled."""
+    if len(settled) > 0:
+        ct.grid_dependency_control_launch_dependents()
+        ct.grid_dependency_control_wait(settled=settled)
+    else:
+        ct.grid_dependency_control_wait()
+        ct.grid_dependency_control_launch_dependents()
 
 
 def finish(
@@ -87,9 +91,10 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule | None) -> c
     ) -> None:
         """Stores `function(left @ right.T for each of the rights, *extras)`."""
         left, rights, extras, outs = bare(left, rights, extras, outs)
-        _follow_previous_kernel()
+        _follow_previous_kernel(ct.static_eval(tuple(x for right in rights for x in right.settled_arrays)))
         place, width = division.place(T, left.depth), T.columns // T.parts
         shape = T.rows, width
+        is_turned = left.encoding is None and rights[0].encoding is not None  # only a left operand can be in registers
         parts = tuple(
             dataclasses.replace(place, column=place.column + k * width) for k in ct.static_iter(range(T.parts))
         )
@@ -102,10 +107,16 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule | None) -> c
             return tuple(_times(common, own) for own in ct.static_iter(owns))
 
         def advance(sums: tuple[Any, ...], at: Place, step: Any, depth: int) -> tuple[Any, ...]:
+            if left.encoding is not None:
+                x, x_scales = left.scaled_tile(at, at.row, step, (T.rows, depth), T.evictions[0])
+                y, y_scales = rights[0].scaled_tile(at, at.column, step, (width, depth), T.evictions[1])
+                return (ct.mma_scaled(x, x_scales, y.transpose(), y_scales.transpose(), sums[0]),)
             x = left.tile(at, at.row, step, (T.rows, depth), T.evictions[0])
             ys = tuple(
                 right.tile(at, column, step, (width, depth), T.evictions[1]) for right, column in ct.static_iter(pieces)
             )
+            if is_turned:
+                return tuple(ct.mma(y, x.transpose(), total) for y, total in ct.static_iter(zip(ys, sums, strict=True)))
             if not (left.has_factors or rights[0].has_factors):
                 return tuple(
                     ct.mma(x, y.transpose(), total, use_fast_acc=FAST)
@@ -119,13 +130,17 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule | None) -> c
             )
 
         dtype = ct.float64 if left.values.dtype == ct.float64 else ct.float32
-        sums = (ct.zeros(shape, dtype),) * len(pieces)
+        sums = (ct.zeros(shape[::-1] if is_turned else shape, dtype),) * len(pieces)
         for step in range(*place.steps):
             sums = advance(sums, place, step, T.depth)
         if place.edges is not None:
             for piece in range(*place.edges.pieces):
                 cut = dataclasses.replace(place, origin=0, depth_span=place.edges.span(piece))
                 sums = advance(sums, cut, 0, place.edges.depth)
+        sums = tuple(
+            right.with_wholes(place, column, total.transpose() if is_turned else total)
+            for (right, column), total in ct.static_iter(zip(pieces, sums, strict=True))
+        )
         for k, part in ct.static_iter(enumerate(parts)):
             finish(
                 function,
@@ -169,12 +184,13 @@ def merge_kernel(function: Epilogue | None) -> ct.kernel:
 
 
 @ct.kernel
-def order_ends(ends: ct.Array, ordered: ct.Array) -> None:
-    """Raises each end to the greatest before it, as `list_tiles` does, so that no two groups overlap."""
+def order_ends(ends: ct.Array, ordered: ct.Array, UNIT: ct.Constant[int]) -> None:
+    """Raises each end to the greatest before it, as `list_tiles` does, so that no two groups overlap. And rounds it
+    down to a multiple of the unit."""
     _follow_previous_kernel()
     greatest = ct.zeros((), ct.int32)
     for part in range(ct.num_tiles(ends, 0, _ENDS)):
-        some = ct.maximum(ct.load(ends, part, _ENDS, padding_mode=ZERO), greatest)
+        some = ct.maximum(ct.load(ends, part, _ENDS, padding_mode=ZERO) // UNIT * UNIT, greatest)
         ct.store(ordered, part, ct.scan(some, 0, ct.maximum, 0))
         greatest = ct.max(some)
 
@@ -182,4 +198,7 @@ def order_ends(ends: ct.Array, ordered: ct.Array) -> None:
 @ct.kernel
 def copy(operand: Operand, out: ct.Array, SHAPE: ct.Constant[tuple[int, int]]) -> None:
     place = Place(unravel(ct.bid(2), out.shape[:-2]), ct.bid(1) * SHAPE[0], ct.bid(0) * SHAPE[1])
-    place.store(out, operand.tile(place, place.row, ct.bid(0), SHAPE))
+    tile = operand.tile(place, place.row, ct.bid(0), SHAPE)
+    if operand.wholes is not None:
+        tile = tile * place.load(operand.wholes, (place.row, 0), (SHAPE[0], 1))
+    place.store(out, tile)

@@ -8,16 +8,15 @@ from typing import Any
 
 import hocket as ct
 from hocket.ops._arrays import LINE, address_of, broadcast_to, empty, is_array, is_on_gpu, launch, sm_count, strides_of
-from hocket.ops._products import kernels, planning, tokens
+from hocket.ops._products import kernels, narrow_plans, planning, tokens
 from hocket.ops._products.epilogues import rescale, rescale_span
 from hocket.ops._products.kernels import Epilogue, Spread
 from hocket.ops._products.operands import Operand
-from hocket.ops._products.places import Batches, DepthGroups, RowGroups, list_tiles
+from hocket.ops._products.places import Batches, DepthGroups, RowGroups, list_tiles, more_than
 from hocket.ops._products.planning import Plan, Side, Work
 from hocket.ops._scalars import sent
 
 _MERGED_TILE = 4, 128
-_MOST_COLUMNS_TO_DECODE = 256  # past this, a left operand would be decoded many times over
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +52,17 @@ class Product:
         return self.left.has_factors or self.rights[0].has_factors
 
     @property
+    def block(self) -> int:
+        """How many neighbours along the depth belong together, since they share scales of 8 bits."""
+        return max(1 if x.encoding is None else x.encoding.block for x in (self.left, *self.rights))
+
+    @property
+    def gpu(self) -> int | None:
+        return self.outs[0].get_device() if is_on_gpu(self.outs[0]) else None
+
+    @property
     def is_promoted(self) -> bool:
-        return self.has_factors or (self.rights[0].values.itemsize == 1 and not self.fast)
+        return self.has_factors or (self.left.values.itemsize == 1 and not self.fast and self.left.encoding is None)
 
     def work(self) -> Work:
         right, out = self.rights[0], self.outs[0]
@@ -62,7 +70,7 @@ class Product:
             left=_side(self.left, self.token_axis == -2),
             right=_side(right, self.token_axis == -1),
             depth=self.left.depth,
-            itemsize=right.values.itemsize,
+            itemsize=self.left.values.itemsize,
             out_itemsize=sum(out.itemsize for out in self.outs),
             batches=math.prod(self.batch),
             rights=len(self.rights),
@@ -70,7 +78,7 @@ class Product:
             has_factors=self.has_factors,
             epilogue_arrays=None if self.function in (None, rescale, rescale_span) else sum(map(is_array, self.extras)),
             is_result_transposed=strides_of(out)[-2] == 1 != strides_of(out)[-1],
-            gpu=out.get_device() if is_on_gpu(out) else None,
+            gpu=self.gpu,
         )
 
     def spread_extras(self) -> tuple[Any, ...]:
@@ -100,7 +108,7 @@ def _spread(x: Any, batch: tuple[int, ...]) -> Spread:
 def _side(operand: Operand, has_tokens: bool = False) -> Side:
     rows = tokens.rounded(operand.rows) if has_tokens else operand.rows
     if operand.encoding is not None:
-        return Side(rows, operand.encoding.element.bits / 8)
+        return Side(rows, operand.encoding.bits / 8, has_signed_scales=operand.encoding.block == 16)
     x, size = operand.values, operand.values.itemsize
     down, along = (stride if extent > 1 else 0 for extent, stride in zip(x.shape[-2:], strides_of(x)[-2:], strict=True))
     is_transposed = down == 1 and along != 1
@@ -111,41 +119,64 @@ def _side(operand: Operand, has_tokens: bool = False) -> Side:
     return Side(rows, size, is_transposed, alignment if is_direct else 1, has_row_factors)
 
 
-def _copied(operand: Operand, dtype: str | None = None) -> Any:
-    """The operand's numbers in a workspace whose rows start on lines."""
-    *batch, rows, _ = operand.values.shape
-    depth = operand.depth
-    out = empty(operand.values, (*batch, rows, ct.cdiv(depth, LINE) * LINE), dtype)[..., :depth]
-    tile = (64, 64) if _side(operand).is_transposed else (16, 256)
+def _copied(operand: Operand, dtype: str | None = None, transposed: bool = False) -> Any:
+    """The operand's numbers in a workspace whose rows start on lines, or else whose columns do."""
+    lines, length = (operand.depth, operand.rows) if transposed else (operand.rows, operand.depth)
+    out = empty(operand.values, (*operand.values.shape[:-2], lines, ct.cdiv(length, LINE) * LINE), dtype)[..., :length]
+    return copy_to(out.swapaxes(-1, -2) if transposed else out, operand)
+
+
+def copy_to(out: Any, operand: Operand) -> Any:
+    *batch, rows, depth = out.shape
+    tile = (64, 64) if _side(operand).is_transposed else (64, 128) if strides_of(out)[-1] > 1 else (16, 256)
     grid = ct.cdiv(depth, tile[1]), ct.cdiv(rows, tile[0]), math.prod(batch)
     launch(out, grid, kernels.copy, (operand, out, tile))
     return out
 
 
-def _decoded(operand: Operand) -> Operand:
-    return operand if operand.encoding is None else Operand(_copied(operand, "bfloat16"))
+def _decoded(operand: Operand, transposed: bool) -> Operand:
+    if operand.encoding is None:
+        return operand
+    dtype = str(getattr(operand.encoding, "dtype", "bfloat16"))
+    return Operand(_copied(dataclasses.replace(operand, wholes=None), dtype, transposed), wholes=operand.wholes)
 
 
 def _aligned(operand: Operand) -> Operand:
     return dataclasses.replace(operand, values=_copied(operand))
 
 
-def _with_one_encoding(product: Product) -> Product:
-    """wgmma takes only its left operand from registers. A large operand that meets few rows is decoded there, as it
-    streams by. Any other is decoded once, beforehand."""
-    if product.rights[0].encoding is not None and product.rights[0].rows > product.left.rows:
-        product = product.transposed()
-    left, (right,) = product.left, product.rights
-    streams = left.encoding is not None and left.encoding.element.bits != 6 and right.rows <= _MOST_COLUMNS_TO_DECODE
-    return dataclasses.replace(product, left=left if streams else _decoded(left), rights=(_decoded(right),))
+def _applies_scales(product: Product) -> bool:
+    """Whether tensor cores take both operands with their scales, which must be of one kind."""
+    left, right = (
+        None if x.encoding is None or x.scales is None else (getattr(x.encoding, "scale", None), x.encoding.block)
+        for x in (product.left, product.rights[0])
+    )
+    if left is None or left != right or not ct.tune.limits(product.gpu).applies_scales:
+        return False
+    return left[0] == ct.float8_e8m0fnu or product.left.encoding.bits == product.rights[0].encoding.bits == 4
+
+
+def _with_decoding(product: Product, streams: bool, transposed: bool = False) -> Product:
+    """The right operands may be decoded in registers, as they stream by. Any other is decoded once, beforehand."""
+    if _applies_scales(product):
+        return product
+    streams = streams and getattr(product.rights[0].encoding, "bits", 6) != 6
+    rights = product.rights if streams else tuple(_decoded(right, transposed) for right in product.rights)
+    return dataclasses.replace(product, left=_decoded(product.left, transposed), rights=rights)
+
+
+def _plan(product: Product, work: Work, like: Any) -> Plan:
+    choose = planning.choose if product.rights[0].encoding is None else narrow_plans.choose
+    return choose(work, sm_count(like))
 
 
 def multiply(product: Product) -> None:
     if 0 in product.outs[0].shape:
         return
-    if product.left.encoding is not None or product.rights[0].encoding is not None:
-        product = _with_one_encoding(product)
-    follow(product, planning.choose(product.work(), sm_count(product.outs[0])))
+    if product.left.encoding is not None and product.left.rows > product.rights[0].rows:
+        product = product.transposed()
+    product = _with_decoding(product, product.left.rows <= narrow_plans.MOST_ROWS_TO_STREAM)
+    follow(product, _plan(product, product.work(), product.outs[0]))
 
 
 def follow(product: Product, plan: Plan) -> None:
@@ -171,7 +202,8 @@ def _multiply_batches(product: Product, plan: Plan, share: int | None = None) ->
 def _multiply_split(product: Product, plan: Plan) -> None:
     steps, out = ct.cdiv(product.left.depth, plan.tiles.depth), product.outs[0]
     share = ct.cdiv(steps, plan.splits)
-    if strides_of(out)[-2] < strides_of(out)[-1] and len(product.rights) == 1:  # so that merging walks along rows
+    may_turn = len(product.rights) == 1 and product.rights[0].wholes is None
+    if strides_of(out)[-2] < strides_of(out)[-1] and may_turn:  # so that merging walks along rows
         product, plan = product.transposed(), dataclasses.replace(plan, swapped=not plan.swapped)
     batch = ct.cdiv(steps, share), *product.batch
     dtype = "float64" if product.left.values.itemsize == 8 else "float32"
@@ -187,11 +219,12 @@ def multiply_depth_groups(product: Product, ends: Any) -> None:
     """The one batch axis counts groups, each of which sums its own span of the depth."""
     if 0 in product.outs[0].shape:
         return
+    unit, product = product.block, _with_decoding(product, streams=False, transposed=True)  # which TMA can cut
     work = dataclasses.replace(product.work(), depth=ct.cdiv(product.left.depth, len(ends)), is_grouped=True)
-    plan = planning.choose(work, sm_count(ends))
-    ordered = empty(ends)
-    launch(ends, (1,), kernels.order_ends, (ends, ordered), early=True)
-    groups = DepthGroups(ordered, not (work.left.is_transposed and work.right.is_transposed))
+    plan, ordered = _plan(product, work, ends), empty(ends)
+    launch(ends, (1,), kernels.order_ends, (ends, ordered, unit), early=True)
+    is_sliced = product.left.encoding is not None or (work.left.is_transposed and work.right.is_transposed)
+    groups = DepthGroups(ordered, not is_sliced)
     product.launch(product.grid(plan.tiles.rows, plan.tiles.columns), groups, plan)
 
 
@@ -201,12 +234,14 @@ def multiply_row_groups(product: Product, ends: Any) -> None:
         return
     groups, rows = len(ends), product.left.rows
     # Groups are uneven, and a tile that is too short reads its right operand again: plan for twice the mean.
-    work, mean = product.work(), ct.cdiv(rows, max(groups, 1))
-    left = dataclasses.replace(work.left, rows=min(ct.cdiv(2 * mean, 128) * 128, rows))
-    work = dataclasses.replace(work, left=left, batches=max(groups, 1), is_grouped=True)
-    plan = planning.choose(work, sm_count(ends))
+    mean = ct.cdiv(rows, max(groups, 1))
+    product = _with_decoding(product, streams=True)
+    work, step = product.work(), 128 if product.rights[0].encoding is None else 8
+    left = dataclasses.replace(work.left, rows=min(ct.cdiv(2 * mean, step) * step, rows))
+    work = dataclasses.replace(work, left=left, batches=max(min(groups, rows), 1), is_grouped=True)
+    plan = _plan(product, work, ends)
     down, across, _ = product.grid(plan.tiles.rows, plan.tiles.columns)
     table = empty(ends, (4, min(down + groups, rows) * across))
-    arguments = ends, table, rows, across, plan.tiles.rows, max(32, 1 << groups.bit_length())
-    launch(ends, (groups + 1,), list_tiles, arguments)
+    arguments = ends, table, rows, across, plan.tiles.rows, more_than(groups)
+    launch(ends, (groups + 1,), list_tiles, arguments, early=True)
     product.launch((table.shape[1],), RowGroups(table, groups), plan)

@@ -166,6 +166,21 @@ class RowGroups:
         return Place((group,), ct.maximum(row, 0), ct.maximum(column, 0) * T.columns, steps, row_limit=limit)
 
 
+def spans_of(ends: ct.Array, extent: Any, count: int) -> tuple[ct.Tile, ...]:
+    """The starts and the stops of so many groups, made to rise and to lie within the extent. The first that `ends`
+    lacks takes the rest."""
+    index = ct.arange(count, dtype=ct.int32)
+    return tuple(
+        ct.scan(_clamp(ct.gather(ends, at, padding_value=edge), 0, extent), 0, ct.maximum, 0)
+        for at, edge in ct.static_iter(((index - 1, 0), (index, extent)))
+    )
+
+
+def more_than(groups: int) -> int:
+    """A count for `spans_of`, of which there are few."""
+    return max(32, 1 << groups.bit_length())
+
+
 @ct.kernel
 def list_tiles(
     ends: ct.Array, table: ct.Array, rows: int, across: int, ROWS: ct.Constant[int], GROUPS: ct.Constant[int]
@@ -180,11 +195,10 @@ def list_tiles(
         across: How many tiles cover the columns.
         GROUPS: More than there are.
     """
+    ct.grid_dependency_control_wait()
+    ct.grid_dependency_control_launch_dependents()
     group, index = ct.bid(0), ct.arange(GROUPS, dtype=ct.int32)
-    starts, stops = tuple(
-        ct.scan(_clamp(ct.gather(ends, at, padding_value=edge), 0, rows), 0, ct.maximum, 0)
-        for at, edge in ct.static_iter(((index - 1, 0), (index, rows)))
-    )
+    starts, stops = spans_of(ends, rows, GROUPS)
     first = ct.sum(ct.where(index < group, ct.cdiv(stops - starts, ROWS), 0)) * across
     start, stop = ct.extract(starts, group, ()), ct.extract(stops, group, ())
     down = ct.cdiv(stop - start, ROWS)

@@ -48,6 +48,7 @@ class Side:
     is_transposed: bool = False
     alignment: int = LINE
     has_row_factors: bool = False
+    has_signed_scales: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +127,8 @@ def _fits(work: Work, right: Side, rows: int, columns: int, parts: int) -> bool:
     """Whether the sums leave room in the registers, which three warp groups share less freely than two."""
     width = columns * work.rights
     held = width + (width // parts if work.is_promoted else 0)
+    if work.is_promoted and held > 256 and not ct.tune.limits(work.gpu).is_asynchronous:  # operands take some too
+        return False
     if right.has_row_factors:
         return rows <= 128 and width <= 128
     if work.has_factors and rows == 192:

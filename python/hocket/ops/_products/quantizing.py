@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import hocket as ct
-from hocket.ops._arrays import empty, permuted, reinterpreted, require, stream_of
+from hocket.ops._arrays import empty, reinterpreted, require, stream_of
 from hocket.ops._products.encodings import ELEMENTS, Encoding
 from hocket.ops._products.places import ZERO
 
@@ -52,7 +52,7 @@ def quantize(x: Any, format: str) -> tuple[Any, ...]:
     whole = _scales(x, None, None, element.largest * _E4M3.largest) if encoding.scale == _E4M3.dtype else None
     arguments = x, values, codes[:, :blocks], codes[:, blocks:], whole, encoding
     ct.launch(stream_of(x), (ct.cdiv(depth, _TILE[1]), ct.cdiv(rows, _TILE[0])), _encode, arguments)
-    values = values if element.dtype is None else reinterpreted(values, str(element.dtype))
+    values = values if element.bits < 8 else reinterpreted(values, str(element.dtype))
     scales = reinterpreted(codes, str(encoding.scale))[:, :blocks]
     return (values, scales) if whole is None else (values, scales, whole.reshape(()))
 
@@ -120,29 +120,3 @@ def _divide(x: ct.Array, values: ct.Array, scales: ct.Array, block: tuple[int, i
     scale = ct.gather(scales, (rows // block[0], ct.bid(0) * 128 // block[1]))
     tile = ct.load(x, at, (32, 128), padding_mode=ZERO).astype(ct.float32)
     ct.store(values, at, _over(tile, scale).astype(values.dtype))
-
-
-# cuBLAS keeps scales of 8 bits in tiles of 128 rows by 4. Within one, rows r, r + 32, r + 64 and r + 96 are neighbours.
-_SWIZZLE = 0, 3, 2, 1, 4
-
-
-def swizzle_scales(scales: Any) -> Any:
-    """Scales of 8 bits, (rows, blocks), as the flat array that `torch._scaled_mm` takes."""
-    require("swizzle_scales", "scales", scales, ("float8_e8m0fnu", "float8_e4m3fn"))
-    if scales.ndim != 2:
-        raise ValueError(f"swizzle_scales: scales must be a matrix, not of shape {tuple(scales.shape)}")
-    rows, blocks = scales.shape
-    down, across = ct.cdiv(rows, 128), ct.cdiv(blocks, 4)
-    padded = empty(scales, (down * 128, across * 4), "uint8")
-    padded[...] = 0
-    padded[:rows, :blocks] = reinterpreted(scales, "uint8")
-    return permuted(padded.reshape(down, 4, 32, across, 4), _SWIZZLE).reshape(-1).view(scales.dtype)
-
-
-def count_swizzled(rows: int, blocks: int) -> int:
-    return ct.cdiv(rows, 128) * ct.cdiv(blocks, 4) * 512
-
-
-def unswizzled(codes: Any, rows: int, blocks: int) -> Any:
-    down, across = ct.cdiv(rows, 128), ct.cdiv(blocks, 4)
-    return permuted(codes.reshape(down, across, 32, 4, 4), _SWIZZLE).reshape(down * 128, across * 4)[:rows, :blocks]

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 import hocket as ct
-from hocket.ops._arrays import FP8, dtype_name, empty, is_row_major, reinterpreted, require, strides_of
+from hocket.ops._arrays import FP8, broadcast_to, dtype_name, empty, is_row_major, reinterpreted, require, strides_of
 from hocket.ops._products.encodings import ELEMENTS, Encoding
 from hocket.ops._products.epilogues import rescale
-from hocket.ops._products.launches import Product, multiply
+from hocket.ops._products.launches import Product, copy_to, multiply
 from hocket.ops._products.operands import SCALED_DEPTH, Operand
-from hocket.ops._products.quantizing import count_swizzled, unswizzled
+from hocket.ops._products.swizzling import count_swizzled, unswizzled
 from hocket.ops._replay import replayed
 
-_ELEMENT_OF = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float4_e2m1fn_x2": "e2m1", "uint8": "e2m1"}
-_BYTE_SCALES = {"float8_e8m0fnu": (ct.float8_e8m0fnu, 32), "float8_e4m3fn": (ct.float8_e4m3fn, 16)}
+ELEMENT_OF = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float4_e2m1fn_x2": "e2m1", "uint8": "e2m1"}
+BYTE_SCALES = {"float8_e8m0fnu": (ct.float8_e8m0fnu, 32), "float8_e4m3fn": (ct.float8_e4m3fn, 16)}
 
 
 @replayed
@@ -51,7 +51,7 @@ def scaled_mm(
             where they could be in either.
     """
     for name, x in ("a", a), ("b", b):
-        require("scaled_mm", name, x, (*_ELEMENT_OF, "bfloat16"))
+        require("scaled_mm", name, x, (*ELEMENT_OF, "bfloat16"))
         if x.ndim != 2:
             raise ValueError(f"scaled_mm: {name} must be a matrix, not of shape {tuple(x.shape)}")
     orders = for_each_operand(swizzled)
@@ -74,16 +74,24 @@ def scaled_mm(
     return out
 
 
+def decoded(name: str, x: Any, scale: Any, element: str | None, swizzled: bool | None) -> Any:
+    """Operand "a" or "b" of `scaled_mm` with all its scales applied, as bfloat16 (rows, K)."""
+    operand, left_over = _read_levels(name, x, scale, element, swizzled)
+    wholes = None if left_over is None else broadcast_to(left_over if name == "a" else left_over.T, (operand.rows, 1))
+    operand = dataclasses.replace(operand if operand.encoding else as_encoded(operand), wholes=wholes)
+    return copy_to(empty(x, (operand.rows, operand.depth), "bfloat16"), operand)
+
+
 def for_each_operand(option: Any) -> tuple[Any, Any]:
     first, second = option if isinstance(option, tuple | list) else (option, option)
     return first, second
 
 
-def levels_of(name: str, scale: Any) -> tuple[Any, Any]:
+def levels_of(op: str, name: str, scale: Any) -> tuple[Any, Any]:
     """An operand's scales, and the one for the whole tensor if a list has that too."""
     given = scale if isinstance(scale, tuple | list) else [scale]
     if len(given) not in (1, 2):
-        raise ValueError(f"scaled_mm: a list for {name} has the scales of the blocks, and then one for the tensor")
+        raise ValueError(f"{op}: a list for {name} has the scales of the blocks, and then one for the tensor")
     return given[0], given[1] if len(given) == 2 else None
 
 
@@ -104,18 +112,21 @@ def _alike(left: Operand, right: Operand) -> tuple[Operand, Operand]:
         return left, right
     if left.has_factors or right.has_factors:
         raise ValueError("scaled_mm: float32 scales of blocks need a and b to be of one width, and no scales of 8 bits")
-    return _as_encoded(left), _as_encoded(right)
+    return left if left.encoding else as_encoded(left), right if right.encoding else as_encoded(right)
 
 
-def _as_encoded(x: Operand) -> Operand:
-    if x.encoding is not None or x.values.itemsize > 1:
+def as_encoded(x: Operand, scale_dtype: Any = "float8_e8m0fnu") -> Operand:
+    """Narrow floats, for scales of that dtype. Those that are packed are seen as bytes."""
+    if x.values.itemsize > 1:
         return x
-    return Operand(reinterpreted(x.values, "uint8"), None, Encoding(ELEMENTS[_ELEMENT_OF[dtype_name(x.values.dtype)]]))
+    element = ELEMENTS[ELEMENT_OF[dtype_name(x.values.dtype)]] if x.encoding is None else x.encoding.element
+    values = reinterpreted(x.values, str(element.dtype) if element.bits == 8 else "uint8")
+    return Operand(values, None, Encoding(element, *BYTE_SCALES[dtype_name(scale_dtype)]))
 
 
 def _read_levels(name: str, x: Any, scale: Any, element: str | None, swizzled: bool | None) -> tuple[Operand, Any]:
     """The operand, and the scale that is left for the epilogue."""
-    first, whole = levels_of(f"scale_{name}", scale)
+    first, whole = levels_of("scaled_mm", f"scale_{name}", scale)
     operand, left_over = _read(name, x, _array(first), element, swizzled)
     if whole is None:
         return operand, left_over
@@ -140,7 +151,7 @@ def _plain_scales(name: str, codes: Any, rows: int, blocks: int, swizzled: bool 
     if is_plain and not swizzled:
         return codes if name == "a" else codes.T
     if is_swizzled and (swizzled is None or swizzled):
-        return unswizzled(codes.T if is_transposed else codes, rows, blocks)
+        return unswizzled((codes.T if is_transposed else codes).reshape(-1), (rows, blocks))
     forms = {False: f"have the shape {shape}", True: f"be {count} swizzled scales in one piece"}
     wanted = " or ".join(forms.values()) if swizzled is None else forms[bool(swizzled)]
     raise ValueError(
@@ -162,14 +173,14 @@ def _read(name: str, x: Any, scale: Any, element: str | None, swizzled: bool | N
         operand = Operand(reinterpreted(operand.values, "uint8"), None, Encoding(ELEMENTS[element or "e2m1"]))
     if scale is None:
         return operand, None
-    require("scaled_mm", f"scale_{name}", scale, ("float32", *(_BYTE_SCALES if x.itemsize == 1 else ())))
+    require("scaled_mm", f"scale_{name}", scale, ("float32", *(BYTE_SCALES if x.itemsize == 1 else ())))
     rows, shape = operand.rows, tuple(scale.shape)[:: 1 if name == "a" else -1]
 
-    if dtype_name(scale.dtype) in _BYTE_SCALES:
-        operand, (kind, block) = _as_encoded(operand), _BYTE_SCALES[dtype_name(scale.dtype)]
-        codes = _plain_scales(name, reinterpreted(scale, "uint8"), rows, ct.cdiv(operand.depth, block), swizzled)
-        assert operand.encoding is not None
-        return Operand(operand.values, codes, Encoding(operand.encoding.element, kind, block)), None
+    if dtype_name(scale.dtype) in BYTE_SCALES:
+        operand = as_encoded(operand, scale.dtype)
+        blocks = ct.cdiv(operand.depth, operand.encoding.block)
+        codes = _plain_scales(name, reinterpreted(scale, "uint8"), rows, blocks, swizzled)
+        return dataclasses.replace(operand, scales=codes), None
     if math.prod(shape) == 1:
         return operand, scale.reshape(1, 1)
     if shape == (rows, 1):

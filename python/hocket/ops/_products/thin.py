@@ -13,7 +13,7 @@ import math
 from typing import Any
 
 import hocket as ct
-from hocket.ops._arrays import address_of, dtype_name, launch, strides_of
+from hocket.ops._arrays import address_of, dtype_name, is_array, launch, strides_of
 from hocket.ops._products.kernels import Epilogue, finish, loaded
 from hocket.ops._products.places import KEPT, ZERO, Place
 from hocket.ops._products.tokens import along, bare
@@ -117,6 +117,8 @@ def takes(x: Any, weights: tuple[Any, ...], norm: Norm | None) -> bool:
         is_aligned = math.gcd(address_of(array), *(pitch * array.itemsize for pitch in pitches)) % _BY_TMA == 0
         return unit == 1 and is_aligned and min(pitches, default=0) >= 0 and array.dtype == x.dtype
 
+    if not all(map(is_array, weights)):
+        return False
     if norm is not None and (dtype_name(x.dtype) != "bfloat16" or not suits(norm.gain)):
         return False
     tokens, depth = x.shape

@@ -7,8 +7,8 @@ ops again, so that they can be traced and sharded too.
 
 from hocket.torch._ops.attending import attention
 from hocket.torch._ops.fused import matmul
-from hocket.torch._ops.grouped import grouped_mm
 from hocket.torch._ops.losses import cross_entropy, linear_cross_entropy
+from hocket.torch._ops.packed import grouped_mm, unpack_weight
 from hocket.torch._ops.quantized import quantize, scaled_grouped_mm, scaled_mm, swizzle_scales
 from hocket.torch._ops.rows import layer_norm, rms_norm, softmax
 from hocket.torch._ops.serving import linear, qkv, sample, swiglu
@@ -30,4 +30,5 @@ __all__ = [
     "softmax",
     "swiglu",
     "swizzle_scales",
+    "unpack_weight",
 ]

@@ -17,8 +17,9 @@ import torch
 import hocket as ct
 from hocket.ops import _elementwise, _products
 from hocket.ops._arrays import dtype_name
-from hocket.ops._products import epilogues
+from hocket.ops._products import PackedWeight, epilogues
 from hocket.torch._library import Function, define
+from hocket.torch._ops import packed
 from hocket.torch._ops.arguments import into, joined, split, torch_dtype
 from hocket.torch._ops.functions import function_named, name_of, register
 from hocket.torch._ops.products import fake_linear, plain_linear, plain_matmul, product_gradients, product_shape
@@ -160,6 +161,31 @@ gated_linear = define(
 )
 
 
+def _activated_packed(x: Any, *rest: Any) -> Any:
+    bias, alphas, alpha, activation = rest[4:]
+    alpha = alpha if alphas is None else alphas
+    return _products.linear(x, PackedWeight(*rest[:4]), bias, activation=activation, alpha=alpha)
+
+
+# In training, these two keep the unpacked weights for the backward pass.
+activated_packed = define(
+    f"activated_packed(Tensor x, {packed.WEIGHT}, Tensor? bias, Tensor? alphas, float? alpha,"
+    " str? activation) -> Tensor",
+    _activated_packed,
+    fake_linear,
+    trains_as=lambda x, *rest: _trained_linear(x, packed.unpacking(*rest[:4], x.dtype), *rest[4:]),
+    autocast=("x",),
+)
+gated_packed = define(
+    f"packed_swiglu(Tensor x, {packed.WEIGHT}, Tensor up, Tensor up_scales, Tensor? up_zeros,"
+    " Tensor? up_factors) -> Tensor",
+    lambda x, *rest: _products.swiglu(x, PackedWeight(*rest[:4]), PackedWeight(*rest[4:])),
+    fake_linear,
+    trains_as=lambda x, *rest: _trained_swiglu(x, *(packed.unpacking(*w, x.dtype) for w in (rest[:4], rest[4:]))),
+    autocast=("x",),
+)
+
+
 def matmul(
     a: Any,
     b: Any,
@@ -184,7 +210,16 @@ def matmul(
 
 
 def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = None, alpha: Any = None) -> Any:
+    is_packed = isinstance(weight, PackedWeight)
     if activation is None and alpha is None:
-        return plain_linear(x, weight, bias)
+        return packed.product(x, *weight, bias) if is_packed else plain_linear(x, weight, bias)
     alphas = (alpha, None) if alpha is None or isinstance(alpha, torch.Tensor) else (None, float(alpha))
+    if is_packed:
+        return activated_packed(x, *weight, bias, *alphas, activation)
     return activated_linear(x, weight, bias, *alphas, activation)
+
+
+def swiglu(x: Any, gate: Any, up: Any) -> Any:
+    if isinstance(gate, PackedWeight) and isinstance(up, PackedWeight):
+        return gated_packed(x, *gate, *up)
+    return gated_linear(x, gate, up)

@@ -8,7 +8,6 @@ import torch
 
 from hocket.ops import _products
 from hocket.torch._library import define
-from hocket.torch._ops.arguments import torch_dtype
 from hocket.torch._ops.sums import sum_over, summed_to
 
 
@@ -30,7 +29,7 @@ def _sums_of_groups(outer: Any, call: Any) -> Any:
     return torch.where(is_member, sum_over(outer, [0], wide), 0)
 
 
-def _gradients(call: Any, needs: Any, outer: Any) -> dict[str, Any]:
+def gradients(call: Any, needs: Any, outer: Any) -> dict[str, Any]:
     narrow = outer.to(call.a.dtype)
     return {
         "a": product(narrow, call.b.mT, call.offs, None, None) if needs.a else None,
@@ -43,10 +42,6 @@ product = define(
     "grouped_mm(Tensor a, Tensor b, Tensor? offs, Tensor? bias, ScalarType? dtype) -> Tensor",
     _products.grouped_mm,
     lambda a, b, offs, bias, dtype: a.new_empty(grouped_shape(a, b, offs), dtype=dtype),
-    gradients=_gradients,
+    gradients=gradients,
     autocast=("a", "b"),
 )
-
-
-def grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
-    return product(a, b, offs, bias, torch_dtype(out_dtype))

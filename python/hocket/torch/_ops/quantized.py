@@ -1,4 +1,4 @@
-"""Quantizing, and products of what was quantized. None has gradients."""
+"""Quantizing, and products of what was quantized. Only an operand that was not has a gradient, and a bias."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ import torch
 
 from hocket.ops import _products
 from hocket.ops._arrays import FP8, dtype_name
-from hocket.ops._products.scaled import for_each_operand, levels_of
+from hocket.ops._products.scaled import decoded, for_each_operand, levels_of
 from hocket.torch._library import define, without_launches
 from hocket.torch._ops.arguments import torch_dtype
 from hocket.torch._ops.grouped import grouped_shape
+from hocket.torch._ops.products import plain_matmul
+from hocket.torch._ops.sums import summed_to
 
 _OPTIONS = "Tensor? bias, Tensor? scale_result, ScalarType? dtype, bool fast"
 _FORMATS = "Tensor? whole_a, Tensor? whole_b, str? of_a, str? of_b, bool? swizzled_a, bool? swizzled_b"
@@ -28,14 +30,51 @@ def _fake_scaled(a: Any, b: Any, *rest: Any) -> Any:
     return a.new_empty((*a.shape[:1], *b.shape[1:]), dtype=dtype)
 
 
+# An operand of `scaled_mm` with all its scales applied, in bfloat16.
+decoding = define(
+    "decode(Tensor x, Tensor? scale, Tensor? whole, str? element, bool? swizzled, str name, SymInt depth) -> Tensor",
+    lambda x, scale, whole, element, swizzled, name, _: decoded(name, x, (scale, whole), element, swizzled),
+    lambda x, *rest: x.new_empty((x.shape[rest[-2] == "b"], rest[-1]), dtype=torch.bfloat16),
+)
+
+
+def _scaled_gradients(call: Any, needs: Any, outer: Any) -> dict[str, Any]:
+    def through(own: str, other: str, outer: Any) -> Any:
+        x, scale = getattr(call, own), getattr(call, f"scale_{own}")
+        if x.dtype != torch.bfloat16 or scale is not None:
+            raise NotImplementedError(f"scaled_mm: only a bfloat16 operand with no scale has a gradient; detach {own}")
+        frozen = (getattr(call, f"{part}{other}") for part in ("", "scale_", "whole_", "of_", "swizzled_"))
+        return plain_matmul(outer.to(x.dtype), decoding(*frozen, other, x.shape[own == "a"]), None)
+
+    if any(getattr(needs, name, False) for name in ("scale_a", "scale_b", "whole_a", "whole_b", "scale_result")):
+        raise NotImplementedError("scaled_mm: scales have no gradient; detach them")
+    if dtype_name(outer.dtype) in FP8:
+        raise NotImplementedError("scaled_mm: a result of 8 bits has no backward pass; ask for another out_dtype")
+    return {
+        "a": through("a", "b", outer) if needs.a else None,
+        "b": through("b", "a", outer.mT).mT if needs.b else None,
+        "bias": summed_to(outer, call.bias.reshape(-1)).reshape(call.bias.shape) if needs.bias else None,
+    }
+
+
 scaled = define(
     f"scaled_mm(Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, {_OPTIONS}, {_FORMATS}) -> Tensor",
     _scaled,
     _fake_scaled,
+    gradients=_scaled_gradients,
 )
+
+
+def _scaled_groups(a: Any, b: Any, scale_a: Any, scale_b: Any, *rest: Any) -> Any:
+    options, (whole_a, whole_b, *orders) = rest[:5], rest[5:]
+    left, right = (x if whole is None else (x, whole) for x, whole in ((scale_a, whole_a), (scale_b, whole_b)))
+    return _products.scaled_grouped_mm(a, b, left, right, *options, swizzled=tuple(orders))
+
+
 scaled_groups = define(
-    f"scaled_grouped_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? offs, {_OPTIONS}) -> Tensor",
-    _products.scaled_grouped_mm,
+    f"scaled_grouped_mm(Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? offs, {_OPTIONS},"
+    " Tensor? whole_a, Tensor? whole_b, bool? swizzled_a, bool? swizzled_b) -> Tensor",
+    _scaled_groups,
     lambda a, b, *rest: a.new_empty(grouped_shape(a, b, rest[2]), dtype=rest[5] or torch.bfloat16),
 )
 quantized = define(
@@ -57,7 +96,8 @@ def scaled_mm(
     elements: tuple[str | None, str | None] = (None, None),
     swizzled: bool | tuple[bool | None, bool | None] | None = None,
 ) -> Any:
-    (scale_a, whole_a), (scale_b, whole_b) = levels_of("scale_a", scale_a), levels_of("scale_b", scale_b)
+    scale_a, whole_a = levels_of("scaled_mm", "scale_a", scale_a)
+    scale_b, whole_b = levels_of("scaled_mm", "scale_b", scale_b)
     options = bias, scale_result, torch_dtype(out_dtype), use_fast_accum
     return scaled(a, b, scale_a, scale_b, *options, whole_a, whole_b, *elements, *for_each_operand(swizzled))
 
@@ -72,8 +112,13 @@ def scaled_grouped_mm(
     scale_result: None = None,
     out_dtype: Any = None,
     use_fast_accum: bool = False,
+    *,
+    swizzled: bool | tuple[bool | None, bool | None] | None = None,
 ) -> Any:
-    return scaled_groups(a, b, scale_a, scale_b, offs, bias, scale_result, torch_dtype(out_dtype), use_fast_accum)
+    scale_a, whole_a = levels_of("scaled_grouped_mm", "scale_a", scale_a)
+    scale_b, whole_b = levels_of("scaled_grouped_mm", "scale_b", scale_b)
+    options = bias, scale_result, torch_dtype(out_dtype), use_fast_accum
+    return scaled_groups(a, b, scale_a, scale_b, offs, *options, whole_a, whole_b, *for_each_operand(swizzled))
 
 
 def quantize(x: Any, format: str) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hocket.ops import _products, _sampling
+from hocket.ops._products import PackedWeight
 from hocket.torch._library import define
 from hocket.torch._ops import fused, rows
 from hocket.torch._ops.arguments import into, joined, split
@@ -30,8 +31,10 @@ def _normalized(x: Any, gain: Any, eps: float) -> Any:
 
 
 def _needs_parts(x: Any, *others: Any) -> bool:
-    """Autocast writes a copy of the weight, which so is not settled. Only the parts have rules for sharding."""
-    return torch.is_autocast_enabled(x.device.type) or any(hasattr(each, "placements") for each in (x, *others))
+    """Autocast writes a copy of the weight, which so is not settled. Only the parts have rules for sharding, and
+    take packed weights."""
+    is_unusual = (hasattr(each, "placements") or isinstance(each, PackedWeight) for each in (x, *others))
+    return torch.is_autocast_enabled(x.device.type) or any(is_unusual)
 
 
 def _linear_in_parts(
@@ -71,7 +74,7 @@ def linear(
 
 
 def _swiglu_in_parts(x: Any, gate: Any, up: Any, gain: Any, eps: float) -> Any:
-    return fused.gated_linear(_normalized(x, gain, eps), gate, up)
+    return fused.swiglu(_normalized(x, gain, eps), gate, up)
 
 
 served_swiglu = define(
@@ -101,7 +104,10 @@ def _qkv(
     gains: list[Any],
     eps: list[float],
     settled: bool,
+    packings: list[Any],
 ) -> Any:
+    if packings:
+        weights = [PackedWeight(values, *packings[3 * i : 3 * i + 3]) for i, values in enumerate(weights)]
     weight, bias = (each[0] if len(each) == 1 else tuple(each) for each in (weights, biases))
     norms: dict[str, Any] = dict(zip(("rms_norm", "query_norm", "key_norm"), map(_norm, gains, eps), strict=True))
     return _products.qkv(
@@ -116,7 +122,7 @@ def _fake_queries(x: Any, weights: list[Any], biases: Any, cos: Any, sin: Any, k
 
 projected = define(
     "qkv(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor cos, Tensor sin, Tensor(a!) keys, Tensor(b!) values,"
-    " Tensor? slots, Tensor?[] gains, float[] eps, bool settled) -> Tensor",
+    " Tensor? slots, Tensor?[] gains, float[] eps, bool settled, Tensor?[] packings) -> Tensor",
     _qkv,
     _fake_queries,
 )
@@ -138,10 +144,15 @@ def qkv(
     settled: bool = False,
     out: Any = None,
 ) -> Any:
+    weight = [weight] if isinstance(weight, PackedWeight) else weight
     weights, biases = (list(each) if isinstance(each, (tuple, list)) else [each] for each in (weight, bias))
+    packings = []
+    if all(isinstance(each, PackedWeight) for each in weights):
+        weights, packings = [each.values for each in weights], [x for each in weights for x in each[1:]]
     norms = [_taken_apart(norm) for norm in (rms_norm, query_norm, key_norm)]
     gains, eps = [norm[0] for norm in norms], [norm[1] for norm in norms]
-    return into("qkv", out, projected(x, weights, biases, cos, sin, keys, values, slots, gains, eps, bool(settled)))
+    arguments = x, weights, biases, cos, sin, keys, values, slots, gains, eps, bool(settled), packings
+    return into("qkv", out, projected(*arguments))
 
 
 def _sample(logits: Any, tensors: list[Any], scalars: list[Any], kinds: str) -> Any:

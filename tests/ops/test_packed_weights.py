@@ -1,0 +1,155 @@
+"""Weights of 4 bits, stored as their formats say, against float64."""
+
+import numpy as np
+import pytest
+
+from hocket import ops
+
+from .product_reference import assert_close, bf16, e4m3, e8m0, normal, scaled, uniform, unpacked, wide
+
+pytestmark = pytest.mark.usefixtures("launched")
+quick = pytest.mark.backends("interpreter", "gpu")
+N, K = 72, 384
+
+
+def words(codes, order=range(8)):
+    """Along the last axis. Field i of a word holds element `order[i]` of eight."""
+    fields = codes.reshape(*codes.shape[:-1], -1, 8)[..., list(order)].astype(np.uint32) & 15
+    return (fields << np.arange(0, 32, 4, dtype=np.uint32)).sum(-1, np.uint32).view(np.int32)
+
+
+def stored(format, rows=N, depth=K, group=128, dtype=bf16, seed=0):
+    """The arguments of `pack_weight`, and the numbers that they stand for."""
+    rng = np.random.default_rng(seed)
+    if format.endswith("fp4"):
+        values, block = rng.integers(0, 256, (rows, depth // 2), np.uint8), 32 if format == "mxfp4" else 16
+        sizes = 2 ** rng.uniform(-3, 3, (rows, depth // block))
+        if format == "mxfp4":
+            scales = (sizes * 2.0 ** rng.integers(-4, 4, (rows, 1))).astype(e8m0)
+            return (values, scales), scaled(unpacked(values, "e2m1"), scales, (1, block))
+        scales = (sizes * rng.choice([1, 1, -1, 0, 2**-7, 50], sizes.shape)).astype(e4m3)
+        return (values, [scales, np.array(0.25, np.float32)]), scaled(unpacked(values, "e2m1"), scales, (1, block)) / 4
+    codes, zeros = rng.integers(0, 16, (depth, rows)), rng.integers(0, 16, (depth // group, rows))
+    scales = uniform(depth // group, rows, seed=seed).astype(dtype)
+    order = (0, 2, 4, 6, 1, 3, 5, 7) if format == "awq" else range(8)
+    values = words(codes, order) if format == "awq" else words(codes.T).T.copy()
+    given = None if format == "gptq_v2" and seed % 2 else words(zeros - (format == "gptq"), order)
+    numbers = (codes - (8 if given is None else zeros.repeat(group, 0))) * wide(scales).repeat(group, 0)
+    return (values, scales, given), wide(numbers.astype(dtype)).T
+
+
+def packed(format, **options):
+    arguments, numbers = stored(format, **options)
+    return ops.pack_weight(*arguments, format=format), numbers
+
+
+@quick
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("gptq", {}),
+        ("gptq_v2", {"group": 32}),
+        ("gptq_v2", {"group": K, "seed": 1}),
+        ("awq", {"group": 96, "dtype": np.float16}),
+        ("mxfp4", {}),
+        ("nvfp4", {"dtype": np.float16}),
+    ],
+    ids=str,
+)
+def test_a_packed_weight_is_the_stored_one(format, options):
+    (weight, numbers), dtype = packed(format, **options), options.get("dtype", bf16)
+    assert weight.shape == (N, K)
+    np.testing.assert_array_equal(wide(ops.unpack_weight(weight, dtype)), numbers)
+    x, bias = normal(2, 3, K, dtype=dtype) / 16, normal(N, dtype=dtype)
+    assert_close(ops.linear(x.astype(dtype), weight, bias), wide(x.astype(dtype)) @ numbers.T + wide(bias), dtype)
+
+
+@pytest.mark.parametrize(("format", "tokens"), [("awq", 3), ("mxfp4", 40)])
+def test_a_weight_is_decoded_as_it_streams_by(launched, format, tokens):
+    (weight, numbers), x = packed(format, depth=1056, group=32), normal(tokens, 1056)
+    launched.clear()
+    assert_close(ops.linear(x, weight), wide(x) @ numbers.T)
+    assert [kernel.__name__ for kernel, _ in launched] == ["product"]
+
+
+@pytest.mark.parametrize(("format", "tokens"), [("gptq", 1), ("nvfp4", 20)])
+def test_a_served_weight_takes_a_norm_and_a_residual(format, tokens):
+    (weight, numbers), x, gain, residual = (
+        packed(format, depth=640),
+        normal(tokens, 640),
+        normal(640),
+        normal(tokens, N),
+    )
+    normed = wide(x) * wide(gain) / np.sqrt((wide(x) ** 2).mean(1, keepdims=True) + 1e-5)
+    out = ops.linear(x, weight, rms_norm=(gain, 1e-5), residual=residual, settled=True)
+    expected = normed @ numbers.T + wide(residual)
+    assert np.linalg.norm(wide(out) - expected) < 2**-7 * np.linalg.norm(expected)
+
+
+@quick
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_queries_keys_and_values(is_joined):
+    weights, numbers = zip(*(packed("awq", rows=rows) for rows in ([128] if is_joined else [64, 32, 32])), strict=True)
+    x, (cos, sin), biases = normal(3, K), normal(2, 32), tuple(normal(rows) for rows in (64, 32, 32))
+
+    def run(weight):
+        keys, values = np.zeros((2, 1, 1, 4, 32), bf16)
+        queries = ops.qkv(x, weight, biases, cos=cos, sin=sin, keys=keys, values=values, settled=True)
+        return np.concatenate([wide(each).ravel() for each in (queries, keys, values)])
+
+    ours, expected = run(weights[0] if is_joined else weights), run(np.concatenate(numbers).astype(bf16))
+    assert np.linalg.norm(ours - expected) < 2**-7 * np.linalg.norm(expected)
+
+
+@quick
+@pytest.mark.parametrize("tokens", [5, 1100])
+def test_a_gate(tokens):
+    (gate, gates), (up, ups) = (packed("nvfp4", depth=64, seed=seed) for seed in (1, 2))
+    x = (normal(tokens, 64) / 64).astype(bf16)
+    inner = wide(x) @ gates.T
+    assert_close(ops.swiglu(x, gate, up), inner * (np.tanh(inner / 2) + 1) / 2 * (wide(x) @ ups.T), slack=2**-9)
+
+
+@quick
+@pytest.mark.parametrize("format", ["gptq", "nvfp4"])
+def test_experts(format):
+    arguments, numbers = zip(*(stored(format, depth=128, seed=seed) for seed in range(3)), strict=True)
+    values, scales, *zeros = zip(*arguments, strict=True)
+    scales = [np.stack(each) for each in zip(*scales, strict=True)] if format == "nvfp4" else np.stack(scales)
+    weight = ops.pack_weight(np.stack(values), scales, *map(np.stack, zeros), format=format)
+    x = normal(30, 128)
+    expected = np.concatenate([wide(x[:19]) @ numbers[0].T, wide(x[19:25]) @ numbers[2].T, np.zeros((5, N))])
+    assert_close(ops.grouped_mm(x, weight, np.array([19, 19, 25], np.int32)), expected)
+
+
+@quick
+def test_scales_of_any_size_and_those_that_are_not_numbers():
+    values = np.full((4, 32), 0x72, np.uint8)  # 1 and 6
+    scales = np.array([[0, 3], [250, 140], [127, 255], [127, 127]], np.uint8).view(e8m0)
+    numbers = scaled(unpacked(values, "e2m1"), scales, (1, 32))
+    numbers[2] = np.nan
+    weight = ops.pack_weight(values, scales, format="mxfp4")
+    np.testing.assert_array_equal(wide(ops.unpack_weight(weight, bf16)), numbers)
+
+
+VALUES, SCALES, ZEROS = stored("gptq")[0]
+
+
+@pytest.mark.backends("interpreter")
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda: ops.pack_weight(VALUES, SCALES, format="int4"), ValueError, "format must be one of"),
+        (lambda: ops.pack_weight(VALUES, SCALES, ZEROS, format="awq"), ValueError, r"scales must .* \(3, 576\)"),
+        (lambda: ops.pack_weight(VALUES, SCALES, ZEROS[:1], format="gptq"), ValueError, r"zeros must .* \(3, 9\)"),
+        (lambda: ops.pack_weight(VALUES[:2], SCALES[:1], format="gptq"), ValueError, "K must be a multiple of 32"),
+        (lambda: ops.pack_weight(VALUES, SCALES, format="mxfp4"), TypeError, "values must be uint8"),
+        (lambda: ops.linear(normal(1, K, dtype=np.float32), packed("gptq")[0]), TypeError, "float16 or bfloat16"),
+        (lambda: ops.linear(normal(1, 32), packed("gptq")[0]), ValueError, r"\(72, 384\)"),
+        (lambda: ops.linear(normal(1, K), ops.PackedWeight(VALUES.T, SCALES)), ValueError, "do not belong together"),
+        (lambda: ops.swiglu(normal(1, K), packed("gptq")[0], normal(N, K)), TypeError, "gate must be"),
+    ],
+)
+def test_what_is_refused_is_named(call, error, words):
+    with pytest.raises(error, match=words):
+        call()
