@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from contest import Case
 
-from . import attention, plain, products, rows, serving, tiles
+from . import attention, plain, products, rows, serving, tiles, weights
 
 
 class Row(NamedTuple):
@@ -32,6 +32,8 @@ ROWS = {
     "plain": Row("Users' plain kernels", plain.draw, 0.85, 0.85),
     "paged": Row("Attention over a paged cache", serving.paged, 1.05, 0.9),
     "latent": Row("Latent attention, decoding", serving.latent, 0.9, 0.0),
+    "four_bits": Row("Weights of 4 bits", weights.dense, 1.0, 0.9),
+    "experts": Row("Experts of 4 bits", weights.experts, 1.0, 0.9),
 }
 
 

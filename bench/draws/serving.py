@@ -7,10 +7,8 @@ in FP8, FlashInfer gets them in bfloat16, and Hocket gets them in FP8 only where
 
 import dataclasses
 import functools
-import importlib.util
 import itertools
 import random
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from torch import Tensor
 
 from hocket import ops
 
+from .libraries import library_of_vllm
 from .models import MODELS, between
 
 FP8 = torch.float8_e4m3fn
@@ -107,16 +106,6 @@ def _integers(values: Any) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-@functools.cache
-def _library_of_vllm(name: str) -> Any:
-    """Without importing vLLM, which needs a PyTorch of its own."""
-    found = importlib.util.find_spec("vllm")
-    if found is None or found.origin is None:
-        raise ModuleNotFoundError("vllm")
-    torch.ops.load_library(next(Path(found.origin).parent.rglob(f"{name}.*so")))
-    return getattr(torch.ops, name)
-
-
 def _flash_attention(batch: Batch, scale: Tensor | None) -> Call:
     longest, window = (max(batch.queries), max(batch.keys)), (batch.window - 1, 0) if batch.window else (-1, -1)
     scales = [None if scale is None else scale.expand(len(batch.keys), batch.key_heads)] * 3
@@ -125,12 +114,12 @@ def _flash_attention(batch: Batch, scale: Tensor | None) -> Call:
     def plan() -> Tensor:
         sizes = len(batch.keys), *longest, batch.heads, batch.key_heads, batch.size, batch.size, batch.dtype
         tables = batch.lengths, batch.starts, None, None, None, None, batch.page, 0
-        return _library_of_vllm("_vllm_fa3_C").get_scheduler_metadata(*sizes, *tables, True, *window, False, 0, None, 0)
+        return library_of_vllm("_vllm_fa3_C").get_scheduler_metadata(*sizes, *tables, True, *window, False, 0, None, 0)
 
     def attend(_: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         tables = batch.starts, None, None, None, batch.lengths, *longest, batch.table, *[None] * 5
         options = batch.size**-0.5, True, *window, 0.0, True, plan(), 0, None, 0, None, 1, 0, None
-        return _library_of_vllm("_vllm_fa3_C").fwd(q, k, v, *[None] * 4, *tables, *scales, *options)[0]
+        return library_of_vllm("_vllm_fa3_C").fwd(q, k, v, *[None] * 4, *tables, *scales, *options)[0]
 
     return attend
 
@@ -180,7 +169,7 @@ def latent_case(batch: Batch) -> Case:
 
     def flash_mla(q: Tensor, cache: Tensor) -> Tensor:
         arguments = cache, LATENT, batch.lengths, batch.table, batch.size**-0.5, True, *plan, None
-        out, _, *plan[:] = _library_of_vllm("_flashmla_C").dense_decode_fwd(
+        out, _, *plan[:] = library_of_vllm("_flashmla_C").dense_decode_fwd(
             q.unflatten(0, (len(batch.keys), -1)), *arguments
         )
         return out.flatten(0, 1)
