@@ -113,6 +113,8 @@ template <int kCount, int kWidth, int kFlags, int kUnroll = 0, class T, class Of
 HK_FN void store_global(T* base, Offset offset, Mask mask, Element element) {
   HK_FOR_BY(kUnroll, run, kCount / kWidth) {
     T* address = base + offset(run);
+    // Or NVVM would sink all of the address's arithmetic into the branch, once for each run.
+    if constexpr (kWidth * sizeof(T) > 4 && !(kFlags & kChecked) && kCount > kWidth) asm volatile("" : "+l"(address));
     const auto pack = [&] { return words<kWidth>(element, run * kWidth); };
     const auto packed = pack();  // ptxas packs narrow elements in fewer instructions before the branch
     if (moves_at_once<kWidth, kFlags>(address, mask, run)) {
