@@ -24,7 +24,7 @@ def with_gradients(*arrays, d_out, d_lse=None, in_order=False, wanted=(), **opti
     """The result and the backward pass of `ops.attention`, which only PyTorch's autograd would otherwise call."""
     call = inspect.signature(_attention.attention).bind(*arrays, **options)
     call.apply_defaults()
-    del call.arguments["return_lse"]
+    del call.arguments["return_lse"], call.arguments["out"]
     state = np.random.get_state()
     out, _, *statistics = _attention.attention_with_statistics(**call.arguments)
     np.random.set_state(state)  # for dropout

@@ -9,11 +9,18 @@ import pytest
 
 import hocket as ct
 from hocket import ops
+from hocket.ops._attention.serving import launches
 
-from .attention_reference import Reference, assert_close, bf16, normal
+from .attention_reference import Reference, assert_close, bf16, inputs, normal
 
 e4m3 = ml_dtypes.float8_e4m3fn
 CAUSAL = {"is_causal": True, "align": "end"}
+
+
+@pytest.fixture(autouse=True)
+def _few_sms(monkeypatch):
+    """The host would run a block for each of an H100's."""
+    monkeypatch.setattr(launches, "sm_count", lambda x: 12)
 
 
 @dataclasses.dataclass
@@ -87,7 +94,7 @@ on_host = pytest.mark.backends("interpreter", "gpu")  # each form that is emulat
     [
         (lambda: Batch(*MIXED, padding=3), {}, 3),
         (lambda: Batch((1, 1), (300, 3), page=128, padding=1), {}, 1),
-        (lambda: Batch((1, 2), (400, 30), cache_dtype=e4m3, page=1, room=1 << 16), SCALES, 3),
+        (lambda: Batch((1, 2), (400, 30), cache_dtype=e4m3, page=1, room=1 << 16), SCALES, 2),
     ],
     ids=["mixed", "in clusters", "fp8"],
 )
@@ -126,7 +133,7 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_form(launched, name, lengths):
     settings, options = FORMS[name]
-    Batch(*lengths, padding=2, **settings).check(**options)
+    Batch(*lengths, padding=2, **{"room": 1 << 14} | settings).check(**options)
 
 
 @on_host
@@ -175,6 +182,7 @@ def test_any_batch_is_served_by_a_few_kernels(monkeypatch):
         "launch",
         lambda _, __, kernel, args, **___: seen.add(repr((kernel, kernel._dispatcher.describe(kernel, args)[0]))),
     )
+    monkeypatch.setattr(launches, "sm_count", lambda x: 132)
     cache = np.zeros((4, 8, 16, 128), bf16)
     for _ in range(300):
         sequences, pages, longest = (int(rng.choice(2 ** rng.integers(1, n))) + 1 for n in (9, 12, 10))
@@ -188,7 +196,7 @@ def test_any_batch_is_served_by_a_few_kernels(monkeypatch):
             **CAUSAL,
             **{name: np.zeros(shape, np.int32) for name, shape in tables.items()},
         )
-    assert len(seen) <= 20, len(seen)
+    assert 8 < len(seen) <= 28
 
 
 @on_host
@@ -230,3 +238,16 @@ def test_in_deterministic_mode_a_request_keeps_its_bits(device):
 def test_refused(options, error, message):
     with pytest.raises(error, match=message):
         Batch((1,), (5,)).attend(**options)
+
+
+@on_host
+@pytest.mark.parametrize(("queries", "lengths"), [(2, None), (2, np.int32([900, 3])), (70, None)])
+def test_out_may_have_any_strides(launched, queries, lengths):
+    q, k, v = inputs(queries, 1100, heads=(4, 1), batch=2)
+    around = np.full((2, queries + 1, 4, 72), 7, bf16)
+    out = around[:, 1:, :, 8:].swapaxes(1, 2)
+    assert ops.attention(q, k, v, key_lengths=lengths, out=out) is out
+    assert_close(out, Reference(q, k, v, key_lengths=lengths).out)
+    assert (around[:, 0] == 7).all() and (around[..., :8] == 7).all()
+    with pytest.raises(ValueError, match="out may overlap another argument"):
+        ops.attention(q, k, v, out=q)

@@ -16,7 +16,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from hocket.ops._arrays import empty, is_array
+from hocket.ops._arrays import empty, is_array, output
 from hocket.ops._attention import launches
 from hocket.ops._attention.arguments import arranged
 from hocket.ops._attention.forward import Statistics
@@ -53,6 +53,7 @@ def attention(
     query_scale: Any = None,
     key_scale: Any = None,
     value_scale: Any = None,
+    out: Any = None,
 ) -> Any:
     """softmax(query @ key.T * scale) @ value, as `torch.nn.functional.scaled_dot_product_attention`.
 
@@ -80,6 +81,7 @@ def attention(
             and grids.
         query_scale, key_scale, value_scale: Positive factors of those arrays, as FP8 needs. Each is a number, or
             float32 with one element or with one for each head of keys.
+        out: Gets the output, and is returned. It may have any strides, and shares no memory with another argument.
     """
     q, k, v, problem = arranged(
         query,
@@ -106,7 +108,7 @@ def attention(
         key_scale=key_scale,
         value_scale=value_scale,
     )
-    results = _attend(query, q, k, v, problem, 1 if return_lse else 0)
+    results = _attend(query, q, k, v, problem, 1 if return_lse else 0, out)
     return results if return_lse else results[0]
 
 
@@ -115,9 +117,14 @@ def _like(q: Any, problem: launches.Problem, x: Any, *inner: int) -> Any:
     return None if x is None else x.swapaxes(0, 1) if problem.is_packed else x.reshape(*q.shape[:-1], *inner)
 
 
-def _attend(query: Any, q: Any, k: Any, v: Any, problem: launches.Problem, fields: int) -> tuple[Any, ...]:
+def _attend(
+    query: Any, q: Any, k: Any, v: Any, problem: launches.Problem, fields: int, out: Any = None
+) -> tuple[Any, ...]:
     """The output, and so many fields of `Statistics`. None is a view, which autograd would not let a caller change."""
-    out = empty(q, (*query.shape[:-1], v.shape[-1]), "bfloat16" if q.itemsize == 1 else None)
+    shape, dtype = (*query.shape[:-1], v.shape[-1]), "bfloat16" if q.itemsize == 1 else None
+    how, batches = problem.scoring, (*vars(problem.query_batch).values(), *vars(problem.key_batch).values())
+    inputs = query, k, v, how.mask and how.mask.values, how.sinks, *how.extras, *vars(how.scales).values(), *batches
+    out = output("attention", out, q, shape, dtype, apart=inputs, rows=max(len(shape) - 3, 1))
     found = [empty(q, query.shape[:-1], "float32") for _ in range(fields)]
     statistics = Statistics(*(_like(q, problem, x) for x in found))
     attend = serving.attend if serving.takes(q, k, v, problem, fields > 1) else launches.attend

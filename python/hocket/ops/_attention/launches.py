@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import hocket as ct
-from hocket.ops._arrays import address_of, broadcast_to, dtype_name, empty, launch, sm_count, strides_of
+from hocket.ops._arrays import address_of, broadcast_to, dtype_name, empty, launch, merges, sm_count, strides_of
 from hocket.ops._attention import backward, dropout, forward, masks, parameters, planning
 from hocket.ops._attention.forward import Statistics, Tiles
 from hocket.ops._attention.scores import ScoreFunction, Scoring
@@ -142,7 +142,8 @@ def attend(q: Any, k: Any, v: Any, out: Any, statistics: Statistics, problem: Pr
 
     # A few queries of each head share one tile with those of their group, which reads the keys once for all.
     scoring, heads, rows, stacked = problem.scoring, q.shape[-3], problem.queries, None
-    may_stack = not problem.is_packed and scoring.dropout is None
+    is_flat = not problem.is_packed and merges(out[0], 2)  # the caller's may have its heads and positions in any order
+    may_stack = is_flat and scoring.dropout is None
     if may_stack and scoring.group > 1 and rows * scoring.group <= planning.FEWEST_ROWS:
         heads, rows, stacked = heads // scoring.group, rows * scoring.group, rows
     shape = problem.sequences, heads, rows
@@ -159,7 +160,7 @@ def attend(q: Any, k: Any, v: Any, out: Any, statistics: Statistics, problem: Pr
     grid = problem.grid(rows, tiles.positions, heads // tiles.heads)
     scoring = _with_sorted_mask(scoring, tiles, stack)
     options = problem.query_batch.with_margins(), problem.key_batch, scoring, stacked
-    if splits == 1:
+    if splits == 1 or not is_flat:
         launch(q, grid, kernel, (stack(q), k, v, stack(out), _mapped(stack, statistics), *options, None, tiles))
         return
 

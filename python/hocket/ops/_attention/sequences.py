@@ -210,7 +210,10 @@ class Batch:
                 tile += ct.num_blocks(0)
 
     def _span(self, array: ct.Array, batch: Any) -> tuple[Any, Any]:
-        end = array.shape[1] if self.pages is None else self.pages.shape[0]
+        return self.span(batch, array.shape[1] if self.pages is None else self.pages.shape[0])
+
+    def span(self, batch: Any, end: Any) -> tuple[Any, Any]:
+        """Of a packed sequence, among so many positions."""
         before, after = (0, _PAST_ANY_END) if self.has_margins else (_PAST_ANY_END, 0)
         start = clamp(ct.gather(self.starts, batch, padding_value=before), 0, end)
         return start, clamp(ct.gather(self.starts, batch + 1, padding_value=after), start, end)

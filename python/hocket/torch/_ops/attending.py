@@ -14,7 +14,7 @@ from hocket.ops import _attention
 from hocket.ops._attention.arguments import positive_scale
 from hocket.ops._attention.captures import with_captures_as_arguments, without_captures
 from hocket.torch._library import constant, define
-from hocket.torch._ops.arguments import joined, split
+from hocket.torch._ops.arguments import into, joined, split
 from hocket.torch._ops.functions import function_named, name_of
 
 OPTIONS = {
@@ -174,6 +174,7 @@ def attention(
     is_causal: bool = False,
     *,
     return_lse: bool = False,
+    out: Any = None,
     **options: Any,
 ) -> Any:
     if attn_mask is not None and _is_causal_bias(attn_mask):
@@ -185,5 +186,6 @@ def attention(
             options[name] = query.new_full((), positive_scale(name, options[name]), dtype=torch.float32)
     seeds = _seeds(query, options.get("cu_seqlens_q") is not None) if dropout_p else None
     flat = flattened(attn_mask=attn_mask, seeds=seeds, dropout_p=dropout_p, is_causal=is_causal, **options)
-    out, lse, _, _ = forward(query, key, value, *flat)
+    result, lse, _, _ = forward(query, key, value, *flat)
+    out = into("attention", out, result)
     return (out, lse) if return_lse else out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import Any
 
@@ -9,11 +10,11 @@ import hocket as ct
 from hocket.ops._arrays import address_of, empty, is_tensor, largest_cluster, launch, sm_count, strides_of
 from hocket.ops._attention.forward import Statistics
 from hocket.ops._attention.launches import Problem
-from hocket.ops._attention.serving import kernels, planning, queues
-from hocket.ops._attention.serving.tiles import Call, PagedCall
+from hocket.ops._attention.serving import grids, pieces, planning, queues, runs
+from hocket.ops._attention.serving.tiles import Call, PagedCall, Tiling
 
 _LATENT_UNIT = 64  # columns, of which a latent cache has a whole number
-_MERGES_ON_SM = 8
+_MERGES_ON_SM = 3
 _WIDEST_ELSEWHERE = 256  # of heads
 
 
@@ -53,7 +54,8 @@ def takes(q: Any, k: Any, v: Any, problem: Problem, may_train: bool) -> bool:
 
 
 def _sizes(q: Any, k: Any, v: Any, is_latent: bool, problem: Problem) -> planning.Sizes:
-    how = problem.scoring
+    how, table = problem.scoring, problem.key_batch.pages
+    queries, room = math.prod(q.shape[:-3]) * q.shape[-2], k.shape[-2] * (1 if table is None else table.shape[-1])
     return planning.Sizes(
         sequences=max(problem.sequences, 1),
         heads=q.shape[-3],
@@ -66,20 +68,47 @@ def _sizes(q: Any, k: Any, v: Any, is_latent: bool, problem: Problem) -> plannin
         itemsize=q.itemsize,
         key_itemsize=k.itemsize,
         in_order=_is_in_order(q),
+        fits_line=runs.holds(problem.sequences + 2, queries, room),
         sms=sm_count(q),
         largest_cluster=largest_cluster(q),
     )
 
 
-def _queue(like: Any, tiles: int, shares: int) -> queues.Queue:
-    records = empty(like, (2 + shares + queues.most_pieces(tiles, shares), queues.FIELDS), "int32")
-    return queues.Queue(records[2 + shares :], records[2 : 2 + shares], records[0], records[1], shares)
+def _partials(like: Any, slots: int, bands: int, T: Tiling) -> pieces.Partials:
+    statistics = empty(like, (2, slots, bands, T.rows, 1), "float32")
+    return pieces.Partials(empty(like, (slots, bands, T.rows, T.width), "float32"), statistics[0], statistics[1])
 
 
-def _partials(like: Any, plan: planning.Plan, bands: int) -> kernels.Partials:
-    shape = queues.most_slots(plan.shares), bands, plan.tiling.rows
-    statistics = empty(like, (2, *shape, 1), "float32")
-    return kernels.Partials(empty(like, (*shape, plan.tiling.width), "float32"), statistics[0], statistics[1])
+def _merge_grid(sizes: planning.Sizes, T: Tiling, count: int) -> tuple[int, int, int]:
+    bands, turns = (
+        sizes.heads // T.heads,
+        ct.cdiv(min(sizes.queries, T.positions) * T.heads, pieces.rows_merged(T.width)),
+    )
+    return min(turns, ct.cdiv(_MERGES_ON_SM * sizes.sms, bands * count)), bands, count
+
+
+def _in_runs(call: Call, sizes: planning.Sizes, plan: planning.Plan) -> None:
+    bands = sizes.heads // call.T.heads
+    count = max(plan.blocks // bands, 1)
+    partials = _partials(call.q, runs.slots(count), bands, call.T)
+    launch(call.q, (bands, count), runs.kernel(plan.schedule), (call, partials), early=True)
+    if count > 1:
+        launch(call.q, _merge_grid(sizes, call.T, count - 1), runs.merge_runs, (call, partials), early=True)
+
+
+def _from_queue(call: Call, sizes: planning.Sizes, plan: planning.Plan, entries: int) -> None:
+    q: Any = call.q
+    T = call.T
+    bands = sizes.heads // T.heads
+    blocks = 0.0 if sizes.in_order else plan.blocks / bands
+    later, tiles = queues.most_later_pieces(blocks), math.prod(q.shape[:-2]) // T.positions + entries
+    records = empty(q, (2 + 2 * later + tiles, queues.FIELDS), "int32")
+    queue = queues.Queue(records[2 + later :], records[2 : 2 + later], records[0], records[1], blocks)
+    partials = _partials(q, queues.slots(blocks), bands, T)
+    launch(q, (entries,), queues.list_pieces, (call, queue), early=True)
+    launch(q, (plan.blocks,), queues.kernel(plan.schedule), (call, partials, queue), early=True)
+    if blocks > 0:
+        launch(q, _merge_grid(sizes, T, math.ceil(blocks)), queues.merge_queue, (call, partials, queue), early=True)
 
 
 def attend(q: Any, k: Any, v: Any, out: Any, statistics: Statistics, problem: Problem) -> None:
@@ -89,30 +118,14 @@ def attend(q: Any, k: Any, v: Any, out: Any, statistics: Statistics, problem: Pr
     k = k[..., v.shape[-1] :] if is_latent else k
     sizes = _sizes(q, k, v, is_latent, problem)
     plan = planning.plan(sizes)
-    T, batches = plan.tiling, (problem.query_batch.with_margins(), problem.key_batch)
-    call = (Call if problem.key_batch.pages is None else PagedCall)(
-        q,
-        k,
-        v,
-        out,
-        statistics.lse,
-        statistics.bases,
-        statistics.totals,
-        *batches,
-        problem.scoring,
-        problem.function,
-        T,
-    )
-    tiles, bands, sequences = problem.grid(sizes.queries, T.positions, sizes.heads // T.heads)
-    if plan.blocks == 0:
-        launch(q, (tiles, bands, sequences), kernels.on_grid(plan.schedule), (call,), early=True)
-        return
-
-    tiles = q.shape[-2] // T.positions + sequences if problem.is_packed else tiles * sequences
-    queue, partials = _queue(q, tiles, plan.shares), _partials(q, plan, bands)
-    launch(q, (sequences,), queues.list_pieces, (call, queue), early=True)
-    launch(q, (plan.blocks,), kernels.from_queue(plan.schedule), (call, queue, partials), early=True)
-    if plan.shares > 1:
-        runs = ct.cdiv(min(sizes.queries, T.positions) * T.heads, plan.merged[1])
-        grid = runs, bands, min(ct.cdiv(_MERGES_ON_SM * sizes.sms, runs * bands), plan.shares, tiles)
-        launch(q, grid, kernels.merge_pieces, (call, queue, partials, *plan.merged), early=True)
+    lse, bases, totals = (None if x is None else x.swapaxes(-1, -2) for x in vars(statistics).values())
+    arrays = q.swapaxes(-2, -3), k, v, out.swapaxes(-2, -3), lse, bases, totals
+    options = problem.query_batch.with_margins(), problem.key_batch, problem.scoring, problem.function, plan.tiling
+    call = (Call if problem.key_batch.pages is None else PagedCall)(*arrays, *options)
+    grid = problem.grid(sizes.queries, plan.tiling.positions, sizes.heads // plan.tiling.heads)
+    if plan.way == "grid":
+        launch(q, grid, grids.kernel(plan.schedule), (call,), early=True)
+    elif plan.way == "runs":
+        _in_runs(call, sizes, plan)
+    else:
+        _from_queue(call, sizes, plan, grid[2])

@@ -1,21 +1,22 @@
 """Chooses tiles, and how blocks share the keys.
 
-A model has few plans whatever its batches: a short tile and a tall one from a queue, and the short one on a grid with
-one of four clusters.
+A model has few plans whatever its batches: four heights of tiles, and for the lower ones four sizes of clusters.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import Literal
 
 import hocket as ct
 from hocket.ops._attention.serving.tiles import Tiling
 
 _SHORT, MIDDLING, _TALL = 16, 64, 128  # rows
 _LARGEST_CLUSTER = 8
-_SHARES = 2  # pieces for each block, if there are enough keys
-_MERGED = 4096  # numbers that a block of the merge loads at once
+_FEWEST_KEYS = 128  # that repay a rank
+_MOST_JOINED = 64 * 128  # results of a tile, for which shared memory has room
+_MOST_READ = 1 << 18  # elements of the cache that a rank reads, past which an even share matters more
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Sizes:
         queries, keys: Guesses at the most that a sequence has, and that a query sees.
         depth, width, is_latent: As in `Tiling`.
         in_order: A sequence's results may depend on nothing but its own arrays.
+        fits_line: `runs` can hold the batch, whatever its lengths.
     """
 
     sequences: int
@@ -40,23 +42,19 @@ class Sizes:
     itemsize: int
     key_itemsize: int
     in_order: bool
+    fits_line: bool
     sms: int
     largest_cluster: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Attributes:
-    blocks: That take pieces from a queue. With none, the grid has a block for each tile.
-    shares: See `Queue`. With 1, no tile is split.
-    merged: The parts and rows that a block of the merge takes at once.
-    """
+    """`blocks` are resident at once."""
 
+    way: Literal["grid", "runs", "queue"]
     tiling: Tiling
     schedule: ct.Schedule
-    blocks: int = 0
-    shares: int = 1
-    merged: tuple[int, int] = (1, 1)
+    blocks: int
 
 
 def _tiling(sizes: Sizes) -> Tiling:
@@ -66,7 +64,7 @@ def _tiling(sizes: Sizes) -> Tiling:
     if sizes.itemsize == 4:
         rows, keys = (32, 32) if size <= 256 else (16, 16)
     elif wanted <= _SHORT:
-        rows, keys = 8 if wanted <= 8 else _SHORT, 128 if size * sizes.key_itemsize <= 128 else 64
+        rows, keys = 8 if wanted <= 8 else _SHORT, 128 if size <= 64 else 64
     elif size > 256:
         rows, keys = MIDDLING, 64 if sizes.is_latent else 32
     elif wanted <= MIDDLING:
@@ -77,28 +75,25 @@ def _tiling(sizes: Sizes) -> Tiling:
     return Tiling(rows, heads, keys, depth, width, sizes.is_latent)
 
 
+def _ranks(sizes: Sizes, T: Tiling) -> int | None:
+    """The size of the clusters that suit the work, if any do.
+
+    They join their results at once, but each sequence has the same few blocks however long it is.
+    """
+    tiles = sizes.sequences * sizes.heads // T.heads * ct.cdiv(sizes.queries, T.positions)
+    most = min(sizes.sms // tiles, ct.cdiv(sizes.keys, _FEWEST_KEYS), sizes.largest_cluster, _LARGEST_CLUSTER)
+    ranks = 1 << max(most, 1).bit_length() - 1 if T.rows * T.width <= _MOST_JOINED else 1
+    return ranks if tiles <= 2 * sizes.sms and sizes.keys * (T.depth + T.width) <= _MOST_READ * ranks else None
+
+
 @functools.lru_cache(maxsize=4096)
 def plan(sizes: Sizes) -> Plan:
     T = _tiling(sizes)
-    bands = sizes.heads // T.heads
-    on_sm = 2 if T.rows <= MIDDLING and max(T.depth, T.width) <= 128 else 1
-    groups = 1 if on_sm == 2 else None
-    blocks, tiles = on_sm * sizes.sms, sizes.sequences * bands * ct.cdiv(sizes.queries, T.positions)
-    if T.rows <= _SHORT and not sizes.in_order and sizes.keys <= 2048 and tiles <= blocks:
-        most = min(sizes.sms // tiles, ct.cdiv(sizes.keys, T.keys), sizes.largest_cluster, _LARGEST_CLUSTER)
-        ranks = 1 << max(most, 1).bit_length() - 1
-        return Plan(
-            T,
-            ct.Schedule(
-                warp_groups=groups, blocks_per_sm=on_sm, persistent=False, split_k=ranks if ranks > 1 else None
-            ),
-        )
-    shares = 1 if sizes.in_order else ct.cdiv(_SHARES * blocks, bands)
-    rows = 1 if T.rows <= _SHORT else max(1024 // T.width, 2)
-    return Plan(
-        T,
-        ct.Schedule(warp_groups=groups, blocks_per_sm=on_sm),
-        blocks,
-        shares,
-        (max(_MERGED // (rows * T.width), 2), rows),
-    )
+    is_small = T.rows <= MIDDLING and max(T.depth, T.width) <= 128
+    schedule = ct.Schedule(warp_groups=1, blocks_per_sm=2) if is_small else ct.Schedule()
+    schedule, blocks = dataclasses.replace(schedule, persistent=False), sizes.sms * (1 + is_small)
+    if sizes.in_order or T.rows == _TALL or sizes.queries > 2 * T.positions:
+        return Plan("queue", T, schedule, blocks)
+    if ranks := _ranks(sizes, T):
+        return Plan("grid", T, dataclasses.replace(schedule, split_k=ranks if ranks > 1 else None), blocks)
+    return Plan("runs" if sizes.fits_line else "queue", T, schedule, blocks)

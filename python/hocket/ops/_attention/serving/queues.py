@@ -1,128 +1,169 @@
-"""The work of a batch, as a queue of pieces that the device lists for itself.
+"""For batches with prefill: a first kernel lists the pieces, and blocks take the next one as they fall idle.
 
-A *piece* is a tile of queries and a run of its keys. No piece is much longer than a fair share of the whole batch, so
-one long sequence does not hold up the rest. Sequences with long pieces come first, and blocks take the next piece as
-they fall idle. Every band of heads has the same pieces.
+Sequences with long pieces come first. The tiles of one follow each other, so they run together and meet their keys in
+L2, which equal runs would not. Every band of heads has the same pieces.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from typing import Annotated, Any
 
 import hocket as ct
-from hocket.ops._attention.serving.tiles import Call, QueryTile
+from hocket.ops._attention.serving.pieces import Partials, Piece, end_merge
+from hocket.ops._attention.serving.tiles import Call, equal_part, sums
 
 FIELDS = 8  # of a record, with room to spare
-_FEWEST_KEYS = 256  # that repay a piece of their own
-_AT_ONCE = 256  # sequences
-_WRITTEN_AT_ONCE = 32  # records
+_AT_ONCE = 128  # entries
+_WRITTEN_AT_ONCE = 128  # records
+
+# The longest piece is one of so many fractions of a block's fair share, from a half to twice.
+_CHOICES = 8
+_FEWEST_STEPS = 2
+_SPLIT_STEPS = 2.0  # that a full tile takes to store partial results, and to have them merged
+_MERGE_STEPS = 2.0  # that a merge takes at least
+_LONG = 0.6  # of the longest piece: those above it count as taking whole waves
 
 Records = Annotated[ct.Array, ct.ArrayAnnotation(varying_shape_dims=(0,))]
-
-
-@dataclasses.dataclass(frozen=True)
-class Piece:
-    """Attributes:
-    tile: Its number in the sequence.
-    part, parts: Which of how many runs of that tile's keys it takes.
-    slot: If there are several, where the partial results of the first go. The others follow.
-    """
-
-    sequence: Any
-    tile: Any
-    part: Any
-    parts: Any
-    slot: Any
-
-    @staticmethod
-    def read(records: ct.Array, number: Any) -> Piece:
-        return Piece(*tuple(ct.load(records, (number, field), ()) for field in ct.static_iter(range(5))))
-
-    def write(self, records: ct.Array, numbers: ct.Tile, mask: ct.Tile) -> None:
-        for field, value in ct.static_iter(enumerate((self.sequence, self.tile, self.part, self.parts, self.slot))):
-            ct.scatter(records, (numbers, field), value, mask=mask)
-
-    def queries(self, call: Call, band: Any) -> QueryTile:
-        return QueryTile(call, self.sequence, band, self.tile)
 
 
 @dataclasses.dataclass(frozen=True)
 class Queue:
     """Attributes:
     pieces: A record for each.
-    split_tiles: A record for each tile that has several pieces.
+    later_pieces: A record for each that is not the first of its tile.
     counts: Of those two.
     tickets: How many pieces have been taken, beyond each block's first.
-    shares: The pieces of a band are cut to about this fraction of its work.
+    blocks: How many a band has to itself. With 0, no tile is split.
     """
 
     pieces: Records
-    split_tiles: Records
+    later_pieces: Records
     counts: ct.Array
     tickets: ct.Array
-    shares: int
+    blocks: float
 
 
-def most_pieces(tiles: int, shares: int) -> int:
-    return tiles + shares
+def most_later_pieces(blocks: float) -> int:
+    """Each follows half a share of steps."""
+    return math.ceil(2 * blocks) + 1
 
 
-def most_slots(shares: int) -> int:
-    """A tile that is split has more than a share, so rounding up at most doubles its pieces."""
-    return 2 * shares
+def slots(blocks: float) -> int:
+    return 2 * most_later_pieces(blocks)
 
 
-def _needs(call: Call, blocks: ct.Tile) -> tuple[Any, Any]:
-    """How many tiles of queries the sequences of these blocks have, and how many steps the last of them takes."""
-    sequences, T = call.query_batch.sequence(blocks), call.T
-    queries = ct.where(blocks < ct.num_blocks(0), call.query_batch.length(call.q, sequences), 0)
-    keys = call.key_batch.length(call.k, sequences)
-    end = queries + call.scoring.level(queries, keys)
-    start, stop = call.scoring.keys_seen(end - T.positions, end - 1, keys)
-    return ct.cdiv(queries, T.positions), ct.cdiv(max(stop - start, 1), T.keys)
+def _read(records: ct.Array, number: Any) -> Piece:
+    sequence, tile, part, parts, slot = tuple(ct.gather(records, (number, field)) for field in ct.static_iter(range(5)))
+    return Piece(sequence, tile, part, parts, slot, slot + 1)
+
+
+def _write(piece: Piece, records: ct.Array, numbers: ct.Tile, mask: ct.Tile) -> None:
+    for field, value in ct.static_iter(enumerate((piece.sequence, piece.tile, piece.part, piece.parts, piece.slot))):
+        ct.scatter(records, (numbers, field), value, mask=mask)
+
+
+def _ratio(x: Any, y: Any) -> ct.Tile:
+    return ct.truediv(x, y, rounding_mode=ct.RoundingMode.APPROX)
+
+
+def _longest_piece(call: Call, blocks: Any) -> ct.Tile:
+    """In steps. It is that of the choice which should end first."""
+    entries = ct.arange(_AT_ONCE, dtype=ct.int32)
+    steps = tops = ct.zeros(_AT_ONCE, ct.float32)
+    for first in range(0, call.entries, _AT_ONCE):
+        needs = call.needs(first + entries)
+        steps += needs.tiles.astype(ct.float32) * needs.longest
+        tops = ct.maximum(tops, needs.longest)
+    fractions = ct.exp2(ct.arange(_CHOICES, dtype=ct.float32)[:, None] * (2 / (_CHOICES - 1)) - 1)
+    limits = ct.maximum(ct.ceil(fractions * _ratio(ct.sum(steps), blocks)), _FEWEST_STEPS)
+    top = ct.max(tops)
+    threshold = _LONG * ct.minimum(limits, top)
+
+    work = long_work = long_pieces = longest = ct.zeros((_CHOICES, _AT_ONCE), ct.float32)
+    for first in range(0, call.entries, _AT_ONCE):
+        needs = call.needs(first + entries[None, :])
+        parts = ct.ceil(_ratio(needs.longest - 0.5, limits))
+        pieces, low, high = (
+            needs.tiles * parts,
+            _ratio(needs.shortest, parts),
+            ct.ceil(_ratio(needs.longest - 0.5, parts)),
+        )
+        fixed = call.T.fixed_steps + ct.where(parts > 1, _SPLIT_STEPS * needs.fill, 0)
+        long = pieces * ct.minimum(_ratio(ct.maximum(high - threshold, 0), ct.maximum(high - low, 1e-3)), 1)
+        work += pieces * ((low + high) / 2 + fixed)
+        long_work += long * ((ct.maximum(low, threshold) + high) / 2 + fixed)
+        long_pieces += long
+        longest = ct.maximum(longest, ct.where(pieces > 0, high + fixed, 0))
+    work, long_work, long_pieces = sums((work, long_work, long_pieces))
+    waves = ct.ceil(_ratio(long_pieces, blocks) - 1e-3) * _ratio(long_work, ct.maximum(long_pieces, 1))
+    limits = limits.reshape(_CHOICES)
+    ends = ct.maximum(ct.maximum(_ratio(work, blocks), waves), ct.max(longest, 1)) + ct.where(
+        limits < top, _MERGE_STEPS, 0
+    )
+    return ct.max(ct.where(ends <= ct.min(ends), limits, _FEWEST_STEPS)).astype(ct.int32)
+
+
+@ct.kernel(num_worker_warps=8)
+def list_pieces(call: Call, queue: Queue) -> None:
+    """A block for each entry. It looks at all the others to find its place, which takes no sort and no scan."""
+    ct.grid_dependency_control_launch_dependents()
+    ct.grid_dependency_control_wait()
+    limit = _longest_piece(call, queue.blocks) if queue.blocks > 0 else ct.int32(1 << 30)
+    entry, entries = ct.bid(0), ct.arange(_AT_ONCE, dtype=ct.int32)
+    own = call.needs(entry)
+    own_parts = ct.cdiv(own.longest, limit)
+    own_length = ct.cdiv(own.longest, own_parts)
+
+    pieces = slots = later = all_pieces = all_later = ct.zeros(_AT_ONCE, ct.int32)
+    for first in range(0, call.entries, _AT_ONCE):
+        needs = call.needs(first + entries)
+        parts = ct.cdiv(needs.longest, limit)
+        length, count = ct.cdiv(needs.longest, parts), needs.tiles * parts
+        is_ahead = (length > own_length) | ((length == own_length) & (first + entries < entry))
+        pieces += ct.where(is_ahead, count, 0)
+        slots += ct.where(is_ahead & (parts > 1), count, 0)
+        later += ct.where(is_ahead, count - needs.tiles, 0)
+        all_pieces += count
+        all_later += count - needs.tiles
+    pieces, slots, later, all_pieces, all_later = sums((pieces, slots, later, all_pieces, all_later))
+
+    for first in range(0, own.tiles * own_parts, _WRITTEN_AT_ONCE):
+        numbers = first + ct.arange(_WRITTEN_AT_ONCE, dtype=ct.int32)
+        back, part = ct.divmod(numbers, own_parts)  # the last tile is the longest
+        piece = Piece(
+            call.query_batch.sequence(entry), own.tiles - 1 - back, part, own_parts, slots + numbers - part, None
+        )
+        _write(piece, queue.pieces, pieces + numbers, back < own.tiles)
+        _write(piece, queue.later_pieces, later + numbers - back - 1, (back < own.tiles) & (part > 0))
+    if entry == 0:  # Sequences that overlap, as bad bounds can make them, may have more than there is room for.
+        ct.store(queue.counts, 0, min(all_pieces, queue.pieces.shape[0]))
+        ct.store(queue.counts, 1, min(all_later, queue.later_pieces.shape[0]))
+        ct.store(queue.tickets, 0, 0)
+
+
+@functools.cache
+def kernel(schedule: ct.Schedule) -> ct.kernel:
+    @ct.kernel(schedule=schedule)
+    def attention_from_queue(call: Call, partials: Partials, queue: Queue) -> None:
+        ct.grid_dependency_control_wait()
+        ct.grid_dependency_control_launch_dependents()  # only now, since the merge reads the queue before it waits
+        ticket, bands = ct.bid(0), call.q.shape[-2] // call.T.heads
+        tickets = ct.load(queue.counts, 0, ()) * bands
+        while ticket < tickets:
+            piece = _read(queue.pieces, ticket // bands)
+            piece.attend(call, ticket % bands, equal_part(piece.part, piece.parts), partials)
+            ticket = ct.num_blocks(0) + ct.atomic_add(queue.tickets, 0, 1, memory_order=ct.MemoryOrder.RELAXED)
+
+    return attention_from_queue
 
 
 @ct.kernel
-def list_pieces(call: Call, queue: Queue) -> None:
-    """A block for each sequence. It looks at all the others to find its place, which takes no sort and no scan."""
-    ct.grid_dependency_control_wait()
+def merge_queue(call: Call, partials: Partials, queue: Queue) -> None:
+    """The grid is (rows, band, later piece), and may be short along the last."""
     ct.grid_dependency_control_launch_dependents()
-    own, count, others = ct.bid(0), ct.num_blocks(0), ct.arange(_AT_ONCE, dtype=ct.int32)
-
-    work = ct.zeros(_AT_ONCE, ct.int64)
-    for first in range(0, count, _AT_ONCE):
-        tiles, steps = _needs(call, first + others)
-        work += tiles.astype(ct.int64) * steps
-    share = ct.minimum(ct.cdiv(ct.sum(work), queue.shares), 1 << 30).astype(ct.int32)
-    longest = ct.maximum(share, ct.cdiv(_FEWEST_KEYS, call.T.keys))
-
-    own_tiles, own_steps = _needs(call, own)
-    own_parts = ct.cdiv(own_steps, longest)
-    own_length = ct.cdiv(own_steps, own_parts)
-    pieces = slots = split_tiles = all_pieces = all_split_tiles = ct.zeros(_AT_ONCE, ct.int32)
-    for first in range(0, count, _AT_ONCE):
-        tiles, steps = _needs(call, first + others)
-        parts = ct.cdiv(steps, longest)
-        length, split = ct.cdiv(steps, parts), ct.where(parts > 1, tiles, 0)
-        is_ahead = (length > own_length) | ((length == own_length) & (first + others < own))
-        pieces += ct.where(is_ahead, tiles * parts, 0)
-        slots += ct.where(is_ahead, split * parts, 0)
-        split_tiles += ct.where(is_ahead, split, 0)
-        all_pieces += tiles * parts
-        all_split_tiles += split
-
-    def add(*pairs: Any) -> Any:
-        return tuple(pairs[i] + pairs[i + 5] for i in ct.static_iter(range(5)))
-
-    sums = ct.reduce((pieces, slots, split_tiles, all_pieces, all_split_tiles), 0, add, (0,) * 5)
-    for first in range(0, own_tiles * own_parts, _WRITTEN_AT_ONCE):
-        numbers = first + ct.arange(_WRITTEN_AT_ONCE, dtype=ct.int32)
-        back, part = ct.divmod(numbers, own_parts)  # the last tile is the longest
-        piece = Piece(call.query_batch.sequence(own), own_tiles - 1 - back, part, own_parts, sums[1] + numbers - part)
-        piece.write(queue.pieces, sums[0] + numbers, back < own_tiles)
-        piece.write(queue.split_tiles, sums[2] + back, (back < own_tiles) & (part == 1))
-    if own == 0:  # Sequences that overlap, as bad bounds can make them, may have more than there is room for.
-        ct.store(queue.counts, 0, min(sums[3], queue.pieces.shape[0]))
-        ct.store(queue.counts, 1, min(sums[4], queue.split_tiles.shape[0]))
-        ct.store(queue.tickets, 0, 0)
+    for number in range(ct.bid(2), ct.load(queue.counts, 1, ()), ct.num_blocks(2)):
+        _read(queue.later_pieces, number).merge(call, ct.bid(1), partials)
+    end_merge()

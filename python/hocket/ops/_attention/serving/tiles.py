@@ -4,26 +4,52 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import hocket as ct
 from hocket.ops._attention.exponents import LOWEST, Exponents
 from hocket.ops._attention.forward import Statistics, normalized, weigh
 from hocket.ops._attention.scores import ScoreFunction, Scores, Scoring
-from hocket.ops._attention.sequences import Batch
+from hocket.ops._attention.sequences import ZERO, Batch
 
 # No count of sequences, positions or pages picks a kernel.
-Vectors = Annotated[ct.Array, ct.ArrayAnnotation(varying_shape_dims=(0, -2))]
-Pages = Annotated[
+_Queries = Annotated[ct.Array, ct.ArrayAnnotation(varying_shape_dims=(0, -3))]
+_Numbers = Annotated[Any, ct.ArrayAnnotation(varying_shape_dims=(0, -2), varying_stride_dims=(0, -2, -1))]
+_Keys = Annotated[ct.Array, ct.ArrayAnnotation(varying_shape_dims=(0, -2))]
+_Pages = Annotated[
     ct.Array, ct.ArrayAnnotation(varying_shape_dims=(0,), static_shape_dims=(-1,), static_stride_dims=(0, 2))
 ]
-Numbers = Annotated[Any, ct.ArrayAnnotation(varying_shape_dims=(0, -1), varying_stride_dims=(0, 1, -1))]
+
+Steps = Callable[[Any], tuple[Any, Any]]  # given how many steps a tile has, the span of those to take
+
+
+def sums(tiles: tuple[ct.Tile, ...]) -> Any:
+    """Along the last axis, all in one exchange."""
+    count = len(tiles)
+
+    def add(*pairs: Any) -> Any:
+        return tuple(pairs[i] + pairs[count + i] for i in ct.static_iter(range(count)))
+
+    return ct.reduce(tiles, -1, add, (0,) * count)
+
+
+def given_steps(first: Any, end: Any) -> Steps:
+    return lambda _: (first, end)
+
+
+def equal_part(part: Any, parts: Any) -> Steps:
+    def span(count: Any) -> tuple[Any, Any]:
+        share = ct.cdiv(count, parts)
+        return part * share, (part + 1) * share
+
+    return span
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     """Attributes:
-    rows: Of a tile of queries. They go through `heads` neighbouring heads, for one position after another.
+    rows: Of a tile of queries. They go through a *band* of `heads` neighbouring heads, for one position after another.
     depth, width: Of keys and of values.
     is_latent: The values are the first columns of the keys, and `depth` counts only the others.
     """
@@ -39,31 +65,86 @@ class Tiling:
     def positions(self) -> int:
         return self.rows // self.heads
 
+    @property
+    def is_tall(self) -> bool:
+        """If not, its products are computed transposed."""
+        return self.rows >= 64
+
+    @property
+    def fixed_steps(self) -> int:
+        """How many steps take as long as loading the queries and storing the results."""
+        return 1 + self.is_tall + self.is_latent
+
+
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """Of some sequences.
+
+    Attributes:
+        shortest, longest: About how many steps their first tile takes, and their last.
+        fill: The share of a tile's rows that are live, in the first.
+    """
+
+    tiles: Any
+    shortest: Any
+    longest: Any
+    fill: Any
+
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """What all the kernels of one call take. With a latent cache, `k` has only the columns that `v` lacks."""
+    """What all the kernels of one call take.
 
-    q: Vectors
-    k: Vectors
-    v: Vectors
-    out: Vectors
-    lse: Numbers
-    bases: Numbers
-    totals: Numbers
+    The queries and the results are (sequence, position, head, ...), less the first if packed. With a latent cache, `k`
+    has only the columns that `v` lacks.
+    """
+
+    q: _Queries
+    k: _Keys
+    v: _Keys
+    out: _Queries
+    lse: _Numbers
+    bases: _Numbers
+    totals: _Numbers
     query_batch: Batch
     key_batch: Batch
     scoring: Scoring
     function: ct.Constant[ScoreFunction | None]
     T: ct.Constant[Tiling]
 
+    @property
+    def entries(self) -> Any:
+        """The sequences, and the margins of packed ones."""
+        return self.q.shape[0] if self.query_batch.starts is None else self.query_batch.starts.shape[0] + 1
+
+    def positions(self, sequence: Any) -> tuple[Any, Any]:
+        is_packed = self.query_batch.starts is not None
+        return self.query_batch.span(sequence, self.q.shape[0]) if is_packed else (0, self.q.shape[1])
+
+    def queries(self, sequence: Any) -> Any:
+        start, stop = self.positions(sequence)
+        return stop - start
+
+    def needs(self, entries: Any) -> Needs:
+        sequences, T = self.query_batch.sequence(entries), self.T
+        queries = ct.where(entries < self.entries, self.queries(sequences), 0)
+        keys = self.key_batch.length(self.k, sequences)
+        level = self.scoring.level(queries, keys)
+
+        def steps(first: Any) -> Any:
+            start, stop = self.scoring.keys_seen(level + first, level + min(first + T.positions, queries) - 1, keys)
+            return max(ct.cdiv(stop, T.keys) - start // T.keys, 1)
+
+        fill = ct.minimum(queries, T.positions) * (1 / T.positions)
+        return Needs(ct.cdiv(queries, T.positions), steps(0), steps(max(queries - T.positions, 0)), fill)
+
 
 @dataclasses.dataclass(frozen=True)
 class PagedCall(Call):
     """A cache keeps its layout for as long as a server runs, and with constant strides a row's address is one fma."""
 
-    k: Pages
-    v: Pages
+    k: _Pages
+    v: _Pages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,41 +173,58 @@ class Partial:
 def _dealt(tile: ct.Tile, digits: tuple[int, int, int]) -> ct.Tile:
     """Swaps the first two digits of each column's number, within runs of 16.
 
-    A short tile's products are transposed, so bytes of the cache are widened in registers. In their own order, a lane
-    would read them one or two at a time. In these, ldmatrix reads them.
+    Where products are transposed, the bytes of a cache are widened in registers. In their own order, a lane would read
+    them one or two at a time. In these, ldmatrix reads them.
     """
     return tile.reshape((tile.shape[0], -1, *digits)).transpose(2, 3).reshape(tile.shape)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Scattered:
-    """Some rows of one array, as `Statistics.store` takes them."""
+class _Rows:
+    """So many rows of a tile, from the `first` on, in one array. `Statistics.store` takes them too."""
 
     array: ct.Array
-    index: tuple[Any, ...]
-    is_own: Any
+    prefix: tuple[Any, ...]
+    tile: QueryTile
+    first: Any
+    count: int
 
-    def columns(self, first: int, count: int) -> tuple[Any, ...]:
-        return (*self.index, first + ct.arange(count, dtype=ct.int32)[None, :])
+    @property
+    def _box(self) -> tuple[tuple[Any, ...], tuple[int, ...]] | None:
+        """Their corner and sides, if TMA can move them and products can read them where it leaves them."""
+        T = self.tile.call.T
+        if self.count < T.rows or T.rows % T.heads or not (T.is_tall or (T.is_latent and T.positions == 1)):
+            return None
+        corner = *self.prefix, self.tile.number * T.positions, self.tile.band * T.heads
+        return corner, (*(1,) * len(self.prefix), T.positions, T.heads)
 
-    def load(self, first: int, count: int, is_dealt: bool = False) -> ct.Tile:
-        at = ct.arange(count, dtype=ct.int32)[None, :]
+    def _scattered(self) -> tuple[tuple[Any, ...], Any]:
+        T, rows = self.tile.call.T, self.first + ct.arange(self.count, dtype=ct.int32)[:, None]
+        return (*self.prefix, *self.tile.places(rows)), T.rows % T.heads == 0 or rows < T.positions * T.heads
+
+    def load(self, column: int, width: int, is_dealt: bool = False) -> ct.Tile:
+        box = self._box
+        if box is not None:
+            return ct.load_at(self.array, (*box[0], column), (*box[1], width), padding_mode=ZERO).reshape((-1, width))
+        at = ct.arange(width, dtype=ct.int32)[None, :]
         if is_dealt:
             at = at // 16 * 16 + at // 2 % 4 * 4 + at // 8 % 2 * 2 + at % 2
-        return ct.gather(self.array, (*self.index, first + at), mask=self.is_own)
+        index, mask = self._scattered()
+        return ct.gather(self.array, (*index, column + at), mask=mask)
 
     def store(self, _: Any, values: ct.Tile) -> None:
-        index = self.index if values.ndim == 1 else self.columns(0, values.shape[1])
-        values = values.reshape((values.shape[0], -1)).astype(self.array.dtype)
-        ct.scatter(self.array, index, values, mask=self.is_own)
+        box, values = self._box, values.astype(self.array.dtype)
+        if box is not None and values.ndim == 2:
+            ct.store_at(self.array, (*box[0], 0), values.reshape((*box[1], -1)))
+        else:
+            index, mask = self._scattered()
+            columns = () if values.ndim == 1 else (ct.arange(values.shape[1], dtype=ct.int32)[None, :],)
+            ct.scatter(self.array, index + columns, values.reshape((self.count, -1)), mask=mask)
 
 
 @dataclasses.dataclass(frozen=True)
 class QueryTile:
-    """Attributes:
-    band: Counts runs of `Tiling.heads` heads.
-    number: Among the tiles of that band and sequence.
-    """
+    """`number` counts among the tiles of its sequence and band."""
 
     call: Call
     sequence: Any
@@ -142,51 +240,44 @@ class QueryTile:
         return self.call.scoring.for_head(self.key_head)
 
     @property
-    def queries(self) -> Any:
-        """Of the whole sequence."""
-        return self.call.query_batch.length(self.call.q, self.sequence)
-
-    @property
     def live_rows(self) -> Any:
         T = self.call.T
-        return min(self.queries - self.number * T.positions, T.positions) * T.heads
+        return min(max(self.call.queries(self.sequence) - self.number * T.positions, 0), T.positions) * T.heads
 
-    def _places(self, rows: ct.Tile) -> tuple[Any, ct.Tile]:
+    def places(self, rows: ct.Tile) -> tuple[ct.Tile, Any]:
+        """The positions and the heads of some rows."""
         T = self.call.T
         heads = self.band if T.heads == 1 else self.band * T.heads + rows % T.heads
-        return heads, self.number * T.positions + rows // T.heads
+        return self.number * T.positions + rows // T.heads, heads
 
-    def _in(self, array: ct.Array, rows: ct.Tile) -> _Scattered:
-        heads, positions = self._places(rows)
-        own, T = self.call.query_batch.rows(array, self.sequence, heads), self.call.T
-        return _Scattered(
-            own.array, (*own.prefix, positions), True if T.rows % T.heads == 0 else rows < T.positions * T.heads
-        )
+    def _rows(self, array: ct.Array, first: Any, count: int) -> _Rows:
+        if self.call.query_batch.starts is None:
+            return _Rows(array, (self.sequence,), self, first, count)
+        return _Rows(array.slice(0, *self.call.positions(self.sequence)), (), self, first, count)
 
-    def attend(self, part: Any, parts: Any) -> Partial:
-        """Over one of so many equal runs of the keys that the tile sees."""
-        call, T, scoring = self.call, self.call.T, self.scoring
-        keys = call.key_batch.keys(call.k, call.v, self.sequence, self.key_head, scoring, self.queries)
+    def attend(self, steps: Steps) -> Partial:
+        call, T, scoring, queries = self.call, self.call.T, self.scoring, self.call.queries(self.sequence)
+        keys = call.key_batch.keys(call.k, call.v, self.sequence, self.key_head, scoring, queries)
         first = self.number * T.positions
-        last = min(first + T.positions, self.queries) - 1
+        last = min(first + T.positions, queries) - 1
         start, stop = keys.tiles_seen(first, last, T.keys)
-        share = ct.cdiv(max(stop - start, 0), parts)
-        start += part * share
+        count = max(stop - start, 0)
+        skipped, taken = steps(count)
 
-        rows = ct.arange(T.rows, dtype=ct.int32)[:, None]
+        positions, heads = self.places(ct.arange(T.rows, dtype=ct.int32)[:, None])
         columns = ct.arange(T.keys, dtype=ct.int32)[None, :]
-        heads, positions = self._places(rows)
-        deals_values = T.rows < 64 and call.v.dtype.bitwidth == 8 and not T.is_latent
+        deals_values = call.v.dtype.bitwidth == 8 and not (T.is_tall or T.is_latent)
         deals_keys = deals_values and call.q.dtype.bitwidth == 16
-        query = self._in(call.q, rows).load(T.width if T.is_latent else 0, T.depth, deals_keys)
+        own = self._rows(call.q, 0, T.rows)
+        query = own.load(T.width if T.is_latent else 0, T.depth, deals_keys)
         if T.is_latent:
-            latent_query = self._in(call.q, rows).load(0, T.width)
+            latent_query = own.load(0, T.width)
         # Sums of 8-bit products keep 13 bits, which is too few for a row of weights.
         dtype = ct.float16 if call.v.dtype.bitwidth == 8 and not T.is_latent else call.out.dtype
 
         found = Partial.of_no_keys(T.rows, T.width)
         sums, base, total = found.sums, found.base, found.total
-        for j in range(start, min(stop, start + share)):
+        for j in range(start + skipped, start + min(taken, count)):
             key, value = keys.load(j, T.keys, T.depth, T.width)
             key = (_dealt(key, (4, 2, 2)) if deals_keys else key).astype(query.dtype)
             products = ct.mma(query, key.transpose(), ct.zeros((T.rows, T.keys), ct.float32))
@@ -200,19 +291,16 @@ class QueryTile:
                 scores = place.visible(scores)
             weights, base, shrink = weigh(scores, scoring.exponents, base, dtype)
             total = total * shrink + ct.sum(weights, 1, keepdims=True)
-            sums = ct.mma(
-                weights.astype(dtype),
-                (_dealt(value, (8, 2, 1)) if deals_values else value).astype(dtype),
-                sums * shrink,
-            )
+            value = (_dealt(value, (8, 2, 1)) if deals_values else value).astype(dtype)
+            sums = ct.mma(weights.astype(dtype), value, sums * shrink)
         return Partial(_dealt(sums, (2, 8, 1)) if deals_values else sums, base, total)
 
     def finish(self, found: Partial, first_row: Any = 0) -> None:
         """Stores the results of some rows, once they have met all their keys."""
-        call, scoring = self.call, self.scoring
-        rows = first_row + ct.arange(found.sums.shape[0], dtype=ct.int32)[:, None]
-        base, total, shrink = scoring.with_sinks(self._places(rows)[0], found.base, found.total)
+        call, scoring, count = self.call, self.scoring, found.sums.shape[0]
+        heads = self.places(first_row + ct.arange(count, dtype=ct.int32)[:, None])[1]
+        base, total, shrink = scoring.with_sinks(heads, found.base, found.total)
         factor = scoring.scales.values(normalized(shrink, total), self.key_head)
-        self._in(call.out, rows).store(None, found.sums * factor)
+        self._rows(call.out, first_row, count).store(None, found.sums * factor)
         statistics = Statistics(call.lse, call.bases, call.totals)
-        statistics.store(lambda array: self._in(array, rows), None, scoring.exponents, base, total)
+        statistics.store(lambda array: self._rows(array, first_row, count), None, scoring.exponents, base, total)
