@@ -143,6 +143,19 @@ def test_gradients_pass_through_frozen_weights(device, name):
     assert_close(results_and_gradients(function, inputs), results_and_gradients(reference, inputs), 2e-2)
 
 
+def test_a_served_layer_of_packed_weights_compiles(device):
+    x, w = quantizable(device)
+    weight = ops.pack_weight(*ops.quantize(w, "mxfp4"), format="mxfp4")
+
+    def layer(x):
+        norm, (keys, values) = (w[0], 1e-5), (x.new_zeros(1, 1, 8, 4) for _ in range(2))
+        q = ops.qkv(x, weight, cos=w[0, :4], sin=w[1, :4], keys=keys, values=values, rms_norm=norm, settled=True)
+        gated = ops.swiglu(x, weight, weight, rms_norm=norm, settled=True)
+        return q, keys, ops.linear(x, weight, residual=gated, settled=True)
+
+    assert_close(compiled(layer, device)(x), layer(x), 1e-2)
+
+
 def test_what_is_quantized_has_no_gradient(device):
     x, w = quantizable(device)
     values, scales = ops.quantize(w, "fp8_row")

@@ -56,7 +56,7 @@ class Work:
     """What a plan depends on.
 
     Attributes:
-        itemsize: Of the elements that are multiplied. The left operand is decoded if its own are smaller.
+        itemsize: Of the elements of the left operand.
         rights: How many right operands share the left one.
         is_promoted: Each step's product is added to the sum by ordinary arithmetic.
         has_factors: And is first multiplied by the scales of its blocks.
@@ -79,10 +79,6 @@ class Work:
     is_grouped: bool = False
     is_result_transposed: bool = False
     gpu: int | None = None
-
-    @property
-    def decodes(self) -> bool:
-        return self.left.size < self.itemsize
 
     @property
     def result_pitch(self) -> int:
@@ -133,7 +129,7 @@ def _fits(work: Work, right: Side, rows: int, columns: int, parts: int) -> bool:
         return rows <= 128 and width <= 128
     if work.has_factors and rows == 192:
         return width <= 128 and work.epilogue_arrays is None
-    if work.is_grouped or work.has_factors or work.decodes or work.epilogue_arrays is not None:
+    if work.is_grouped or work.has_factors or work.epilogue_arrays is not None:
         return rows <= 128 and width <= (256 if (work.epilogue_arrays or 0) <= 1 else 192) and held <= 384
     return width <= 256 and held <= {64: 384, 128: 384, 192: 256, 256: 128 if work.is_promoted else 192}[rows]
 
@@ -174,9 +170,6 @@ def _tiles(work: Work, left: Side, right: Side, swapped: bool) -> Iterator[Tiles
         if work.is_promoted:  # a deeper step would lose more of its sum
             if not work.has_factors or SCALED_DEPTH % (columns // parts) == 0:  # a part lies within one block
                 yield Tiles(rows, columns, SCALED_DEPTH, parts)
-        elif work.decodes:
-            if rows == 64 or columns > 64:  # see `_residents`
-                yield Tiles(rows, columns, (4 if columns <= 64 else 2) * LINE // work.itemsize)
         else:
             line = LINE // work.itemsize
             yield Tiles(rows, columns, line)
@@ -187,8 +180,6 @@ def _tiles(work: Work, left: Side, right: Side, swapped: bool) -> Iterator[Tiles
 def _residents(work: Work, T: Tiles, is_by_tma: bool) -> range:
     """How many blocks an SM has the registers and the shared memory for. Only loads by threads gain from a third."""
     width = T.columns * work.rights
-    if work.decodes:  # two blocks fall out of step, so that each fills the other's waits
-        return range(2, 3) if T.rows == 64 and width <= 64 else range(1, 2)
     is_bare = work.itemsize <= 2 and work.epilogue_arrays is None and not (work.is_promoted or work.is_grouped)
     if (
         not is_bare
@@ -206,7 +197,7 @@ def _schedule(resident: int, ranks: int = 1, paired: bool = False) -> ct.Schedul
 
 def _may_pair(work: Work, T: Tiles) -> bool:
     """The shared tile needs halves. The largest tiles wait for no load that is aligned, and so gain nothing."""
-    if work.itemsize > 2 or work.is_grouped or work.decodes or work.has_factors:
+    if work.itemsize > 2 or work.is_grouped or work.has_factors:
         return False
     has_halves = _shares_left(work, T) or T.columns % 16 == 0
     is_aligned = min(work.left.alignment, work.right.alignment) == LINE
@@ -233,7 +224,7 @@ def _ways_to_run(work: Work, T: Tiles, blocks: int, is_by_tma: bool, sms: int) -
 
 def candidates(work: Work, sms: int) -> Iterator[Plan]:
     swaps: tuple[bool, ...] = (False, True)
-    if work.is_grouped or work.rights > 1 or work.decodes:
+    if work.is_grouped or work.rights > 1:
         swaps = (False,)
     elif _waits_for_split_sectors(work) and min(work.left.rows, work.right.rows) > 128:
         swaps = (work.is_result_transposed,)  # for the widest boxes
@@ -296,7 +287,6 @@ def seconds(work: Work, plan: Plan, sms: int) -> float:
             Transfer(T.rows, T.depth * left.size, left.alignment, lives[0], shares_left),
             Transfer(width, T.depth * right.size, right.alignment, lives[1], not shares_left),
         ],
-        decoded=T.rows * T.depth * work.decodes,
         promoted=T.rows * width * (work.is_promoted and not work.has_factors),
         scaled=T.rows * width * work.has_factors,
         stores=[stored],
