@@ -120,6 +120,43 @@ def multiply_in_cluster(a, b, out, is_pair: gl.constexpr):
     gl.store(laid_out(out, 256, 128, lanes), result.load(lanes))
 
 
+@gluon.jit
+def copied(atoms, rows: gl.constexpr, is_shared_out: gl.constexpr):
+    columns: gl.constexpr = 4 * atoms.shape[2]
+    layout: gl.constexpr = blackwell.TensorMemoryScalesLayout(cga_layout=[[is_shared_out, 0]])
+    cells = blackwell.allocate_tensor_memory(atoms.dtype, (rows, columns), layout)
+    by_rows = atoms.reshape((rows // 128, columns // 4, 32, 4, 4)).permute((0, 3, 2, 1, 4))
+    blackwell.tcgen05_copy(by_rows.reshape((rows, columns)), cells)
+    return cells
+
+
+@gluon.jit
+def fetched(source, full):
+    tile = gl.allocate_shared_memory(source.dtype, source.block_shape, source.layout)
+    blackwell.tma.async_load(source, [0] * len(source.block_shape), full, tile)
+    return tile
+
+
+@gluon.jit
+def multiply_scaled_in_pair(a, a_scales, b, b_scales, out, form: gl.constexpr, size: gl.constexpr):
+    full, done = blackwell.mbarrier.allocate_mbarrier(two_ctas=True), blackwell.mbarrier.allocate_mbarrier()
+    blackwell.mbarrier.init(full, 1)
+    blackwell.mbarrier.init(done, 1)
+    cells: gl.constexpr = blackwell.TensorMemoryLayout((128, 128), 1, cga_layout=[[1, 0]], two_ctas=True)
+    result = blackwell.allocate_tensor_memory(gl.float32, (256, 128), cells)
+    blackwell.mbarrier.expect(full, size)
+    left, right = fetched(a, full), fetched(b, full).permute((1, 0))
+    left_atoms, right_atoms = fetched(a_scales, full), fetched(b_scales, full)
+    blackwell.mbarrier.wait(full, 0)
+    left_scales, right_scales = copied(left_atoms, 256, 1), copied(right_atoms, 128, 0)
+    blackwell.tcgen05_mma_scaled(
+        left, right, result, left_scales, right_scales, form, form, use_acc=False, mbarriers=[done]
+    )
+    blackwell.mbarrier.wait(done, 0)
+    lanes: gl.constexpr = result.get_reg_layout()
+    gl.store(laid_out(out, 256, 128, lanes), result.load(lanes))
+
+
 def with_fences(ptx):
     """Triton leaves out fences that the ISA asks for, and lets a pair free its columns without meeting."""
     ptx = re.sub(r"(mbarrier\.inval|tcgen05\.relinquish)[^;]*;", r"\g<0> fence.proxy.async;", ptx)
@@ -229,14 +266,31 @@ def scaled(forms, block, capability):
     return run(multiply_scaled, inputs, left @ right.T, *constants, capability=capability)
 
 
+def in_atoms(scales):
+    """In the order in which tcgen05.cp takes them, for each 128 rows by 4 blocks."""
+    atoms = scales.reshape(len(scales) // 128, 4, 32, -1, 4).transpose(0, 3, 2, 1, 4)
+    return atoms.reshape(1, *atoms.shape[:2], 2, 256)
+
+
 def copied_scales(strict=False):
     """The second step's scales are copied over those that the first step's product may still read."""
     (a, a_scales, left), (b, b_scales, right) = scaled_operand("e4m3", 512, 32, 0), scaled_operand("e2m1", 512, 32, 1)
-    a_scales, b_scales = (
-        x.reshape(4, 32, 4, 4).transpose(2, 1, 0, 3).reshape(1, 1, 4, 2, 256) for x in (a_scales, b_scales)
-    )
+    a_scales, b_scales = in_atoms(a_scales), in_atoms(b_scales)
     boxes = [(shape, None) for shape in [(128, 256), (1, 1, 2, 2, 256), (128, 128), (1, 1, 2, 2, 256)]]
     return run(multiply_mixed_boxes, (a, a_scales, b, b_scales), left @ right.T, boxes=boxes, strict=strict)
+
+
+def scaled_pair(form, block):
+    depth = 256 if form == "e2m1" else 128
+    parts = [scaled_operand(form, depth, block, seed) for seed in range(3)]
+    (a, a_scales, left), (b, b_scales, right) = map(np.concatenate, zip(*parts[:2], strict=True)), parts[2]
+    a_scales, b_scales = in_atoms(a_scales), in_atoms(b_scales)
+    halves = gl.NVMMASharedLayout(128, 8, cga_layout=[[1, 0]])
+    own, whole = (gl.NVMMASharedLayout(0, 8, rank=5, cga_layout=[[0, x, 0, 0, 0]]) for x in (1, 0))
+    inputs = a, a_scales, b, b_scales
+    boxes = [(x.shape, layout) for x, layout in zip(inputs, (halves, own, halves, whole), strict=True)]
+    size = (a.nbytes + a_scales.nbytes + b.nbytes) // 2 + b_scales.nbytes
+    return run(multiply_scaled_in_pair, inputs, left @ right.T, form, size, boxes=boxes, blocks=2)
 
 
 def anchor(holds, function, *arguments, release=None, **options):
@@ -268,5 +322,9 @@ ANCHORS = {
     "copied scales": anchor("tcgen05.cp", copied_scales),
     **{f"{'.'.join(x[0])} by {x[1]}": anchor("tcgen05.*block_scale", scaled, *x, 100) for x in SCALED},
     **{f"{'.'.join(x[0])} by {x[1]} in warps": anchor("mma.sync.*block_scale", scaled, *x, 120) for x in SCALED},
+    **{
+        f"{x[0][0]} by {x[1]} in a pair": anchor("group::2.*block_scale", scaled_pair, x[0][0], x[1], release="3.9")
+        for x in (SCALED[0], *SCALED[2:])
+    },
     "fp8 in warps": anchor("mma.sync of fp8", plain, (E4M3, E5M2), (64, 32, 64), ALONG_K, capability=120),
 }
