@@ -17,7 +17,7 @@ constexpr std::int64_t kMostColumns = 256;
 
 bool suits_pair(const Op& product) {
   const Shape& shape = product.result()->shape();
-  return !product.is(Opcode::MmaScaled) && (shape.size() == 2 || shape[0] == 1) && shape.end()[-2] % kRowsOfEach == 0 &&
+  return (shape.size() == 2 || shape[0] == 1) && shape.end()[-2] % kRowsOfEach == 0 &&
          shape.back() % kColumnStep == 0 && shape.back() <= kMostColumns;
 }
 
@@ -37,17 +37,20 @@ int axis_in_item(const Value* tile, int axis) {
 Pairing pairing_of(const Kernel& kernel, const Op& multiplier, std::int64_t axis, const Memory& memory) {
   const std::vector<Op*> ops = all_ops(*kernel.body);
   Pairing pairing;
-  std::set<Pairing::Item> lefts;
+  std::set<Pairing::Item> whole;
   for (const Op* product : ops) {
     if (!is_product(*product)) continue;
     if (&role_of(*product) != &multiplier) return {"another role has products too"};
     if (!suits_pair(*product)) return {"a block needs a multiple of 128 rows, by a multiple of 16 columns up to 256"};
     const Value* right = product->operands[1];
     const int columns = axis_in_item(right, right->type.rank() - 1);
-    if (pairing.halved.emplace(item_of(right), columns).first->second != columns) lefts.insert(item_of(right));
-    lefts.insert(item_of(product->operands[0]));
+    if (pairing.halved.emplace(item_of(right), columns).first->second != columns) whole.insert(item_of(right));
+    for (const std::size_t operand : {0, 3, 4}) {  // the left operand, and any scales
+      if (operand < product->operands.size() && is_borrowed(product->operands[operand]))
+        whole.insert(item_of(product->operands[operand]));
+    }
   }
-  if (std::ranges::any_of(lefts, [&](const Pairing::Item& item) { return pairing.halved.contains(item); }))
+  if (std::ranges::any_of(whole, [&](const Pairing::Item& item) { return pairing.halved.contains(item); }))
     return {"a right operand is needed whole"};
 
   std::set<const Value*> read;

@@ -37,8 +37,8 @@ Value* KernelContext::declare_columns(const std::string& name, std::int64_t slot
   return ring;
 }
 
-RoleContext::RoleContext(KernelContext& kernel, const Thread& thread, LayoutAssignment layouts)
-    : kernel(kernel), thread(thread), layouts(std::move(layouts)) {
+RoleContext::RoleContext(KernelContext& kernel, const Thread& thread, LayoutAssignment layouts, bool is_follower)
+    : kernel(kernel), thread(thread), layouts(std::move(layouts)), is_follower(is_follower) {
   for (const Value* parameter : kernel.source.body->arguments.all()) {
     set(parameter, kernel.machine.body->arguments[parameter->index]);
   }

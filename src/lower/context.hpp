@@ -49,7 +49,7 @@ struct KernelContext {
 
 class RoleContext {
  public:
-  RoleContext(KernelContext& kernel, const Thread& thread, LayoutAssignment layouts);
+  RoleContext(KernelContext& kernel, const Thread& thread, LayoutAssignment layouts, bool is_follower);
 
   // The registers of a tile of the source in this layout, converted or recomputed if need be. Scalars and pointers
   // take no layout.
@@ -92,9 +92,9 @@ class RoleContext {
   KernelContext& kernel;
   Thread thread;
   const LayoutAssignment layouts;
+  const bool is_follower;                               // the multiplier of a pair that issues nothing
   std::unordered_map<const Value*, SharedTile> staged;  // the operands of products that scratch memory still holds
   std::unordered_set<const Value*> in_tensor_memory;
-  bool is_follower = false;  // the multiplier of a pair that issues nothing
 
  private:
   struct Version {

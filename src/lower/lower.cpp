@@ -37,8 +37,8 @@ LayoutAssignment layouts_for(const KernelContext& kernel, const Rings& rings, co
 class RoleLowering {
  public:
   RoleLowering(KernelContext& kernel, const Rings& rings, Region& body, const Thread& thread, bool one_thread,
-               const RoleColumns& columns)
-      : role_(kernel, thread, layouts_for(kernel, rings, *body.parent, columns)),
+               const RoleColumns& columns, bool is_follower)
+      : role_(kernel, thread, layouts_for(kernel, rings, *body.parent, columns), is_follower),
         thread_(role_.thread),
         body_(body),
         channels_(role_, body, rings, one_thread),
@@ -50,8 +50,7 @@ class RoleLowering {
         proxies_(role_, body, tma_stores_),
         pending_groups_(count_pending_groups(role_, body)) {}
 
-  void run(bool is_follower) {
-    role_.is_follower = is_follower;
+  void run() {
     for (Op& op : role_.kernel.source.body->ops) {  // each role works out the kernel's common scalars for itself
       if (!op.is(Opcode::Role) && !op.is(Opcode::Channel) && !op.is(Opcode::Yield)) lower(op);
     }
@@ -267,7 +266,7 @@ void lower_role(KernelContext& kernel, const Rings& rings, const Op& source, int
   Thread thread(Inserter::before(end), first_warp, warps, barrier);
   const RoleColumns columns = one_thread ? RoleColumns{} : deal_columns(kernel, source.body(), thread.warps());
   const auto run_as = [&](bool is_follower) {
-    RoleLowering(kernel, rings, source.body(), thread, one_thread, columns).run(is_follower);
+    RoleLowering(kernel, rings, source.body(), thread, one_thread, columns, is_follower).run();
     return Values{};
   };
   const auto run = [&] {

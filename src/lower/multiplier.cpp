@@ -93,7 +93,7 @@ Multiplier::Multiplier(RoleContext& role, Region& body, ChannelEnds& channels) :
     role.in_tensor_memory.insert(sum.values.begin(), sum.values.end());
     for (const Op* product : sum.products) {
       channel_of_[product] = put->operands[0];
-      if (product->is(Opcode::MmaScaled)) scale_rings_.try_emplace(product, role, *product);
+      if (product->is(Opcode::MmaScaled) && !role.is_follower) scale_rings_.try_emplace(product, role, *product);
     }
     starts_[ancestor_in(*put->parent, sum.products[0])].push_back(put->operands[0]);
   }

@@ -63,6 +63,7 @@ void plan_pair(KernelContext& kernel, Rings& rings) {
 void join_pair(KernelContext& kernel) {
   if (!kernel.is_pair()) return;
   for (Op* op : all_ops(*kernel.machine.body)) {
+    if (op->is(Opcode::TensorCommit) && !op->attributes.has("blocks")) op->attributes.set("blocks", 1);
     if (op->is(Opcode::TensorMma)) op->attributes.set("m", kPair * op->attributes.integer("m"));
     if (op->is(Opcode::TensorMma) || op->is(Opcode::TensorCopy) || op->is(Opcode::TensorCommit) ||
         op->is(Opcode::AllocateTensor) || op->is(Opcode::FreeTensor))

@@ -5,6 +5,7 @@ import itertools
 from dataclasses import dataclass, replace
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 
 import hocket as ct
@@ -53,6 +54,16 @@ def gathered_pair(a, rows, b, c):
         x = ct.gather(a, (picked, k * 16 + ct.arange(16, dtype=ct.int32)[None, :]))
         acc = ct.mma(x, ct.load(b, (k, 0), (16, 32)), acc)
     ct.store(c, (ct.bid(0), 0), acc)
+
+
+@ct.kernel(schedule=ct.Schedule(depth=2))
+def scaled(a, b, scales, c):
+    acc = ct.zeros((128, 128), ct.float32)
+    for k in range(a.shape[1] // 128):
+        x, y = ct.load(a, (ct.bid(0), k), (128, 128)), ct.load(b, (0, k), (128, 128))
+        x_scales, y_scales = ct.load(scales, (ct.bid(0), k), (128, 4)), ct.load(scales, (0, k), (128, 4))
+        acc = ct.mma_scaled(x, x_scales, y.transpose(), y_scales.transpose(), acc)
+    ct.store(c, (ct.bid(0), 0), ct.sum(acc, 1, keepdims=True))
 
 
 @ct.kernel(schedule=SHALLOW)
@@ -168,7 +179,7 @@ class Subject:
     def launch_for(self, seed):
         """A grid and fresh arguments. Seed 3 makes no trip of a product's loop, which has code of its own."""
         first, *rest = self.fresh_arguments()
-        is_short = seed == 3 and self.kernel.__name__ in ("matmul", "gathered", "gathered_pair")
+        is_short = seed == 3 and self.kernel.__name__ in ("matmul", "gathered", "gathered_pair", "scaled")
         grid = self.other_grid if self.other_grid and seed % 2 else self.grid
         return grid, (first[:, :8] if is_short else first, *rest)
 
@@ -219,7 +230,10 @@ def subjects():
     )
     alone, paired = (ct.Schedule(depth=2, blocks_per_sm=1, cluster=blocks) for blocks in (1, 2))
     tall_rows = np.arange(896, dtype=np.int32) % 832
+    narrow = integers((640, 384), ml_dtypes.float8_e4m3fn)
+    scales = (2.0 ** integers((640, 12), int)).astype(ml_dtypes.float8_e8m0fnu)
     in_tensor_memory = {
+        "scaled_pair": Subject(scaled, (5,), (narrow, narrow[:128], scales, zeros(640, 1)), 128, trips=0),
         "matmul": both["matmul"],
         "loaded_bounds": both["loaded_bounds"],
         "attention": replace(both["attention"], trips=1),

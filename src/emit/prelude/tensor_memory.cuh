@@ -104,7 +104,7 @@ HK_FN void tensor_copy(u32 to, u64 from) {
 template <int kBlocks, int kGroup>
 HK_FN void tensor_commit(u32 barrier) {
 #define HK_COMMIT "tcgen05.commit.cta_group::%1.mbarrier::arrive::one.shared::cluster"
-  if constexpr (kBlocks > 1) {
+  if constexpr (kBlocks > 0) {
     asm volatile(HK_COMMIT ".multicast::cluster.b64 [%0], %2;" ::"r"(barrier), "n"(kGroup), "h"(u16((1 << kBlocks) - 1))
                  : "memory");
   } else {
