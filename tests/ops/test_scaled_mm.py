@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import hocket as ct
 from hocket import ops
 from hocket.ops._products import planning
 from hocket.ops._products.places import Tiles
@@ -85,6 +86,17 @@ def test_each_way_to_scale(left, right):
 )
 def test_formats(left, right):
     check_product(left, right)
+
+
+@pytest.mark.backends("emulator")
+@pytest.mark.parametrize(
+    ("left", "right"), [("mxfp4", "mxfp4"), ("nvfp4", "nvfp4"), ("mxfp4", "mxfp8_e5m2"), ("mxfp6_e2m3", "mxfp4")]
+)
+def test_tensor_cores_apply_the_scales_where_they_can(launched, monkeypatch, request, left, right):
+    monkeypatch.setenv("HOCKET_TARGET", request.config.getoption("target") or "sm_100a")
+    check_product(left, right)
+    is_native = any("block_scale" in ct.compile(kernel, arguments).ptx for kernel, arguments in launched)
+    assert is_native == ct.tune.limits().applies_scales
 
 
 def test_a_tile_that_spans_several_blocks_of_scales(monkeypatch):

@@ -68,7 +68,7 @@ def _scaled(work: Work) -> Iterator[Plan]:
     limits = ct.tune.limits(work.gpu)
     sides = {(x.size, x.has_signed_scales) for x in (work.left, work.right)}
     is_direct = limits.is_asynchronous and sides in ({(1, False)}, {(0.5, False)})  # or else a role changes them
-    depth = int(LINE / work.left.size) if is_direct else LINE
+    depth = int(LINE / work.left.size) if is_direct and not work.is_grouped else LINE
     for swapped in (False,) if work.is_grouped else (False, True):
         rows, columns = (work.right.rows, work.left.rows) if swapped else (work.left.rows, work.right.rows)
         height = 128 if limits.is_asynchronous else _least_holding(rows, (32, 64, 128))
