@@ -136,6 +136,7 @@ CALLS = {
     "learned_scores": lambda: gradients(
         lambda *x: ops.attention(*x[:4], 0.1, sinks=x[4]), *[(2, 16, 512, 64)] * 3, (16, 512, 512), (16,)
     ),
+    "delta_rule": lambda: ops.gated_delta_rule(*[zeros(1, K, 32, 128)] * 3, *[zeros(1, K, 32, dtype=np.float32)] * 2),
     "softmax": lambda: ops.softmax(zeros(M, M)),
     "rms_norm": lambda: ops.rms_norm(zeros(M, M), M, zeros(M)),
     "layer_norm": lambda: ops.layer_norm(zeros(M, M), M, zeros(M), zeros(M)),

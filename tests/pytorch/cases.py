@@ -11,6 +11,8 @@ import torch.nn.functional as F
 import hocket as ct
 from hocket import ops
 
+from ..ops.test_delta_rule import recurrence
+
 
 @dataclasses.dataclass
 class Case:
@@ -134,6 +136,13 @@ def packed_in_torch(q, k, v):
     return attend(*(x.transpose(0, 1) for x in (q, k, v)), sequence == sequence[:, None])[0].transpose(0, 1)
 
 
+def delta_rule_by(function):
+    def call(q, k, v, g, beta, state):
+        return function(q, k.tanh() / 3, v, F.logsigmoid(g), beta.sigmoid(), initial_state=state)[0]
+
+    return call
+
+
 def classes_of(x):
     return 3 * (x[:, 0] > 0).long() + (x[:, 1] > 0).long()
 
@@ -174,6 +183,11 @@ CASES = {
         lambda x, w, b: ops.layer_norm(x, (6, 8), w, b),
         lambda x, w, b: F.layer_norm(x, (6, 8), w, b),
         [(4, 6, 8), (6, 8), (6, 8)],
+    ),
+    "gated_delta_rule": Case(
+        delta_rule_by(ops.gated_delta_rule),
+        delta_rule_by(recurrence),
+        [(2, 5, 2, 8)] * 3 + [(2, 5, 2)] * 2 + [(2, 2, 8, 8)],
     ),
     "cross_entropy": Case(
         lambda x: ops.cross_entropy(x, classes_of(x), reduction="none").to(x.dtype),

@@ -37,6 +37,7 @@ LOCAL = [
     ("rms_norm", [S(1), R], S(1)),
     ("layer_norm", [S(0), R, R], S(0)),
     ("cross_entropy", [S(0)], S(0)),
+    ("gated_delta_rule", [S(2)] * 5 + [S(1)], S(2)),
     ("linear_cross_entropy", [S(0), R], P),
     ("attention", [S(0), S(0), S(0)], S(0)),
     ("attention with parameters", [S(0), S(0), S(0), R, R], S(0)),

@@ -15,8 +15,9 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils import flop_counter
 
+from hocket.ops._delta_rule.chunks import CHUNK
 from hocket.ops._products.encodings import ELEMENTS
-from hocket.torch._ops import attending, fused, grouped, losses, packed, products, quantized, serving
+from hocket.torch._ops import attending, delta_rule, fused, grouped, losses, packed, products, quantized, serving
 
 Formula = Callable[[Any], Any]
 
@@ -75,6 +76,11 @@ def _packed_product(call: Any) -> Any:
 @_multiplications(fused.activated_packed, fused.gated_packed)
 def _fused_packed(call: Any) -> Any:
     return call.x.numel() * call.values.shape[-2] * (2 if hasattr(call, "up") else 1)
+@_multiplications(delta_rule.forward, delta_rule.backward)
+def _gated_delta_rule(call: Any) -> Any:
+    """Those of the chunked form, less the inverse. A gradient counts twice the forward pass, as a product's does."""
+    keys, values = call.q.shape[3], call.v.shape[3]
+    return call.g.numel() * (3 * keys * values + 2 * CHUNK * (keys + values)) * (2 if hasattr(call, "d_out") else 1)
 
 
 @_multiplications(products.sum_outer_products)

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor._op_schema import OpStrategy, RuntimeSchemaInfo, TupleStrategy
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
-from hocket.torch._ops import attending, fused, grouped, losses, products, quantized, rows, sums
+from hocket.torch._ops import attending, delta_rule, fused, grouped, losses, products, quantized, rows, sums
 
 Names = Sequence[str | None]
 
@@ -202,6 +202,20 @@ def _loss(call: Any) -> Axes:
     if hasattr(call, "wanted"):
         return Axes([loss, *(rows if place == 0 else [] for place in call.wanted)], arguments, whole)
     return Axes([rows] if hasattr(call, "tops") else [loss, rows, rows], arguments, whole)
+
+
+@_rule(delta_rule.forward, delta_rule.backward)
+def _gated_delta_rule(call: Any) -> Axes:
+    """Tokens stay whole, and so do packed sequences. Heads split only where each has keys of its own."""
+    gates, states = ["batch", None, "head"], ["batch", "head", None, None]
+    tokens, whole = (
+        [*gates, None],
+        ["batch"] * (call.bounds is not None) + ["head"] * (call.q.shape[2] != call.v.shape[2]),
+    )
+    arguments: dict[str, Names] = dict.fromkeys(("q", "k", "v", "d_out"), tokens)
+    arguments |= {"g": gates, "beta": gates, "initial": states, "d_final": states}
+    gradients = [tokens] * 3 + [gates] * 2 + [states] * (call.initial is not None)
+    return Axes(gradients if hasattr(call, "d_out") else [tokens, states], arguments, whole)
 
 
 @_rule(losses.scaled_gradient)

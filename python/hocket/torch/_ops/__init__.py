@@ -6,6 +6,7 @@ ops again, so that they can be traced and sharded too.
 """
 
 from hocket.torch._ops.attending import attention
+from hocket.torch._ops.delta_rule import gated_delta_rule
 from hocket.torch._ops.fused import matmul
 from hocket.torch._ops.losses import cross_entropy, linear_cross_entropy
 from hocket.torch._ops.packed import grouped_mm, unpack_weight
@@ -16,6 +17,7 @@ from hocket.torch._ops.serving import linear, qkv, sample, swiglu
 __all__ = [
     "attention",
     "cross_entropy",
+    "gated_delta_rule",
     "grouped_mm",
     "layer_norm",
     "linear",

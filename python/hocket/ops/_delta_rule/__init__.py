@@ -1,0 +1,121 @@
+"""The gated delta rule: linear attention whose state decays, and is corrected toward each token's value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import hocket as ct
+from hocket.ops._arrays import dtype_name, empty, launch, require
+from hocket.ops._delta_rule import backward, forward
+from hocket.ops._delta_rule.chunks import CHUNK, Sequences
+from hocket.ops._replay import replayed
+from hocket.ops._scalars import real, sent
+from hocket.ops._sums import sum_over
+
+_OP = "gated_delta_rule"
+_WIDEST_KEYS = 256
+
+
+def _require_shape(name: str, x: Any, shape: tuple[int, ...], meaning: str) -> None:
+    require(_OP, name, x)
+    if tuple(x.shape) != shape:
+        raise ValueError(f"{_OP}: {name} must be ({meaning}) = {shape}, not {tuple(x.shape)}")
+
+
+class _Call:
+    """Checks the arguments, and does the work that needs no state."""
+
+    def __init__(self, q: Any, k: Any, v: Any, g: Any, beta: Any, initial: Any, bounds: Any, scale: float | None):
+        require(_OP, "q", q)
+        require(_OP, "k", k, (dtype_name(q.dtype),))
+        require(_OP, "v", v, (dtype_name(q.dtype),))
+        if q.ndim != 4 or v.ndim != 4 or q.shape[:2] != v.shape[:2] or not q.shape[2] or v.shape[2] % q.shape[2]:
+            raise ValueError(
+                f"{_OP}: q and v must be (batch, token, head, feature), and the heads of v a multiple of q's, "
+                f"not {tuple(q.shape)} and {tuple(v.shape)}"
+            )
+        (batch, length, self.heads, values), keys = v.shape, q.shape[3]
+        if not 1 <= keys <= _WIDEST_KEYS:
+            raise ValueError(f"{_OP}: a key must have 1 to {_WIDEST_KEYS} features, not {keys}")
+        _require_shape("k", k, tuple(q.shape), "batch, token, head, feature")
+        _require_shape("g", g, tuple(v.shape[:3]), "batch, token, head")
+        _require_shape("beta", beta, tuple(v.shape[:3]), "batch, token, head")
+        count, self.slots = batch, batch * ct.cdiv(length, CHUNK)
+        if bounds is not None:
+            require(_OP, "cu_seqlens", bounds, ("int32", "int64"))
+            if batch != 1 or bounds.ndim != 1 or not len(bounds):
+                raise ValueError(f"{_OP}: packed sequences need a batch of 1, and cu_seqlens of (sequences + 1,)")
+            count, self.slots = len(bounds) - 1, length // CHUNK + len(bounds)
+        self.state_shape, self.wide = (count, self.heads, keys, values), "float64" if q.itemsize == 8 else "float32"
+        if initial is not None:
+            _require_shape("initial_state", initial, self.state_shape, "sequence, head, key, value")
+
+        [factor] = sent((keys**-0.5 if scale is None else real(_OP, "scale", scale),), q)
+        self.like, self.scans = q, (ct.cdiv(values, forward.PART), self.heads, count + (bounds is not None))
+        tile = max(1 << (keys - 1).bit_length(), 32)
+        self.inputs = forward.Inputs(q, k, v, g[..., None], beta[..., None], factor, Sequences(length, bounds), tile)
+        self.prepared = forward.Prepared(
+            self.room(CHUNK, CHUNK), self.room(CHUNK, CHUNK), self.room(3, CHUNK, self.wide)
+        )
+        self.for_each_chunk(forward.prepare)
+
+    def room(self, rows: int, columns: int, dtype: str | None = None) -> Any:
+        return empty(self.like, (self.slots, self.heads, rows, columns), dtype)
+
+    def for_each_chunk(self, kernel: ct.kernel, *arguments: Any) -> None:
+        launch(self.like, (self.slots * self.heads,), kernel, (self.inputs, self.prepared, *arguments))
+
+    def scan(self, kernel: ct.kernel, *arguments: Any) -> None:
+        launch(self.like, self.scans, kernel, (self.inputs, self.prepared, *arguments))
+
+
+@replayed
+def gated_delta_rule(
+    q: Any,
+    k: Any,
+    v: Any,
+    g: Any,
+    beta: Any,
+    *,
+    initial_state: Any = None,
+    cu_seqlens: Any = None,
+    scale: float | None = None,
+) -> tuple[Any, Any]:
+    """The outputs, which are shaped as `v`, and the last state of each sequence. For each token and head:
+
+        state = exp(g) * state
+        state += outer(k, beta * (v - k @ state))
+        out = scale * q @ state
+
+    Args:
+        q: (batch, token, head, feature), as are `k` and `v`. Several heads of `v` may share one of `q` and `k`.
+        k: Of length at most 1, or the state may grow without bound.
+        g: (batch, token, head of `v`), as is `beta`. It is at most 0.
+        initial_state: (sequence, head of `v`, key's feature, value's feature). Zeros by default.
+        cu_seqlens: Where packed sequences start, from 0, and where the last one ends. The batch is then 1.
+        scale: By default, one over the root of a key's features.
+    """
+    call = _Call(q, k, v, g, beta, initial_state, cu_seqlens, scale)
+    out, final = empty(v), empty(v, call.state_shape, call.wide)
+    call.scan(forward.scan, initial_state, out, final, None)
+    return out, final
+
+
+def gradients(
+    d_out: Any, d_final: Any, q: Any, k: Any, v: Any, g: Any, beta: Any, initial: Any, *options: Any
+) -> list[Any]:
+    """Of `q`, `k`, `v`, `g` and `beta`, and of the initial state if there is one."""
+    call = _Call(q, k, v, g, beta, initial, *options)
+    sharers, keys = call.heads // q.shape[2], q.shape[3]
+    states, solved = (call.room(v.shape[3], keys), call.room(v.shape[3], keys)), empty(v)
+    d_initial = None if initial is None else empty(initial)
+    call.scan(forward.scan, initial, None, None, states[0])
+    call.scan(backward.scan_back, d_out, d_final, solved, states[1], d_initial)
+    d_keys = [empty(q, (sharers * len(q), *q.shape[1:]), None if sharers == 1 else call.wide) for _ in range(2)]
+    d_v, d_g, d_beta = empty(v), empty(g), empty(beta)
+    call.for_each_chunk(
+        backward.differentiate, d_out, solved, states, (*d_keys, d_v, d_g[..., None], d_beta[..., None])
+    )
+    if sharers != 1:
+        d_keys = [sum_over(x.reshape(sharers, *q.shape), [0], dtype_name(q.dtype))[0] for x in d_keys]
+    return [*d_keys, d_v, d_g, d_beta, *([] if d_initial is None else [d_initial])]

@@ -1,0 +1,87 @@
+"""The gated delta rule, against its recurrence in float64."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from hocket import ops
+
+
+def recurrence(q, k, v, g, beta, initial_state, cu_seqlens=None):
+    q, k = (x.repeat_interleave(v.shape[2] // q.shape[2], 2) for x in (q, k))
+    runs = itertools.pairwise([0, q.shape[1]] if cu_seqlens is None else cu_seqlens.tolist())
+    outs, states = [], []
+    for number, (start, stop) in enumerate(runs):
+        state = initial_state if cu_seqlens is None else initial_state[number : number + 1]
+        for t in range(start, stop):
+            state = state * g[:, t, :, None, None].exp()
+            error = beta[:, t, :, None] * (v[:, t] - (k[:, t, :, :, None] * state).sum(-2))
+            state = state + k[:, t, :, :, None] * error[:, :, None]
+            outs.append((q[:, t, :, :, None] * state).sum(-2) * q.shape[3] ** -0.5)
+        states.append(state)
+    return torch.stack(outs, 1), torch.cat(states)
+
+
+def draw(batch, length, groups, heads, keys, values, sequences=None):
+    torch.manual_seed(length)
+    q, k = torch.randn(2, batch, length, groups, keys).double()
+    g, beta = torch.rand(2, batch, length, heads).double()
+    v, state = torch.randn(batch, length, heads, values), torch.randn(sequences or batch, heads, keys, values)
+    return [q, torch.nn.functional.normalize(k, dim=-1), v.double(), -0.1 * g, beta, state.double()]
+
+
+def both_passes(function, inputs, device="cpu", **options):
+    inputs = [x.detach().to(device).requires_grad_() for x in inputs]
+    results = function(*inputs[:5], initial_state=inputs[5], **{name: x.to(device) for name, x in options.items()})
+    outer = [torch.arange(x.numel()).sin().bfloat16().view(x.shape).to(x) for x in results]
+    return [x.detach().cpu().double() for x in (*results, *torch.autograd.grad(results, inputs, outer))]
+
+
+def check(inputs, dtype, tolerance, device="cpu", **options):
+    inputs = [x.to(dtype if i < 3 else torch.promote_types(dtype, torch.float32)) for i, x in enumerate(inputs)]
+    wanted = both_passes(recurrence, [x.double() for x in inputs], **options)
+    found = both_passes(ops.gated_delta_rule, inputs, device, **options)
+    errors = [float((x - y).norm() / y.norm()) for x, y in zip(found, wanted, strict=True)]
+    assert all(error < tolerance for error in errors), errors
+
+
+def test_both_passes_are_exact_with_shared_keys_and_ragged_sizes():
+    check(draw(2, 70, 1, 2, 24, 72), torch.float64, 1e-12)
+
+
+def test_packed_sequences_keep_apart():
+    check(draw(1, 140, 1, 1, 8, 8, 4), torch.float64, 1e-12, cu_seqlens=torch.tensor([0, 3, 3, 131, 140]))
+
+
+def test_equal_keys_and_gates_that_forget_everything():
+    inputs = draw(1, 100, 1, 1, 32, 32)
+    inputs[1], inputs[4] = inputs[1][:, :1].expand_as(inputs[1]), 0.9 + 0.1 * inputs[4]
+    inputs[3][:, 70], inputs[3][:, 80] = -torch.inf, -1e30
+    check(inputs, torch.float32, 1e-3)
+
+
+@pytest.mark.backends("emulator", "gpu")
+def test_bfloat16_on_tensor_cores(backend, monkeypatch):
+    if backend != "gpu":
+        monkeypatch.setenv("HOCKET_BACKEND", backend)
+    bounds, device = torch.tensor([0, 130, 150], dtype=torch.int32), "cuda" if backend == "gpu" else "cpu"
+    check(draw(1, 150, 1, 1, 64, 64, 2), torch.bfloat16, 0.015, device, cu_seqlens=bounds)
+
+
+def test_tokens_past_the_last_sequence_change_no_state():
+    inputs = [x.numpy() for x in draw(1, 9, 1, 1, 8, 8)[:5]]
+    out, state = ops.gated_delta_rule(*inputs, cu_seqlens=np.array([0, 5]))
+    np.testing.assert_allclose(state, ops.gated_delta_rule(*(x[:, :5] for x in inputs))[1])
+    np.testing.assert_allclose(out[:, 5:], ops.gated_delta_rule(*(x[:, 5:] for x in inputs))[0])
+
+
+def test_bad_arguments_are_named():
+    q, k, v, g, beta, state = (x.numpy() for x in draw(2, 4, 2, 2, 8, 8))
+    with pytest.raises(ValueError, match=r"g must be \(batch, token, head\) = \(2, 4, 2\)"):
+        ops.gated_delta_rule(q, k, v, g[:, :3], beta)
+    with pytest.raises(ValueError, match="initial_state must be"):
+        ops.gated_delta_rule(q, k, v, g, beta, initial_state=state[:1])
+    with pytest.raises(ValueError, match="a batch of 1"):
+        ops.gated_delta_rule(q, k, v, g, beta, cu_seqlens=np.array([0, 4]))
