@@ -14,6 +14,8 @@ list(TRANSFORM fields REPLACE "^[A-Z_]+\\(([a-z]+), ([a-z0-9_]+),.*" "        \\
 list(JOIN fields "\n" fields)
 set(patterns ${CMAKE_CURRENT_BINARY_DIR}/patterns.txt)
 file(CONFIGURE OUTPUT ${patterns} CONTENT [[
+TritonLauncher.__call__$:
+    def __call__(self, *arguments: object) -> None: ...
 ScheduleFields$:
     \from dataclasses import dataclass
     @dataclass(frozen=True, kw_only=True)

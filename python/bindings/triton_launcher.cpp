@@ -56,7 +56,7 @@ void bind_triton_launcher(nb::module_& module) {
       .def(
           "use",
           [](TritonLauncher& self, nb::object dispatch, nb::object program, nb::object pick, nb::bool_ is_dependent,
-             nb::tuple readings, nb::object refusal) {
+             nb::object readings, nb::object refusal) {
             self = {std::move(dispatch),     std::move(program),  std::move(pick),
                     std::move(is_dependent), std::move(readings), std::move(refusal)};
           },
