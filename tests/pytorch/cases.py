@@ -228,5 +228,5 @@ CASES = {
     ),
 }
 MAIN = ["matmul", "epilogue", "linear", "snake", "swiglu", "groups of rows", "softmax", "rms_norm", "layer_norm"]
-MAIN += ["cross_entropy", "linear_cross_entropy"]
+MAIN += ["cross_entropy", "linear_cross_entropy", "gated_delta_rule"]
 MAIN += ["attention", "attention with score_mod", "attention with parameters", "packed attention"]

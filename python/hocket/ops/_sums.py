@@ -32,7 +32,7 @@ def add_rows(x: Any, out: Any, factor: Any = None) -> None:
     rows, columns = x.shape
     if columns == 0:
         return
-    width = min(1 << (columns - 1).bit_length(), _WIDEST)
+    width = min(1 << (columns - 1).bit_length(), max(_WIDEST, _TILE >> max(rows - 1, 0).bit_length()))
     tile, across = (_TILE // width, width), ct.cdiv(columns, width)
     parts = min(_BLOCKS_PER_SM * sm_count(x) // across, rows // (_FEWEST_STEPS * tile[0]))
     if parts > 1:
