@@ -76,6 +76,8 @@ def _packed_product(call: Any) -> Any:
 @_multiplications(fused.activated_packed, fused.gated_packed)
 def _fused_packed(call: Any) -> Any:
     return call.x.numel() * call.values.shape[-2] * (2 if hasattr(call, "up") else 1)
+
+
 @_multiplications(delta_rule.forward, delta_rule.backward)
 def _gated_delta_rule(call: Any) -> Any:
     """Those of the chunked form, less the inverse. A gradient counts twice the forward pass, as a product's does."""
