@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <functional>
 
+#include "analysis/dependence.hpp"
 #include "ir/rewrite.hpp"
+#include "plan/hints.hpp"
 #include "retile/divide.hpp"
 #include "simplify/simplify.hpp"
 #include "target/tensor_memory.hpp"
@@ -115,6 +117,16 @@ bool keeps_units(const Kernel& whole, const Kernel& divided, const Target& targe
                             [&](const Op* a, const Op* b) { return speed_of(b, target) >= speed_of(a, target); });
 }
 
+bool is_free_to_divide(const Kernel& kernel, const Target& target) {
+  const auto has = [&](std::string_view attribute) { return kernel.attributes.has(attribute); };
+  return target.features.largest_cluster > 1 && !has(kKeptWhole) && !has("num_ctas") && !has("ranks");
+}
+
+bool is_uneven_loop(const Op* op) {
+  return op->is(Opcode::For) && contains(*op, is_mma) &&
+         !grid_axes(backward_slice({op->operands[0], op->operands[1]})).empty();
+}
+
 }  // namespace
 
 void divide_blocks(Kernel& kernel, const Target& target, Remarks& remarks) {
@@ -143,9 +155,7 @@ void divide_blocks(Kernel& kernel, const Target& target, Remarks& remarks) {
 
 std::optional<Remedy> divide_long_rows(const Plan& plan, const Target& target) {
   const Kernel& kernel = *plan.program;
-  const auto has = [&](std::string_view attribute) { return kernel.attributes.has(attribute); };
-  if (target.features.largest_cluster == 1 || has(kKeptWhole) || has("num_ctas") || has("ranks")) return std::nullopt;
-  if (!all_mmas(*kernel.body).empty()) return std::nullopt;
+  if (!is_free_to_divide(kernel, target) || !all_mmas(*kernel.body).empty()) return std::nullopt;
 
   const Axes axes(kernel);
   for (int id = 0; id < std::ssize(axes.classes()); ++id) {
@@ -162,6 +172,24 @@ std::optional<Remedy> divide_long_rows(const Plan& plan, const Target& target) {
                   .is_retreat = false};
   }
   return std::nullopt;
+}
+
+std::optional<std::string> divide_uneven_rounds(Kernel& kernel, const Retiling& cut, const Target& target) {
+  constexpr int kRanks = 2;
+  if (cut.kind != Retiling::Kind::Cut || !is_free_to_divide(kernel, target) || has_hints_for_blocks(kernel)) return {};
+  const Axes axes(kernel);
+  const AxisClass& whole = axes.classes()[cut.subject];
+  const std::int64_t rounds = whole.extent / cut.extent;
+  const std::vector<Op*> round = ops_of_round(whole);
+  if (rounds % kRanks != 0 || rounds == kRanks || !whole.sums.empty() || round[0]->parent != kernel.body.get() ||
+      std::ranges::none_of(round, is_uneven_loop))
+    return {};
+  Kernel copy = clone(kernel);
+  if (!divide_class(copy, cut.subject, kRanks).empty()) return {};
+  std::string text = describe_division(whole, kRanks);
+  kernel = std::move(copy);
+  simplify(kernel);
+  return text;
 }
 
 Kernel kept_whole(Kernel kernel) {

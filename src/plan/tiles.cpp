@@ -10,6 +10,7 @@
 #include "analysis/dependence.hpp"
 #include "ir/axes.hpp"
 #include "ir/rewrite.hpp"
+#include "plan/division.hpp"
 #include "retile/retile.hpp"
 #include "simplify/simplify.hpp"
 #include "target/products.hpp"
@@ -345,6 +346,11 @@ class Draft {
     retile(kernel, retiling);
   }
 
+  void cut_or_divide(const Retiling& cut, const Target& target) {
+    if (auto division = divide_uneven_rounds(kernel, cut, target)) return steps_.push_back(std::move(*division));
+    apply(cut);
+  }
+
   std::optional<Remedy> finish(const Target& target) && {
     if (steps_.empty()) return std::nullopt;
     restore_normal_form(kernel);
@@ -380,14 +386,14 @@ void fit_tiles(Kernel& kernel, const Target& target, Remarks& remarks) {
 
 std::optional<Remedy> cut_tiles(const Plan& plan, const Target& target) {
   Draft draft(plan);
-  while (const auto cut = next_cut(draft.kernel, target)) draft.apply(*cut);
+  while (const auto cut = next_cut(draft.kernel, target)) draft.cut_or_divide(*cut, target);
   return std::move(draft).finish(target);
 }
 
 std::optional<Remedy> cut_tiles_to_fit(const Plan& plan, const Target& target) {
   Draft draft(plan);
   for (const Gauge gauge : {gauge_results, gauge_operands}) {
-    while (const auto cut = cut_for(gauge, draft.kernel, target, Cuts::IntoRounds)) draft.apply(*cut);
+    while (const auto cut = cut_for(gauge, draft.kernel, target, Cuts::IntoRounds)) draft.cut_or_divide(*cut, target);
     if (!gauge(draft.kernel, Axes(draft.kernel), target).empty()) return std::nullopt;
   }
   return std::move(draft).finish(target);

@@ -35,12 +35,12 @@ def test_a_product_that_is_stored_transposed_is_computed_so(launch):
 
 
 @ct.kernel
-def attend(queries, keys, values, out, ROWS: Int, KEYS: Int, SIZE: Int):
+def attend(queries, keys, values, out, ROWS: Int, KEYS: Int, SIZE: Int, STOPS: ct.Constant[bool]):
     q = ct.load(queries, (ct.bid(0), 0), (ROWS, SIZE), padding_mode=ZERO)
     peak, mass = ct.full((ROWS, 1), -1e30, ct.float32), ct.zeros((ROWS, 1), ct.float32)
     total = ct.zeros((ROWS, SIZE), ct.float32)
     rows = ct.bid(0) * ROWS + ct.arange(ROWS, dtype=ct.int32)[:, None]
-    for j in range(ct.cdiv(keys.shape[0], KEYS)):
+    for j in range(ct.cdiv((ct.bid(0) + 1) * ROWS if STOPS else keys.shape[0], KEYS)):
         k = ct.load(keys, (j, 0), (KEYS, SIZE), padding_mode=ZERO)
         scores = ct.mma(q, k.transpose(), ct.zeros((ROWS, KEYS), ct.float32))
         scores = ct.where(j * KEYS + ct.arange(KEYS, dtype=ct.int32)[None, :] <= rows, scores, -1e30)
@@ -56,12 +56,22 @@ def attend(queries, keys, values, out, ROWS: Int, KEYS: Int, SIZE: Int):
 def test_attention_is_cut_along_rows_or_keys(launch, rows, keys):
     q, k, v = (integers((200, 128), seed=seed, low=-1, high=2) for seed in range(3))
     out = Output((200, 128))
-    launch((ct.cdiv(200, rows),), attend, q, k, v, out.array, rows, keys, 128)
+    launch((ct.cdiv(200, rows),), attend, q, k, v, out.array, rows, keys, 128, False)
     weights = np.tril(np.exp2(product(q, k.T)))
     out.check(product(weights, v) / weights.sum(1, keepdims=True), 1e-5)
-    report = ct.compile(attend, (q, k, v, out.array, rows, keys, 128), target="sm_90a").report
+    report = ct.compile(attend, (q, k, v, out.array, rows, keys, 128, False), target="sm_90a").report
     assert f"an axis of {max(rows, keys)} is cut" in str(report) and not report.notes
     assert report.roles and report.spill_bytes < 128, str(report)
+
+
+def test_many_rounds_of_an_uneven_loop_are_divided_over_a_pair(launch):
+    q, k, v = (integers((600, 128), seed=seed, low=-1, high=2) for seed in range(3))
+    out = Output((600, 128))
+    launch((2,), attend, q, k, v, out.array, 512, 128, 128, True)
+    weights = np.tril(np.exp2(product(q, k.T)))
+    out.check(product(weights, v) / weights.sum(1, keepdims=True), 1e-5)
+    report = ct.compile(attend, (q, k, v, out.array, 512, 128, 128, True), target="sm_90a").report
+    assert "512 is divided over a cluster of 2 blocks, and an axis of 256 is cut into 2 rounds" in str(report)
 
 
 @ct.kernel

@@ -25,7 +25,7 @@ def test_a_deep_product_gets_slots_to_load_ahead_into(launch, tiles):
 @pytest.mark.parametrize("keys", [256, 512])
 def test_long_rows_of_scores_are_computed_once(keys):
     def multiplied(keys):
-        ptx = ct.compile(attend, (q, q, q, q.copy(), 128, keys, 128), target="sm_90a").ptx
+        ptx = ct.compile(attend, (q, q, q, q.copy(), 128, keys, 128, False), target="sm_90a").ptx
         return re.findall(r"wgmma.mma_async\S*", ptx)
 
     q = aligned(integers((256, 128)))
@@ -35,7 +35,7 @@ def test_long_rows_of_scores_are_computed_once(keys):
 @pytest.mark.parametrize(("tiles", "size", "cuts"), [((256, 256), 256, ["128", "64"]), ((256, 128), 64, ["128"])])
 def test_rows_are_cut_first_and_then_steps_as_far_as_they_need(tiles, size, cuts):
     q = aligned(integers((256, size)))
-    report = str(assert_specialized(attend, q, q, q, q.copy(), *tiles, size))
+    report = str(assert_specialized(attend, q, q, q, q.copy(), *tiles, size, False))
     assert re.findall(r"is cut into \d+ \w+ of (\d+)", report) == cuts and "the loop is rotated" in report
 
 
