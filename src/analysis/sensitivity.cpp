@@ -101,7 +101,9 @@ ValueFlow::Set summed_values(const std::vector<Op*>& ops, const ValueFlow& flow)
 
 void note_rounding(const Value* value, Sensitivity& array) {
   if (is_float(value->dtype())) {
-    const bool is_coarse = value->dtype() == DType::TF32 || (value->op != nullptr && value->op->attributes.has("fast"));
+    const bool is_coarse =
+        value->dtype() == DType::TF32 ||
+        (value->op != nullptr && value->op->attributes.has("fast") && value->op->operands[0]->dtype() != DType::F32);
     array.rounded_to_bytes = std::min(array.rounded_to_bytes, is_coarse ? 2 : byte_width(value->dtype()));
   } else if (const Op* cast = value->made_by(Opcode::Cast)) {
     array.rounded_to_integer |= is_float(cast->operands[0]->dtype());

@@ -14,6 +14,8 @@
 // accumulator took of the first, which brings back what was rounded away as well. So does a product whose small terms
 // have no sum of their own, if there are registers.
 //
+// A product that is marked `fast` makes just the six, in one sum, and accepts a truncation in each step.
+//
 // The last bit of a bfloat16 subnormal is worth 2^16 times that of a float32. Both operands are therefore multiplied by
 // 2^16 first, and the sum by 2^-32 last. That loses nothing at the small end, and leaves one way to fail: an operand
 // past 2^112, a sum past 2^96, an infinity or a NaN all give a result that is not finite. Then scalar arithmetic does
@@ -278,7 +280,7 @@ class Splitter {
   [[nodiscard]] bool has_room_for_lows(const Op& product, const Op& retried, const Uses& uses) const {
     std::int64_t sums = 0;
     for (const Op* other : all_mmas(*product.parent)) {
-      if (carriers_of(*other, retried, uses).empty()) return false;
+      if (other->attributes.has("fast") || carriers_of(*other, retried, uses).empty()) return false;
       sums += other->result()->type.size();
     }
     return sums <= kMostDoubleSums * threads() && (!is_large(product) || may_halve(ProductShape(product)));
@@ -289,6 +291,11 @@ class Splitter {
     Terms terms = terms_of(product, product.operands[1]);
     Inserter& at = terms.at;
     Value* acc = product.operands[2];
+    if (product.attributes.has("fast")) {
+      Value* sum = terms.with_largest(terms.with_small(terms.zeros()));
+      replace_product(product, Opcode::Fma, {sum, unit_at(at), acc});
+      return sum;
+    }
     Value* rough = terms.with_largest(terms.zeros());
     if (is_zero(acc)) {
       Value* sum = at.add(rough, terms.rest(rough));

@@ -158,6 +158,21 @@ def test_a_narrow_sum_keeps_steps_that_are_too_small_to_change_it(launch):
 
 
 @ct.kernel
+def hasty(a, b, out):
+    total = ct.zeros((64, 64), ct.float32)
+    for k in range(ct.num_tiles(a, 1, (64, 32))):
+        total = ct.mma(ct.load(a, (0, k), (64, 32)), ct.load(b, (k, 0), (32, 64)), total, use_fast_acc=True)
+    ct.store(out, (0, 0), total)
+
+
+def test_a_fast_sum_makes_only_six_products(launch):
+    a, b, out = normal((64, 64)), normal((64, 64), 1), Output((64, 64)).array
+    launch((1,), hasty, a, b, out)
+    assert_close(out, a, b)
+    assert ct.compile(hasty, (a, b, out), target="sm_90a").ptx.count(".f32.bf16.bf16") == 6 * 32 // 16
+
+
+@ct.kernel
 def log_sums(q, k, out, scale: float, M: Int, N: Int):
     """What the forward pass of attention keeps for its backward pass."""
     query = ct.load(q, (ct.bid(0), 0), (M, 64))

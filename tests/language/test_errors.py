@@ -130,7 +130,7 @@ TYPE = [
     ("x = of(ct.float32, 4, 4)\nct.mma(x, x, of(ct.float32, 1, 4))", r"acc has shape \(1, 4\)"),
     ("x = of(ct.bfloat16, 4, 4)\nct.mma(x, x, x)", "accumulates in float32, but acc is bfloat16"),
     ("x = of(ct.float32, 4, 4)\nct.mma(x, x.astype(ct.float16), x)", "must have one dtype"),
-    ("x = of(ct.float32, 4, 4)\nct.mma(x, x, x, use_fast_acc=True)", "is for 8-bit floats"),
+    ("x = of(ct.float16, 4, 4)\nct.mma(x, x, x, use_fast_acc=True)", "is for 8-bit floats"),
     ("x = of(ct.float32, 4, 4)\nct.mma_scaled(x, x, x, x, x)", "does not take float32 with float32 scales"),
     ("ct.bid(3)", "0, 1 or 2"),
     ("ct.load(n, 0, 4)", "must be an array, not an int32 scalar"),

@@ -116,8 +116,8 @@ void check_shapes(const Builder& b, Value* x, Value* y, const Value* acc) {
 void check_product(const Builder& b, Value* x, Value* y, const Value* acc, bool fast) {
   check_shapes(b, x, y, acc);
   check_dtypes(b, x->dtype(), y->dtype(), acc->dtype());
-  if (fast && !is_fp8(x->dtype())) {
-    b.type_error(fmt::format("use_fast_acc is for 8-bit floats, not {}", public_name(x->dtype())));
+  if (fast && !is_fp8(x->dtype()) && x->dtype() != DType::F32) {
+    b.type_error(fmt::format("use_fast_acc is for 8-bit floats and float32, not {}", public_name(x->dtype())));
   }
 }
 

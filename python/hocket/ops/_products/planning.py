@@ -328,7 +328,7 @@ def completed(work: Work, plan: Plan, sms: int) -> Plan:
     schedule = dataclasses.replace(
         hints,
         persistent=False if fits_at_once and not (work.is_grouped or hints.cluster) else None,
-        turns=work.has_factors or (work.itemsize == 4 and plan.tiles.rows > 64),
+        turns=work.has_factors,
         prefetch=is_thin or None,
         cluster=hints.cluster or (1 if _grid(work, plan)[0] in (1, 3, 5, 7) else None),
     )
