@@ -37,6 +37,16 @@ def quantized_products(x, w):
     )
 
 
+def packed_products(x, w):
+    weight = ops.pack_weight(*ops.quantize(w, "mxfp4"), format="mxfp4")
+    experts = ops.PackedWeight(*(each if each is None else each[None] for each in weight))
+    for activation in None, "relu":
+        ops.linear(x, weight, activation=activation)
+    ops.swiglu(x, weight, weight)
+    ops.grouped_mm(x, experts, int32(x, 5))
+    ops.unpack_weight(weight, x.dtype)
+
+
 def quantizable(device):
     return [torch.randn(rows, 64, device=device, dtype=torch.bfloat16) for rows in (8, 16)]
 
@@ -89,6 +99,7 @@ def test_every_custom_op_passes_opcheck(device):
             results_and_gradients(CASES[name].ours, CASES[name].inputs(device, torch.bfloat16))
             with torch.no_grad():
                 CASES[name].ours(*CASES[name].inputs(device, torch.bfloat16))
+        packed_products(*quantizable(device))
         quantized_products(*quantizable(device))
     calls = {op: args for op, args in reversed(recorder.calls) if op.namespace == "hocket"}
     assert {op.name() for op in calls} == {x for x in torch._C._dispatch_get_all_op_names() if x.startswith("hocket::")}
