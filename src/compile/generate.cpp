@@ -44,7 +44,7 @@ constexpr std::array kOptionalPasses{
     "add-ping-pong",     "add-clusters",      "fill-waits",          "defer-stores",         "sink-products",
     "hoist-products",    "exchange-operands", "divide-blocks",       "permit-splits",        "drop-truncations",
     "widen-late",        "guard-runs",        "widen-again",         "hold-operands",        "square-exponentials",
-    "delegate-products", "decode-in-parts"};
+    "delegate-products", "decode-in-parts",   "unwrap-sums"};
 
 // These fuse or regroup arithmetic, which a Triton kernel may forbid.
 constexpr std::array kFusingPasses{"accumulate-products", "defer-sums", "fold-scales", "fuse-multiplies",
@@ -94,7 +94,7 @@ class Pipeline {
     run("adapt-products");
     run("drop-truncations");
     if (schedule.specialize && !is_explicit_) {
-      if (target_.has_tensor_memory()) run("unwrap-sums");
+      run("unwrap-sums");
       run("regroup-sums");
       run("guard-masks");  // while loops count, and before rotating peels off a first step that could skip its mask
       run("skip-steps");
