@@ -43,6 +43,8 @@ def test_only_custom_lets_a_copy_follow_a_product():
     assert caught.value.args[0] == Kind.RACE
 
 
+OF_BLACKWELL = "mma|operand|transposed|tensor|commit|pair"
+
 # What only the anchors of Triton 3.9 hold.
 LATER = {
     "tcgen05.commit.cta_group::1.mbarrier::arrive::one.multicast::cluster.b64",
@@ -74,15 +76,15 @@ def test_later_anchors_hold_what_is_expected_of_them():
 @pytest.mark.skipif(anchors.RELEASE != "3.6", reason="it takes Triton 3.6")
 @pytest.mark.parametrize("target", ["sm_100a", "sm_120a"])
 def test_the_self_test_passes_and_has_only_forms_that_an_anchor_holds(target):
-    emitted = set()
+    emitted, seen = set(), set()
     for name, make in TRIALS.items():
         trial = make(2)
         arguments = *trial.arrays, *trial.constants
-        if len(trial.arrays) > 3:
-            if "_scale_at" not in generate_code(trial.kernel, arguments, target).machine:  # they are decoded
-                continue
-        elif target == "sm_120a" and name != "narrow fp8":  # its other instructions have run on an H100
+        # The other instructions have run on an H100.
+        forms = {x for x in generate_code(trial.kernel, arguments, target).forms if re.search(OF_BLACKWELL, x)}
+        if forms <= seen:
             continue
+        seen |= forms
         _, fields = dispatcher_of(trial.kernel).emulate(trial.kernel, trial.grid, arguments, target, 2, 0)
         np.testing.assert_array_equal(trial.arrays[-1], trial.expected, name)
         emitted |= fields | forms_in(ct.compile(trial.kernel, arguments, target=target).ptx)
