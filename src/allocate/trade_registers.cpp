@@ -36,9 +36,13 @@ bool handles_little(const Op& role) {
   return !contains(role, [&](const Op& op) { return std::ranges::any_of(op.results.all(), is_large); });
 }
 
+// Beside sums in tensor memory there are registers to spare, also for a role that only passes tiles through them.
 bool computes_tiles(const Op& role) {
-  return contains(role, [](const Op& op) {
-    return (op.is(Opcode::LoadShared) || op.is(Opcode::LoadMatrices)) && !op.result()->type.is_scalar();
+  const bool is_roomy = std::ranges::count(role.parent->ops, Opcode::TensorBuffer, &Op::opcode) > 0;
+  return contains(role, [&](const Op& op) {
+    const bool loads =
+        op.is(Opcode::LoadShared) || op.is(Opcode::LoadMatrices) || (is_roomy && op.is(Opcode::LoadGlobal));
+    return loads && !op.result()->type.is_scalar();
   });
 }
 

@@ -182,7 +182,7 @@ class Pipeline {
         {"hoist-products", [&] { has_hoisted_ = hoist_products(kernel); }},
         {"exchange-operands", [&] { exchange_operands(kernel, schedule, target_, remarks); }},
         {"hold-operands", [&] { held_registers_ = hold_operands(kernel, schedule, target_, remarks); }},
-        {"delegate-products", [&] { delegate_products(kernel, schedule, target_); }},
+        {"delegate-products", [&] { delegate_products(kernel, schedule, target_, remarks); }},
         {"split-loops", [&] { split_loops(kernel, remarks); }},
         {"fold-scales", [&] { fold_scales(kernel); }},
         {"add-turns", [&] { add_turns(kernel, schedule, target_); }},

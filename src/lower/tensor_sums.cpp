@@ -37,9 +37,13 @@ bool TensorSums::lower(const Op& op) {
   return true;
 }
 
-void TensorSums::enter(const Region& region) { commit_for_waits(region, nullptr); }
+void TensorSums::enter(const Region& region) {
+  has_met_ = false;
+  commit_for_waits(region, nullptr);
+}
 
 void TensorSums::after(const Op& op) {
+  has_met_ &= op.regions.empty();
   if (std::ranges::any_of(op.results.all(), [&](const Value* result) { return is_kept(result); }))
     commit_for_waits(*op.parent, &op);
 }
@@ -76,7 +80,7 @@ void TensorSums::multiply(const Op& product) {
     left = role_.get_all(product.operands[0], of_left);
     operands.left = tile_at(place->second.column);
     if (place->second.may_be_in_use) {
-      meet_across_fences(thread_);
+      meet();
       await(commit());
     }
   }
@@ -87,7 +91,7 @@ void TensorSums::multiply(const Op& product) {
   if (sum != nullptr || left != nullptr) before_stores();
   if (sum != nullptr) store_sum(thread_, operands.sum, product, layout, sum);
   if (left != nullptr) store_left(thread_, operands.left.value(), product, of_left, left);
-  if (left != nullptr || scales || !follows_directly(product)) meet_across_fences(thread_);
+  if (left != nullptr || scales || !follows_directly(product)) meet();
   as_issuer([&] {
     if (scales) operands.scales = copy_scales(thread_, *scales, tile_at(columns_.scales.at(&product)));
     issue_product(thread_, product, plan, operands, thread_.boolean(!is_zero(start)));
@@ -107,7 +111,7 @@ void TensorSums::make_ready(const Op& ready) {
   Value* registers = role_.get_all(ready.operands[0], layout);
   before_stores();
   store_sum(thread_, tile_at(column), *product, layout, registers);
-  if (thread_.has_replicas(layout)) meet_across_fences(thread_);
+  if (thread_.has_replicas(layout)) meet();
   role_.set(ready.result(), thread_.boolean(true));
 }
 
@@ -155,7 +159,7 @@ void TensorSums::scale(const Op& multiply, const Op& wait) {
 
 // Another warp may still be loading what lay in those cells before.
 void TensorSums::before_stores() {
-  if (!has_own_lanes_) meet_across_fences(thread_);
+  if (!has_own_lanes_) meet();
 }
 
 void TensorSums::as_issuer(const std::function<void()>& body) {
@@ -176,25 +180,40 @@ void TensorSums::commit_for_waits(const Region& region, const Op* source) {
   const auto meets = [&](const Op& op) { return columns_.sums.contains(&op) && !follows_directly(op); };
   auto after_source = region.ops.begin();
   if (source != nullptr) after_source = std::next(source->position);
-  if (std::none_of(region.ops.begin(), after_source, meets) && std::none_of(wait, region.ops.end(), meets))
-    meet_across_fences(thread_);
+  if (std::none_of(region.ops.begin(), after_source, meets) && std::none_of(wait, region.ops.end(), meets)) meet();
   commits_[&*wait] = commit();
 }
 
+void TensorSums::meet() {
+  meet_across_fences(thread_);
+  has_met_ = true;
+  idle_.insert(idle_.end(), awaited_.begin(), awaited_.end());
+  awaited_.clear();
+}
+
+// Each barrier's cursor takes a register. So commits share barriers, where a meeting has just shown that they may.
 TensorSums::Commit TensorSums::commit() {
+  if (idle_.empty() || !has_met_) idle_.push_back(declare_commit());
+  const Commit made = idle_.back();
+  idle_.pop_back();
+  as_issuer([&] { thread_.op(Opcode::TensorCommit, {thread_.slot({made.barriers})}); });
+  return made;
+}
+
+TensorSums::Commit TensorSums::declare_commit() {
   role_.kernel.declarations.location = thread_.location;
   Value* barriers = role_.kernel.declare_barriers(kProductsDone, 1, 1);
   Value* cursor =
       Inserter::after(*thread_.lane()->op).value(Opcode::Cursor, {}, Type::of(Kind::Cursor), {{"slots", 1}});
   cursor->name = "products_at";
-  as_issuer([&] { thread_.op(Opcode::TensorCommit, {thread_.slot({barriers})}); });
-  return {barriers, cursor};
+  return {barriers, cursor, has_met_};
 }
 
 void TensorSums::await(const Commit& commit) {
   thread_.op(Opcode::AwaitBarrier, {commit.barriers, commit.cursor});
   thread_.op(Opcode::Advance, {commit.cursor});
   fence_after_wait(thread_);
+  if (commit.is_shared) awaited_.push_back(commit);
 }
 
 }  // namespace hocket

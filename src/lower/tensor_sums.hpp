@@ -26,6 +26,7 @@ class TensorSums {
   struct Commit {
     Value* barriers;
     Value* cursor;
+    bool is_shared;
   };
 
   [[nodiscard]] bool is_kept(const Value* future) const { return columns_.futures.contains(future); }
@@ -42,14 +43,19 @@ class TensorSums {
   void before_stores();
   void as_issuer(const std::function<void()>& body);
   void commit_for_waits(const Region& region, const Op* source);
+  void meet();
   Commit commit();
+  Commit declare_commit();
   void await(const Commit& commit);
 
   RoleContext& role_;
   Thread& thread_;
   RoleColumns columns_;
   Value* buffer_ = nullptr;
-  bool has_own_lanes_ = true;                          // no two warps ever touch one lane
+  bool has_own_lanes_ = true;    // no two warps ever touch one lane
+  bool has_met_ = false;         // in this run of straight code
+  std::vector<Commit> awaited_;  // since the last meeting
+  std::vector<Commit> idle_;
   std::unordered_set<const Op*> stored_lefts_;         // by their first products
   std::unordered_map<const Op*, Commit> commits_;      // by the wait
   std::unordered_map<const Op*, const Op*> scalings_;  // the multiplies that work in place, with their waits

@@ -48,6 +48,17 @@ class Delegation {
     for (Value* total : totals) consider(total);
   }
 
+  void explain(Remarks& remarks) const {
+    for (Op* product : all_mmas(*kernel_.body)) {
+      if (taken_.contains(product) || !follow_in_tensor_memory({product}, target_, schedule_.warps)) continue;
+      std::string_view reason = obstacle_to(*product);
+      if (reason.empty())
+        reason = crowded_out_.contains(product) ? "tensor memory has no room for another ring"
+                                                : "its sum does not start from zero, or is used between products";
+      remarks.chose(product->location, "the consumer issues this product: " + std::string(reason));
+    }
+  }
+
   void route() {
     for (const auto& [total, ring] : sums_) {
       Value*& channel = rings_[ring].channel;
@@ -77,24 +88,30 @@ class Delegation {
     return *ancestor_in(*total->scope(), uses_.of(total)[0].op);
   }
 
-  [[nodiscard]] bool can_delegate(const Op& product) const {
+  // Why one thread of another role cannot issue the product. Empty if it can.
+  [[nodiscard]] std::string_view obstacle_to(const Op& product) const {
     const auto is_read_in_place = [&](int side) {
       const Value* operand = product.operands[side];
       if (!is_streamed(operand)) return false;
       const int from_last = operand->type.rank() - 1 - axis_in_slot(operand, facts_);
       return from_last == side || (from_last == 1 - side && byte_width(operand->dtype()) == 2);
     };
+    if (!std::all_of(product.operands.begin() + 3, product.operands.end(), is_streamed) || !is_read_in_place(0) ||
+        !is_read_in_place(1))
+      return "it needs an operand from its registers";
     const Slice controls = backward_slice(controls_of(product));
-    return std::all_of(product.operands.begin() + 3, product.operands.end(), is_streamed) && is_mma(product) &&
-           !taken_.contains(&product) && is_read_in_place(0) && is_read_in_place(1) &&
-           std::ranges::all_of(controls.values, [](const Value* x) { return x->type.rank() == 0; }) &&
-           std::ranges::all_of(controls.ops, [&](const Op* op) { return may_recompute(*op, memory_); });
+    if (std::ranges::any_of(controls.values, [](const Value* x) { return x->type.rank() > 0; }) ||
+        !std::ranges::all_of(controls.ops, [&](const Op* op) { return may_recompute(*op, memory_); }))
+      return "no other role can tell when it runs";
+    return {};
   }
 
   void consider(Value* total) {
     const std::optional<Accumulator> sum = accumulators_.from_zero(total);
     if (!sum || uses_.of(total).empty() || !follow_in_tensor_memory(sum->products, target_, schedule_.warps) ||
-        !std::ranges::all_of(sum->products, [&](const Op* product) { return can_delegate(*product); }))
+        !std::ranges::all_of(sum->products, [&](const Op* product) {
+          return is_mma(*product) && !taken_.contains(product) && obstacle_to(*product).empty();
+        }))
       return;
     const Span hold{accumulators_.span_of(*ancestor_in(*total->scope(), sum->products[0])).first,
                     accumulators_.span_of(first_user(total)).first};
@@ -105,7 +122,7 @@ class Delegation {
     if (ring == rings_.end()) {
       std::int64_t columns = columns_of_sum(ProductShape(*sum->products[0]));
       for (const Op* product : sum->products) columns += 2 * columns_of_scales(*product);
-      if (columns > free_columns_) return;
+      if (columns > free_columns_) return crowded_out_.insert(sum->products.begin(), sum->products.end());
       free_columns_ -= columns;
       ring = rings_.insert(ring, {total->type, {}});
     }
@@ -123,17 +140,19 @@ class Delegation {
   Uses uses_;
   std::int64_t free_columns_ = kTensorColumns;
   std::unordered_set<const Op*> taken_;
+  std::unordered_set<const Op*> crowded_out_;
   std::vector<Ring> rings_;
   std::vector<std::pair<Value*, std::size_t>> sums_;  // each with the number of its ring
 };
 
 }  // namespace
 
-void delegate_products(Kernel& kernel, const Schedule& schedule, const Target& target) {
+void delegate_products(Kernel& kernel, const Schedule& schedule, const Target& target, Remarks& remarks) {
   kernel.level = kTemporal;
   if (!target.has_tensor_memory()) return;
   Delegation delegation(kernel, schedule, target);
   delegation.find_sums();
+  delegation.explain(remarks);
   delegation.route();
 }
 

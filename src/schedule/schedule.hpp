@@ -120,7 +120,7 @@ std::int64_t hold_operands(Kernel& kernel, const Schedule& schedule, const Targe
 // the next sum is made while the consumer works on this one.
 //
 // Leaves: channels with `sums`, with their puts and gets but no `consumed`.
-void delegate_products(Kernel& kernel, const Schedule& schedule, const Target& target);
+void delegate_products(Kernel& kernel, const Schedule& schedule, const Target& target, Remarks& remarks);
 std::unordered_set<const Op*> delegated_products(Kernel& kernel);
 
 // Wraps the body in a loop over logical blocks, so that rings run on from one block into the next.

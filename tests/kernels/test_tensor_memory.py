@@ -124,7 +124,7 @@ def run_chain(launch, kernel, rows):
 def test_a_computed_operand_and_a_scaled_sum_stay_in_tensor_memory(launch, rows):
     report = str(native(chain, run_chain(launch, chain, rows)).report)
     assert "left operand of this product goes through tensor memory" in report and "skips scaling" in report
-    assert (ONE_THREAD in report) == (rows == 128)
+    assert (ONE_THREAD in report) == ("needs an operand from its registers" in report) == (rows == 128)
 
 
 def test_the_explicit_form_is_lowered_alike(launch):

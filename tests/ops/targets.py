@@ -31,7 +31,8 @@ def faults_of(call, name, compiled, generation):
         yield f"it spills {report.spill_bytes} bytes"
     yield from report.notes
     if "product uses" in str(report) and call not in NOT_ON_TENSOR_CORES.get(generation, ()):
-        if unit not in compiled.ptx or (slower and slower in compiled.ptx and "thin" not in name):
+        is_thin = "thin" in name  # its products have 16 rows, which only mma.sync takes
+        if not is_thin and (unit not in compiled.ptx or (slower and slower in compiled.ptx)):
             yield f"a product misses {unit}"
         if not report.roles:
             yield "it has no roles"

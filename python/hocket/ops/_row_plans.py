@@ -78,7 +78,8 @@ def _in_pieces(kernel: ct.kernel, x: Any, length: int, threads: int, ranks: int)
     blocks = max(1, min(_SM_GROUPS, _SM_REGISTERS // (_GROUP * needed)) // groups)
     lag = 0
     if _vectors(kernel):
-        has_room = _SM_REGISTERS // (blocks * groups * _GROUP) >= needed + 16
+        margin = 32 if ct.tune.limits().is_untried else 16  # a longer lag takes the last registers
+        has_room = _SM_REGISTERS // (blocks * groups * _GROUP) >= needed + margin
         lag = 2 if not has_room else 3 if x.itemsize == 2 else 8 // _vectors(kernel)
     tiling = Tiling((max(1, _GROUP // threads), along, 1), pieces, pieces - length // along, skew, lag)
     return tiling, Hints(ranks if ranks > 1 else None, groups, blocks)

@@ -39,6 +39,7 @@ class Limits(NamedTuple):
             through registers.
         applies_scales: They take the scales of `ct.mma_scaled`. Otherwise its operands are decoded.
         has_clusters: Whether `num_ctas` can be followed.
+        is_untried: No GPU has run its own instructions, so no choice for it has been timed.
     """
 
     shared_bytes: int
@@ -46,6 +47,7 @@ class Limits(NamedTuple):
     is_asynchronous: bool
     applies_scales: bool
     has_clusters: bool
+    is_untried: bool
 
 
 def limits(gpu: int | None = None) -> Limits:
