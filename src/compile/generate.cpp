@@ -37,14 +37,24 @@ namespace hocket {
 namespace {
 
 // The passes that only make a kernel faster. HOCKET_SKIP_PASSES leaves some out, to find a fault or to weigh a rule.
-constexpr std::array kOptionalPasses{
-    "roll-loops",        "normalize-loops",   "accumulate-products", "recover-views",        "fit-tiles",
-    "defer-sums",        "guard-masks",       "skip-steps",          "rotate-loops",         "split-loops",
-    "fold-scales",       "start-loads-early", "add-block-loop",      "start-products-early", "add-turns",
-    "add-ping-pong",     "add-clusters",      "fill-waits",          "defer-stores",         "sink-products",
-    "hoist-products",    "exchange-operands", "divide-blocks",       "permit-splits",        "drop-truncations",
-    "widen-late",        "guard-runs",        "widen-again",         "hold-operands",        "square-exponentials",
-    "delegate-products", "decode-in-parts",   "unwrap-sums"};
+constexpr std::array kOptionalPasses{"roll-loops",          "normalize-loops",
+                                     "accumulate-products", "recover-views",
+                                     "fit-tiles",           "defer-sums",
+                                     "guard-masks",         "skip-steps",
+                                     "rotate-loops",        "split-loops",
+                                     "fold-scales",         "start-loads-early",
+                                     "add-block-loop",      "start-products-early",
+                                     "add-turns",           "add-ping-pong",
+                                     "add-clusters",        "fill-waits",
+                                     "defer-stores",        "sink-products",
+                                     "hoist-products",      "exchange-operands",
+                                     "divide-blocks",       "permit-splits",
+                                     "drop-truncations",    "widen-late",
+                                     "guard-runs",          "widen-again",
+                                     "hold-operands",       "square-exponentials",
+                                     "delegate-products",   "decode-in-parts",
+                                     "unwrap-sums",         "send-late",
+                                     "read-early"};
 
 // These fuse or regroup arithmetic, which a Triton kernel may forbid.
 constexpr std::array kFusingPasses{"accumulate-products", "defer-sums", "fold-scales", "fuse-multiplies",
@@ -145,6 +155,8 @@ class Pipeline {
     run("place-buffers");
     run("trade-registers");
     run("fill-waits");
+    run("send-late");
+    run("read-early");
     if (schedule.defer_stores) run("defer-stores");
     if (schedule.prefetch && !is_explicit_) run("prefetch-first-loads");
     return {std::move(scheduled), std::make_shared<const Kernel>(std::move(kernel)),
@@ -210,6 +222,8 @@ class Pipeline {
            keep_out_waiting_blocks(kernel, target_);
          }},
         {"trade-registers", [&] { trade_registers(kernel, target_); }},
+        {"send-late", [&] { send_late(kernel); }},
+        {"read-early", [&] { read_early(kernel); }},
         {"fill-waits", [&] { fill_waits(kernel); }},
         {"defer-stores", [&] { has_deferred_ = defer_stores(kernel, remarks); }},
         {"prefetch-first-loads", [&] { prefetch_first_loads(kernel, remarks); }},

@@ -1,5 +1,5 @@
 // Between the last product of one tile and the first of the next, the tensor cores stand idle. These passes move work
-// out of that gap, to where products are in flight. Both need machine IR whose roles' registers are settled.
+// out of that gap, to where products are in flight. All need machine IR whose roles' registers are settled.
 #pragma once
 
 #include "ir/kernel.hpp"
@@ -11,6 +11,14 @@ namespace hocket {
 // runs on after the loop has ended, under the scalar arithmetic and the loads of the epilogue. A product that is
 // awaited at once takes the loads before it that only later ops read.
 void fill_waits(Kernel& machine);
+
+// A tile that is staged between the products of a step is fenced and sent only before the step's last wait, where the
+// warp would idle.
+void send_late(Kernel& machine);
+
+// Shared memory answers slowly while products read it. So where a step waits for one product while another runs, the
+// vectors that it then reads from slots are read before the wait, if there are registers for them.
+void read_early(Kernel& machine);
 
 // Where each step of a loop runs a loop of products and ends in stores by TMA, holds the stored tiles in registers, if
 // there are enough, and sends them a box at a time during the next step's products. Returns whether it found any.

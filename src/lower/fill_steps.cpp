@@ -1,0 +1,110 @@
+#include <algorithm>
+#include <utility>
+
+#include "allocate/registers.hpp"
+#include "ir/access.hpp"
+#include "ir/rewrite.hpp"
+#include "lower/fill_gaps.hpp"
+
+namespace hocket {
+namespace {
+
+constexpr std::int64_t kMostEarlyRegisters = 16;  // for one vector
+
+// The bodies of the innermost loops of products.
+std::vector<Region*> steps_of_products(Kernel& machine) {
+  std::vector<Region*> steps;
+  for (Op* loop : all_ops(*machine.body)) {
+    const auto is_inner_loop = [&](const Op& op) { return &op != loop && Loop::matches(op); };
+    if (is_loop_of_products(*loop) && !contains(*loop, is_inner_loop)) steps.push_back(&loop->body());
+  }
+  return steps;
+}
+
+// From the fence after a tile has been staged to the meeting after its copies have started. Empty if that is not here.
+std::vector<Op*> sending_from(Op& fence) {
+  std::vector<Op*> ops{&fence};
+  if (!fence.is(Opcode::Fence) || fence.attributes.text("of") != "shared") return {};
+  auto op = std::next(fence.position);
+  for (const Opcode expected : {Opcode::SyncWarp, Opcode::Elect, Opcode::If, Opcode::SyncWarp}) {
+    op = std::find_if_not(op, fence.parent->yield().position, is_arithmetic);
+    if (!op->is(expected)) return {};
+    ops.push_back(&*op++);
+  }
+  return contains(*ops[3], [](const Op& inner) { return inner.is(Opcode::TmaCommit); }) ? ops : std::vector<Op*>{};
+}
+
+// Whatever another access or role may rely on comes with a wait for the copies, a meeting or an order.
+bool stops_copies(const Op& op) {
+  return contains(op, [](const Op& inner) {
+    using enum Opcode;
+    const bool touches_memory =
+        inner.is(StoreGlobal) || inner.is(AtomicGlobal) || (inner.is(LoadGlobal) && !inner.attributes.has("read_only"));
+    return touches_memory || inner.is(TmaWait) || inner.is(TmaStore) || inner.is(Sync) || inner.is(Signal) ||
+           inner.is(AwaitSignal) || inner.attributes.text("of") == "global";
+  });
+}
+
+bool stops_reads(const Op& op) {
+  return contains(op, [](const Op& inner) {
+    return inner.has(kWrites | kEffect) && !inner.is(Opcode::Pin) && !inner.is(Opcode::Shuffle) &&
+           !inner.is(Opcode::Any) && !inner.is(Opcode::Yield) && !inner.is(Opcode::If);
+  });
+}
+
+bool is_short_of_registers(const Kernel& machine, const Op& loop) {
+  return registers_needed(loop).registers > register_budget(machine, loop);
+}
+
+void read_before(Op& wait, const Kernel& machine) {
+  std::vector<const Op*> passed;
+  const auto is_ready = [&](const Value* x) { return std::ranges::count(passed, x->op) == 0; };
+  std::vector<Op*> addressing;  // integers, which can go along
+  bool has_read = false;
+  for (auto next = std::next(wait.position); !next->is(Opcode::Yield) && !stops_reads(*next);) {
+    Op& op = *next++;
+    if (op.is(Opcode::LoadShared) && registers_of(op.result()) <= kMostEarlyRegisters &&
+        std::ranges::all_of(op.operands, is_ready)) {
+      for (Op* each : std::exchange(addressing, {})) move_before(*each, wait);
+      move_before(op, wait);
+      if (is_short_of_registers(machine, *wait.parent->parent)) {
+        move_before(op, *next);
+        break;
+      }
+      has_read = true;
+    } else if (is_arithmetic(op) && op.result()->dtype() == DType::I32 && std::ranges::all_of(op.operands, is_ready)) {
+      addressing.push_back(&op);
+    } else {
+      passed.push_back(&op);
+    }
+  }
+  if (has_read) Inserter::before(wait).op(Opcode::Wall);
+}
+
+}  // namespace
+
+void send_late(Kernel& machine) {
+  for (Region* step : steps_of_products(machine)) {
+    for (Op* fence : all_ops(*step, Opcode::Fence)) {
+      const std::vector<Op*> sending = fence->parent == step ? sending_from(*fence) : std::vector<Op*>{};
+      if (sending.empty()) continue;
+      Op* last_wait = nullptr;
+      bool has_issued = false;
+      for (auto op = std::next(sending.back()->position); op != step->ops.end() && !stops_copies(*op); ++op) {
+        has_issued |= op->is(Opcode::Wgmma);
+        if (has_issued && op->is(Opcode::MmaWait)) last_wait = &*op;
+      }
+      for (Op* op : last_wait != nullptr ? sending : std::vector<Op*>{}) move_before(*op, *last_wait);
+    }
+  }
+}
+
+void read_early(Kernel& machine) {
+  for (Region* step : steps_of_products(machine)) {
+    for (Op* wait : all_ops(*step, Opcode::MmaWait)) {
+      if (wait->parent == step && wait->attributes.integer("pending") > 0) read_before(*wait, machine);
+    }
+  }
+}
+
+}  // namespace hocket
