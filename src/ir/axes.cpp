@@ -1,5 +1,7 @@
 #include "ir/axes.hpp"
 
+#include <numeric>
+
 namespace hocket {
 
 std::optional<Ints> renamed_axes(const Op& op) {
@@ -11,7 +13,10 @@ std::optional<Ints> renamed_axes(const Op& op) {
     for (int axis = 0; axis < std::ssize(to); ++axis) renamed[op.attributes.ints("axes")[axis]] = axis;
     return renamed;
   }
-  if (op.attributes.has("stacks")) return Ints{-1, 0, 1};
+  if (op.attributes.has("stacks")) {
+    std::iota(renamed.end() - 2, renamed.end(), 0);
+    return renamed;
+  }
   int next = 0;
   for (int axis = 0; axis < std::ssize(from); ++axis) {
     if (from[axis] == 1) continue;

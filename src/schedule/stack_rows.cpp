@@ -27,8 +27,8 @@ void stack_rows(Kernel& kernel) {
   std::erase_if(reshapes, [](const Op* op) {
     const Value* from = op->operands[0];
     const Shape& to = op->result()->shape();
-    return from->op == nullptr || !awaits(*from->op, Opcode::LoadAsync) || from->type.rank() != 3 || to.size() != 2 ||
-           to[1] != from->shape()[2] || renamed_axes(*op);
+    return from->op == nullptr || !awaits(*from->op, Opcode::LoadAsync) || from->type.rank() < 3 || to.size() != 2 ||
+           to[1] != from->shape().back() || from->shape().end()[-2] == 1 || renamed_axes(*op);
   });
   if (reshapes.empty()) return;
   const Facts facts(kernel);

@@ -55,6 +55,8 @@ Value* fold_binary(Op& op, Inserter& at) {
   Value* y = op.operands[1];
   const auto left = constant_integer(x);
   const auto right = constant_integer(y);
+  const Op* greater = op.is(Opcode::Lt) && left && !is_unsigned(x->dtype()) ? y->made_by(Opcode::Max) : nullptr;
+  if (greater != nullptr && constant_integer(greater->operands[1]) > left) return at.boolean(true);
   if (!right) return nullptr;
   if (const auto value = left ? evaluate(op.opcode, *left, *right) : std::nullopt) {
     return at.constant(op.result()->dtype(), *value);
