@@ -68,3 +68,16 @@ def test_a_fit_follows_a_gpu_with_other_rates():
             samples.append(sample._replace(seconds=np.exp(fit_rates.errors([sample], other)[0])))
     assert abs(fit_rates.errors(samples, start)).mean() > 0.08
     assert abs(fit_rates.errors(samples[1::2], fit_rates.fitted(samples[::2], start))).mean() < 0.02
+
+
+def test_a_chain_and_uneven_blocks_take_longer():
+    work = {"blocks": 264, "steps": 8, "products": [(ct.bfloat16, 128, 128, 128)] * 2, "instructions": 4 * 128 * 128}
+    plain, chain = ct.tune.estimate(**work), ct.tune.estimate(**work, waits=1)
+    sorted_blocks, unsorted = (ct.tune.estimate(**work, waits=1, longest=16, latest=latest) for latest in (4, 16))
+    assert plain < chain < sorted_blocks < unsorted
+
+
+def test_limits_follow_the_target(monkeypatch):
+    assert ct.tune.limits()[:3] == (227 << 10, 64, True)
+    monkeypatch.setenv("HOCKET_TARGET", "sm_120a")
+    assert ct.tune.limits()[:3] == (99 << 10, 16, False)

@@ -51,6 +51,11 @@ void bind_cost(nb::module_& module) {
       .def_rw("blocks_per_sm", &cost::Work::blocks_per_sm)
       .def_rw("is_paired", &cost::Work::is_paired)
       .def_rw("ranks", &cost::Work::ranks)
+      .def_rw("rewritten", &cost::Work::rewritten)
+      .def_rw("waits", &cost::Work::waits)
+      .def_rw("longest", &cost::Work::longest)
+      .def_rw("latest", &cost::Work::latest)
+      .def_rw("is_in_order", &cost::Work::is_in_order)
       .def(
           "nanoseconds",
           [](const cost::Work& self, std::optional<int> gpu, std::optional<int> sms, std::optional<RateList> rates) {

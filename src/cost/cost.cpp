@@ -1,6 +1,7 @@
 #include "cost/cost.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <initializer_list>
 
@@ -73,9 +74,11 @@ class Model {
   // For how long it takes up an SM. While it only waits, the SM's other blocks work.
   [[nodiscard]] double block() const {
     double steps = 0;
-    for (const Step& each : work_.steps)
-      steps += (ranks_ > 1 ? std::ceil(each.trips / ranks_) : each.trips) * step(each);
-    double waiting = rates_.block + (ranks_ > 1 ? rates_.exchange : 0);
+    for (const Step& each : work_.steps) {
+      const double trips = (ranks_ > 1 ? std::ceil(each.trips / ranks_) : each.trips) * unevenness();
+      steps += (trips + (is_chain() ? rates_.chain_ends : 0)) * step(each);
+    }
+    double waiting = rates_.block + (is_chain() ? rates_.chain_block : 0) + (ranks_ > 1 ? rates_.exchange : 0);
     for (const Transfer& store : work_.stores)
       waiting += bytes_of(store) / ranks_ * store_slowness(store) / rates_.stored_bytes;
     return steps + (waiting / std::sqrt(together_)) + (exchanged_bytes() / rates_.exchanged_bytes);
@@ -93,6 +96,23 @@ class Model {
     return waves_ > kFewWaves ? (waves_ + (static_cast<double>(work_.blocks) / places())) / 2 : waves_;
   }
 
+  // The steps of the busiest SM, over those of as many blocks of the mean length.
+  [[nodiscard]] double unevenness() const {
+    if (work_.longest <= 1) return 1;
+    const double tail = work_.latest * (work_.is_in_order ? rates_.last_block_in_order : rates_.last_block);
+    const double busiest = std::max(work_.longest, (static_cast<double>(work_.blocks) / places()) + tail);
+    return std::min(busiest / waves_, work_.longest);
+  }
+
+  [[nodiscard]] bool is_chain() const { return work_.waits > 0; }
+
+  [[nodiscard]] double chain_cycles(double instructions) const {
+    const std::array crowding{rates_.one_group, 1.0, rates_.three_groups, rates_.four_groups};
+    const double of_thread = instructions / (kWarpsPerGroup * kLanes * work_.warp_groups);
+    return ((work_.waits * rates_.chain_wait) + (of_thread * rates_.chain_instruction)) *
+           crowding.at(std::clamp(work_.warp_groups, 1, 4) - 1);
+  }
+
   [[nodiscard]] double fullness() const { return static_cast<double>(work_.blocks) / places() / work_.blocks_per_sm; }
   [[nodiscard]] bool is_late() const { return fullness() > 0.5; }
 
@@ -101,7 +121,8 @@ class Model {
     for (const Transfer& store : work_.stores)
       stored += static_cast<double>(work_.blocks) * bytes_of(store) * store.live;
     const double slowness = is_late() && fullness() < kEvenShare ? rates_.uneven_blocks : 1;
-    return (work_.footprint + std::max(stored - kKeptBytes, 0.0)) * slowness / rates_.streamed_bytes;
+    const double moved = (work_.footprint + work_.rewritten) * (work_.rewritten > 0 ? rates_.both_ways : 1);
+    return (moved + std::max(stored - kKeptBytes, 0.0)) * slowness / rates_.streamed_bytes;
   }
 
   [[nodiscard]] double step(const Step& step) const {
@@ -114,7 +135,8 @@ class Model {
       const bool is_split = splits(unit, product);
       const std::int64_t k_bytes = product.k * (is_split ? kSplitBytes : byte_width(product.dtype));
       if (is_split) instructions += static_cast<double>(product.m * product.k) * rates_.to_split;
-      products += static_cast<double>(product_cycles(unit, product.m, product.n, k_bytes));
+      const auto narrowest = static_cast<std::int64_t>(is_chain() && unit.is_asynchronous() ? rates_.narrowest : 0);
+      products += static_cast<double>(product_cycles(unit, product.m, std::max(product.n, narrowest), k_bytes));
       if (unit.right == Storage::Shared) {  // each instruction reads all of the right operand
         const std::int64_t rows = product.m + (product.n * (product.m / unit.m));
         shared += static_cast<double>(rows * k_bytes);
@@ -128,7 +150,8 @@ class Model {
     }
     const double arithmetic =
         std::max((instructions + step.transcendentals) / kLanesPerSm, step.transcendentals / kSpecialLanesPerSm);
-    const double computing = overlapped({products, arithmetic}, work_.warp_groups * together_) / rates_.cycles;
+    const double own = is_chain() ? chain_cycles(instructions + step.transcendentals) : arithmetic;
+    const double computing = overlapped({products, own}, work_.warp_groups * together_) / rates_.cycles;
     const double multiplying = overlapped({computing, (shared + slot) / rates_.shared_bytes}, 8);
     const double time = overlapped({multiplying, loading / rates_.loaded_bytes, slot > 0 ? waiting_for_slot(slot) : 0},
                                    rates_.overlap_in_step);

@@ -51,6 +51,14 @@ struct Work {
 
   std::int64_t blocks = 1;
   double footprint = 0;  // the bytes that all blocks together read from device memory
+  double rewritten = 0;  // and those that they write as they go, besides their stores
+
+  // In each step, a warp group waits so often for a product whose result it needs for the next.
+  int waits = 0;
+  // Where loops differ in length: the trips of the longest, and of the longest that starts late, over the mean.
+  double longest = 1;
+  double latest = 1;
+  bool is_in_order = false;  // blocks are not resident, so the GPU deals them
 
   int warp_groups = 1;  // that compute
   int blocks_per_sm = 1;

@@ -36,12 +36,27 @@ struct Rates {
   double paired_loads;     // L2, for a load that a pair makes once; also under 1
   double uneven_blocks;    // device memory, if many SMs have one block more than many others
 
+  // A chain, in which the arithmetic of a warp group and its products wait for each other.
+  double chain_wait;         // cycles for each wait in a step, with two warp groups
+  double chain_instruction;  // and for each instruction of a thread
+  double one_group;          // times as many. A warp waits on itself more than on others, so further groups add little.
+  double three_groups;
+  double four_groups;
+  double narrowest;    // a product with fewer columns takes as long, since it has to read its left operand
+  double chain_ends;   // the steps that a block loses, as its first and its last overlap with nothing
+  double chain_block;  // and the time that it loses besides
+
+  // The share of a long block that runs on after the mean SM has finished.
+  double last_block;
+  double last_block_in_order;  // where the GPU starts them in the order of the grid
+
   // The whole GPU.
   double launch;
   double late_launch;     // besides, if its blocks find no room beside those of a launch like it
   double pair;            // besides, if they come in pairs
   double cached_bytes;    // from L2
   double streamed_bytes;  // from device memory, and to it
+  double both_ways;       // times as long, for bytes that are read and written by turns
   double filled_bytes;    // of zeros, for rows past an array's edge. TMA is slow at that on all SMs together.
 
   // How well two things overlap. With 1 their times add up, and as it grows only the longer counts.

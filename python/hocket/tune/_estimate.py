@@ -68,6 +68,10 @@ def estimate(
     scaled: float = 0,
     stores: Sequence[Transfer] = (),
     footprint: float = 0,
+    rewritten: float = 0,
+    waits: int = 0,
+    longest: float | None = None,
+    latest: float | None = None,
     schedule: Schedule | None = None,
     sms: int | None = None,
     gpu: int | None = None,
@@ -85,6 +89,10 @@ def estimate(
         scaled: Likewise, where it first multiplies them by the scales of their blocks.
         stores: Those of one block.
         footprint: The bytes that all blocks together read from device memory.
+        rewritten: The bytes that they write to it as they go, besides `stores`.
+        waits: How often in a step a warp group waits for a product, to compute the operand of another from it.
+        longest: The steps of the longest block, if blocks differ.
+        latest: Those of the longest among the blocks that start late, if that is fewer.
         schedule: The kernel's hints.
         sms: How many the launch may use. The default is what the target usually has.
         gpu: The ordinal of the GPU whose target is meant. HOCKET_TARGET overrides it, and the default is "sm_90a".
@@ -99,4 +107,7 @@ def estimate(
     work.blocks_per_sm = schedule.blocks_per_sm or 1
     work.is_paired = schedule.cluster == 2
     work.ranks = schedule.split_k or 1
+    work.rewritten, work.waits, work.is_in_order = rewritten, waits, schedule.persistent is False
+    if longest is not None and steps > 0:
+        work.longest, work.latest = longest / steps, (longest if latest is None else latest) / steps
     return work.nanoseconds(gpu, sms) / 1e9
