@@ -116,6 +116,17 @@ def test_peaked_scores_that_keep_growing(launched):
     check(q, (k * np.linspace(1, 40, 400)[:, None]).astype(bf16), v)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"is_causal": True, "sinks": normal((4,))}, {"attn_mask": normal((2, 1, 1, 300)) > -1}],
+    ids=["causal", "padded"],
+)
+def test_heads_of_a_group_share_tiles(launched, monkeypatch, options):
+    monkeypatch.setattr(planning, "forward", lambda sizes: planning.Plan(sizes.joined(sizes.padded(128, 64))))
+    check(*inputs(140, 300, heads=(4, 1), batch=2), enable_gqa=True, **options)
+    assert launched[-1][1][-1].heads == 4
+
+
 def test_unused_keys_may_hold_anything(launched):
     q, k, v = inputs(100, 128)
     k[:, :, 48:] = v[:, :, 48:] = np.nan
@@ -222,6 +233,18 @@ def test_scores_at_the_cap_neither_overflow_nor_vanish(launched, sign, size):
     expected = v.astype(np.float64).mean(-2, keepdims=True) / size
     out = ops.attention(q, k, v, softcap=50.0).astype(np.float64) / size
     np.testing.assert_allclose(out, np.broadcast_to(expected, out.shape), atol=2e-3)
+
+
+@pytest.mark.backends("interpreter")
+@pytest.mark.parametrize("size", [128, 256])
+def test_the_backward_pass_suits_a_small_shared_memory(launched, monkeypatch, size):
+    monkeypatch.setenv("HOCKET_TARGET", "sm_120a")
+    q, k, v = inputs(100, 100, size)
+    _, *got = with_gradients(q, k, v, d_out=q, is_causal=True)
+    for gradient, expected in zip(got, Reference(q, k, v, is_causal=True).gradients(q), strict=True):
+        assert_close(gradient, expected, slack=4)
+    for kernel, args in launched:
+        assert "backward" not in kernel.__name__ or ct.compile(kernel, args, target="sm_120a").report.spill_bytes == 0
 
 
 def test_backward_through_a_score_function(launched):

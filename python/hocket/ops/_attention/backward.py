@@ -33,7 +33,7 @@ class Offsets:
 
     Attributes:
         bases, logs: From its exponents, one after the other.
-        deltas: From the gradients of its weights.
+        deltas: From the gradients of its weights. They are negated, so that a product can start from them.
         has_bases: If given, small bases have been added to the logs, and this says which tiles have any other.
         tile: The queries in each of those.
     """
@@ -59,8 +59,9 @@ class Results:
         """Stores those of a tile of queries, and gives them. `delta` sums each row of `out * d_out`."""
         base = rows(self.statistics.bases).load(tile, delta.shape)
         total = rows(self.statistics.totals).load(tile, delta.shape)
+        delta = -delta
         if self.d_lse is not None:  # that of a log-sum-exp of -inf is often NaN
-            delta -= ct.where(total == 0, 0, rows(self.d_lse).load(tile, delta.shape))
+            delta += ct.where(total == 0, 0, rows(self.d_lse).load(tile, delta.shape))
         base, log = ct.where(total == 0, 0, base), ct.where(total == 0, math.inf, ct.log2(total))
         if offsets.has_bases is not None:
             is_large = abs(base) > _SMALL
@@ -75,8 +76,8 @@ class Results:
 def weight_gradients(products: ct.Tile, delta: ct.Tile, scoring: Scoring, of_queries: Any, of_keys: Any) -> ct.Tile:
     """From the products of values and the output's gradient, and the words of dropout."""
     if scoring.dropout is None:
-        return products - delta
-    return ct.fma(products, ct.where(scoring.dropout.keeps(of_queries, of_keys), scoring.dropout.gain, 0), -delta)
+        return products + delta
+    return ct.fma(products, ct.where(scoring.dropout.keeps(of_queries, of_keys), scoring.dropout.gain, 0), delta)
 
 
 def product_gradients(
@@ -174,7 +175,7 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
 
                 if dropout is None:
                     rounded = weights.astype(q.dtype)
-                    d_weights = ct.mma(value, gradient.transpose(), ct.broadcast_to(-delta, zeros.shape))
+                    d_weights = ct.mma(value, gradient.transpose(), ct.broadcast_to(delta, zeros.shape))
                     d_value = ct.mma(rounded, gradient, d_value)
                     weights = rounded.astype(ct.float32) if IS_FRUGAL else weights
                 else:  # the sign of a weight says whether it stays, which takes no registers
@@ -183,7 +184,7 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
                     rounded = ct.maximum(signed, 0, propagate_nan=True).astype(q.dtype)
                     d_weights = ct.mma(value, gradient.transpose(), zeros)
                     d_value = ct.mma(rounded, gradient, d_value)
-                    weights, d_weights = abs(signed), ct.fma(d_weights, ct.where(signed > 0, dropout.gain, 0), -delta)
+                    weights, d_weights = abs(signed), ct.fma(d_weights, ct.where(signed > 0, dropout.gain, 0), delta)
                 d_scores = product_gradients(weights, d_weights, scores, scaled, scoring).astype(q.dtype)
 
                 if sums is not None:

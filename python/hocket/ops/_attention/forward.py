@@ -98,6 +98,10 @@ def forward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None)
         # Sums of 8-bit products keep 13 bits, which is too few for a row of weights.
         dtype = ct.float16 if v.dtype.bitwidth == 8 else v.dtype
 
+        # No other block reads these queries. Where they are as many as the keys, they would push those out of L2.
+        # Beside more than two warp groups, the producer has no registers for a policy.
+        eviction = ct.Eviction.FIRST if scoring.group == 1 and T.queries <= 128 else ct.Eviction.NORMAL
+
         def results(array: ct.Array) -> GroupedRows:
             return GroupedRows(query_batch.rows(array, part, head), T.heads)
 
@@ -118,8 +122,10 @@ def forward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None)
                 share = ct.cdiv(max(stop - start, 0), splits)
                 start += part % splits * share
                 stop = min(stop, start + share)
+            elif scoring.window is None and scoring.mask is None and query_batch.starts is None:
+                stop = max(stop, 1)  # a step that sees nothing does no harm, and the loop needs no branch around it
 
-            query = GroupedRows(queries, T.heads).load(tile, (T.queries, T.depth))
+            query = GroupedRows(queries, T.heads).load(tile, (T.queries, T.depth), eviction)
             dropout = scoring.dropout
             words = (
                 None

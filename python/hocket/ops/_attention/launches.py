@@ -8,7 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import hocket as ct
-from hocket.ops._arrays import address_of, broadcast_to, dtype_name, empty, launch, merges, sm_count, strides_of
+from hocket.ops._arrays import (
+    address_of,
+    broadcast_to,
+    dtype_name,
+    empty,
+    is_on_gpu,
+    launch,
+    merges,
+    sm_count,
+    strides_of,
+)
 from hocket.ops._attention import backward, dropout, forward, masks, parameters, planning
 from hocket.ops._attention.forward import Statistics, Tiles
 from hocket.ops._attention.scores import ScoreFunction, Scoring
@@ -57,7 +67,7 @@ class Problem:
     def sizes(self, q: Any, k: Any, v: Any) -> planning.Sizes:
         how, far = self.scoring, self.queries + self.keys
         level, reach = how.level(self.queries, self.keys), far if how.window is None else how.window - 1
-        mask = None if how.mask is None else how.mask.values
+        mask, gpu = None if how.mask is None else how.mask.values, q.get_device() if is_on_gpu(q) else None
         return planning.Sizes(
             sequences=self.sequences,
             heads=q.shape[-3],
@@ -73,7 +83,12 @@ class Problem:
             mask_bytes=None if mask is None else mask.itemsize * (strides_of(mask)[2] != 0),
             is_crowded=any(x is not None for x in (how.softcap, how.dropout, self.function, self.key_batch.lengths)),
             is_packed=self.is_packed,
+            may_join_heads=not self.is_packed
+            and all(x is None for x in (how.dropout, self.function))
+            and (mask is None or strides_of(mask)[1:3] == (0, 0)),
             sms=sm_count(q),
+            gpu=gpu,
+            limits=ct.tune.limits(gpu),
         )
 
 
@@ -126,7 +141,7 @@ def _with_sorted_mask(scoring: Scoring, tiles: Tiles, shaped: Callable[[Any], An
     copy = None if is_aligned else _with_aligned_rows(own, own.shape)
     shape = 1 if is_by_key else tiles.queries, tiles.keys
     launch(own, (*counts[::-1], len(own) * own.shape[1]), masks.sort_tiles, (own, kinds, copy, shape))
-    kinds = broadcast_to(kinds, (*values.shape[:2], ct.cdiv(values.shape[2], tiles.queries), counts[1]))
+    kinds = broadcast_to(kinds, (*values.shape[:2], ct.cdiv(values.shape[2], tiles.positions), counts[1]))
     values = values if copy is None else broadcast_to(copy, values.shape)
     return dataclasses.replace(scoring, mask=masks.Mask(values, kinds, is_by_key))
 

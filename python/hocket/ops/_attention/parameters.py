@@ -19,7 +19,7 @@ _QUERIES = 1024  # of a step, for sinks
 
 @ct.kernel
 def sink_gradients(offsets: Offsets, scoring: Scoring, shares: ct.Array) -> None:
-    """A sink has no value, so the gradient of its weight is the negated delta. `shares` is (sequence, head)."""
+    """A sink has no value, so the gradient of its weight is just the delta. `shares` is (sequence, head)."""
     where = ct.bid(1), ct.bid(0)
     sink, total = scoring.sink(ct.bid(0)), ct.zeros((_QUERIES,), ct.float32)
     count = Rows(offsets.deltas, where).length
@@ -27,7 +27,7 @@ def sink_gradients(offsets: Offsets, scoring: Scoring, shares: ct.Array) -> None
         arrays = offsets.bases, offsets.logs, offsets.deltas
         base, log, delta = tuple(Rows(x, where).load(tile, total.shape) for x in ct.static_iter(arrays))
         terms = exp2(scoring.exponents.bits(sink, base) - log) * delta
-        total -= ct.where(tile * _QUERIES + ct.arange(_QUERIES, dtype=ct.int32) < count, terms, 0)
+        total += ct.where(tile * _QUERIES + ct.arange(_QUERIES, dtype=ct.int32) < count, terms, 0)
     ct.store(shares, where, ct.sum(total))
 
 

@@ -9,33 +9,32 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import hocket as ct
 from hocket.ops._attention.forward import Tiles
-from hocket.tune import Transfer
+from hocket.tune import Limits, Transfer
 
 FEWEST_ROWS = 64  # that wgmma takes
+_JOINED_POSITIONS = 16, 32, 64, 128  # whole warps, which then store their rows as they hold them
 _FEWEST_STEPS = 4  # that repay a split
 _MOST_SPLITS = 128
 
-_SHARED_BYTES = 226 << 10
+_BARRIER_BYTES = 1 << 10
 _STAGED_BYTES = 16 << 10  # for the stores of each warp group
-_TILE_REGISTERS = {1: 208, 2: 208, 3: 128, 4: 80}  # that a thread has for tiles, by the number of warp groups
+# That a thread has for tiles, by the number of warp groups; and where operands pass through registers too.
+_TILE_REGISTERS = {1: 208, 2: 208, 3: 128, 4: 80}
+_REGISTERS_BESIDE_OPERANDS = {1: 200, 2: 120, 3: 0, 4: 0}
 
-# A warp's arithmetic waits on itself more than on other warps, so each further warp group adds little to a step.
-_CROWDING = {1: 0.6, 2: 1.0, 3: 1.48, 4: 1.56}
-_SCORE = 1150  # instructions of a step for each key, with two warp groups
-_STEP = 47_000  # and whatever the keys
-_BY_KEYS = 1.95  # times as many in the backward kernel that holds keys
-_ADDING = 1.15  # and times as many again if it adds to the gradient of the queries
-_IN_ORDER = 1.3  # and again if its registers leave no room to do that a step late
-_NARROWEST = 48  # a product with fewer columns takes as long, since it has to read its left operand
-_ENDS = 0.16  # steps that a block loses, as its first and its last overlap with nothing
-_BLOCK = 130e-9  # seconds that it loses besides
-_LAST_BLOCK = 0.26  # the share of the longest block that runs on after the mean SM has finished
-_LAST_HEAD = 0.4  # the same, where blocks start head by head
-_BOTH_WAYS = 1.12  # times as long, for bytes that are read and written by turns
+# Instructions for each score, and for each element of a step's gradient of the queries.
+_WEIGHING = 4.5
+_CHANGING = 2  # more, if it is capped or changed
+_DIFFERENTIATING = 8.8
+_ADDING = 2.5
+
+_MOST_KEYS_TO_HOLD = 96  # beside more, the compiler leaves the queries in their slot
+_WORTH_JOINING = 0.98  # of the time; where heads gain less by sharing a tile, they do better apart
 _MOST_BANDS = 3
 _MANY_WAVES = 8  # of uneven blocks, which then even out in a fixed order too
 
@@ -51,6 +50,7 @@ class Sizes:
         mask_bytes: Of each score, in a mask that differs from query to query; 0 in any other, and None with no mask.
         is_crowded: Scores are capped or changed, or keys are gathered, which takes registers.
         is_packed: The lengths are guesses, and there is no room for partial results.
+        may_join_heads: The heads of a group differ only in their queries, and so can share a tile.
     """
 
     sequences: int
@@ -67,14 +67,26 @@ class Sizes:
     mask_bytes: int | None
     is_crowded: bool
     is_packed: bool
+    may_join_heads: bool
     sms: int
+    gpu: int | None
+    limits: Limits
 
     def padded(self, queries: int, keys: int) -> Tiles:
         unit = 16 if self.itemsize == 2 else 32
         return Tiles(queries, keys, *(ct.cdiv(max(x, 32), unit) * unit for x in (self.depth, self.width)))
 
+    def joined(self, T: Tiles) -> Tiles:
+        """With as many heads as it can have, since few positions waste little at an edge or a diagonal."""
+        most = self.group if self.may_join_heads and self.itemsize == self.value_itemsize == 2 else 1
+        shares = (T.queries // rows for rows in _JOINED_POSITIONS if T.queries % rows == 0)
+        return dataclasses.replace(T, heads=next((heads for heads in shares if most % heads == 0), 1))
+
+    def blocks_of_queries(self, T: Tiles) -> int:
+        return self.sequences * self.heads // T.heads * ct.cdiv(self.queries, T.positions)
+
     def steps_of_queries(self, T: Tiles) -> list[int]:
-        return _steps(self.queries, T.queries, self.keys, T.keys, self.before, self.after)
+        return _steps(self.queries, T.positions, self.keys, T.keys, self.before, self.after)
 
     def steps_of_keys(self, T: Tiles) -> list[int]:
         return _steps(self.keys, T.keys, self.queries, T.queries, self.after, self.before)
@@ -121,33 +133,35 @@ def _seconds(
     blocks: int,
     steps: Sequence[float],
     products: Sequence[tuple[int, int, int]],
-    instructions: float,
-    moved: Sequence[Transfer],
-    stored: Sequence[Transfer],
-    footprint: float,
-    tail: float = _LAST_BLOCK,
+    groups: int,
+    bands: int | None = None,
+    **work: Any,
 ) -> float:
-    """The first product has the shape of the scores. `moved` is what each step loads or adds to memory."""
-    (rows, columns, _), blocks = products[0], max(blocks, 1)
-    waves, longest, mean = ct.cdiv(blocks, sizes.sms), max(steps), sum(steps) / len(steps)
-    busiest = max(longest, mean * blocks / sizes.sms + tail * longest) if longest > mean else waves * mean
-    return waves * _BLOCK + ct.tune.estimate(
-        blocks=blocks,
-        steps=min(busiest / waves, longest) + _ENDS,
-        products=[(ct.bfloat16, m, max(n, _NARROWEST), k) for m, n, k in products],
-        loads=moved,
-        instructions=instructions * _CROWDING[rows // FEWEST_ROWS] * (_STEP + _SCORE * columns),
-        stores=stored,
-        footprint=footprint,
+    """With `bands`, the GPU starts the blocks head by head, in so many."""
+    return ct.tune.estimate(
+        blocks=max(blocks, 1),
+        steps=sum(steps) / len(steps),
+        longest=max(steps),
+        latest=max(steps) / (bands or 1),
+        products=[(ct.bfloat16, *shape) for shape in products],
+        schedule=ct.Schedule(warp_groups=groups, persistent=bands is None),
         sms=sizes.sms,
+        gpu=sizes.gpu,
+        **work,
     )
 
 
 def _fits(sizes: Sizes, T: Tiles, rows: int, registers: float, held: int, streamed: int) -> bool:
     """`held` bytes stay in shared memory for a block, and `streamed` ones for a step."""
-    groups, mask = rows // FEWEST_ROWS, T.queries * T.keys * (sizes.mask_bytes or 0)
-    has_registers = registers + 16 * sizes.is_crowded <= _TILE_REGISTERS[groups]
-    return has_registers and held + 2 * streamed + mask + _STAGED_BYTES * groups <= _SHARED_BYTES
+    groups, mask = ct.cdiv(rows, FEWEST_ROWS), T.queries * T.keys * (sizes.mask_bytes or 0)
+    room, staged = (_TILE_REGISTERS, _STAGED_BYTES) if sizes.limits.is_asynchronous else (_REGISTERS_BESIDE_OPERANDS, 0)
+    shared_bytes = held + 2 * streamed + mask + staged * groups + _BARRIER_BYTES
+    return registers + 16 * sizes.is_crowded <= room[groups] and shared_bytes <= sizes.limits.shared_bytes
+
+
+def _or_last(candidates: Sequence[Tiles], fits: Callable[[Tiles], bool]) -> list[Tiles]:
+    """Those that fit. If none does, the compiler has to make do with the last."""
+    return [T for T in candidates if fits(T)] or [candidates[-1]]
 
 
 def _fits_forward(sizes: Sizes, T: Tiles, query_slots: int = 1, more_registers: float = 0) -> bool:
@@ -165,14 +179,15 @@ def _forward_tiles(sizes: Sizes) -> Iterator[Tiles]:
     widens = sizes.value_itemsize == 1  # in a role of its own, which leaves registers for few others
     is_bare = not (sizes.is_crowded or widens or sizes.is_packed)
     rows = (128, 64, 192, 256) if is_bare else (64,) if widens and sizes.width > 128 else (128, 64)
-    for queries, keys in itertools.product(rows, (128, 96, 80, 64) if is_bare else (128, 64)):
-        T = sizes.padded(queries, keys)
-        if (_fits_forward(sizes, T) or queries == keys == 64) and queries - FEWEST_ROWS < max(sizes.queries, 1):
-            yield T
+    shapes = itertools.product(rows, (128, 112, 96, 80, 64) if is_bare else (128, 64))
+    tiles = [sizes.padded(*shape) for shape in shapes]
+    tiles += [T for T in map(sizes.joined, tiles) if T.heads > 1]
+    tiles = [T for T in tiles if T.queries - FEWEST_ROWS < max(sizes.queries * T.heads, 1) and _fits_forward(sizes, T)]
+    yield from tiles or [sizes.padded(FEWEST_ROWS, 64 if sizes.limits.is_asynchronous else 32)]
 
 
 def _forward_choice(sizes: Sizes, T: Tiles) -> tuple[float, Plan]:
-    blocks, steps = sizes.sequences * sizes.heads * ct.cdiv(sizes.queries, T.queries), sizes.steps_of_queries(T)
+    blocks, steps = sizes.blocks_of_queries(T), sizes.steps_of_queries(T)
     most = min(sizes.sms // max(blocks, 1), max(steps) // _FEWEST_STEPS, _MOST_SPLITS)
     splits = 1 if sizes.is_packed else max(most, 1)
     plan = Plan(T, splits, ct.Schedule(warp_groups=4) if T.queries == 256 else None)
@@ -180,24 +195,28 @@ def _forward_choice(sizes: Sizes, T: Tiles) -> tuple[float, Plan]:
         return 0, plan
     row_bytes = sizes.depth * sizes.itemsize + sizes.width * sizes.value_itemsize
     # The next block's queries are loaded ahead into a second slot, or into one that these have left for registers.
-    is_ahead = _fits_forward(sizes, T, query_slots=2) or _fits_forward(sizes, T, more_registers=T.depth / 4)
+    is_held = T.keys <= _MOST_KEYS_TO_HOLD and _fits_forward(sizes, T, more_registers=T.depth / 4)
+    is_ahead = is_held or _fits_forward(sizes, T, query_slots=2)
     awaited = 0 if is_ahead else 1.2 * T.depth * sizes.itemsize  # as bytes that are stored
     seconds = _seconds(
         sizes,
         blocks * splits,
         [ct.cdiv(count, splits) for count in steps],
         [(T.queries, T.keys, T.depth * sizes.itemsize // 2), (T.queries, T.width, T.keys)],
-        1 + sizes.is_crowded / 3,
-        [Transfer(T.keys, row_bytes)],
-        [Transfer(T.queries, 2 * T.width + awaited)],
-        (sizes.query_rows + sizes.key_rows) * row_bytes,
+        T.queries // FEWEST_ROWS,
+        waits=1,
+        instructions=T.queries * T.keys * (_WEIGHING + _CHANGING * sizes.is_crowded),
+        loads=[Transfer(T.keys, row_bytes)],
+        stores=[Transfer(T.queries, 2 * T.width + awaited)],
+        footprint=(sizes.query_rows + sizes.key_rows) * row_bytes,
     )
     return seconds + (_streaming(sizes, sizes.query_rows * splits * T.width * 8) if splits > 1 else 0), plan
 
 
 def _streaming(sizes: Sizes, moved: float) -> float:
-    """A kernel that only moves so many bytes."""
-    return ct.tune.estimate(blocks=sizes.sms, steps=0, footprint=moved * _BOTH_WAYS, sms=sizes.sms)
+    """A kernel that only moves so many bytes, about as many in as out."""
+    half = moved / 2
+    return ct.tune.estimate(blocks=sizes.sms, steps=0, footprint=half, rewritten=half, sms=sizes.sms, gpu=sizes.gpu)
 
 
 def _best(choices: Iterator[tuple[float, Plan]]) -> tuple[float, Plan]:
@@ -206,10 +225,27 @@ def _best(choices: Iterator[tuple[float, Plan]]) -> tuple[float, Plan]:
 
 @functools.lru_cache(maxsize=4096)
 def forward(sizes: Sizes) -> Plan:
-    return _best(_forward_choice(sizes, T) for T in _forward_tiles(sizes))[1]
+    choices = (_forward_choice(sizes, T) for T in _forward_tiles(sizes))
+    return _best((seconds / (_WORTH_JOINING if plan.tiles.heads > 1 else 1), plan) for seconds, plan in choices)[1]
+
+
+def _plans_beside_operands(sizes: Sizes, adds_queries: bool) -> Iterator[Plan]:
+    """Where operands pass through registers, one warp group holds the keys, since only it can have all 255."""
+
+    def fits(T: Tiles) -> bool:
+        size, scores = T.depth + T.width, T.queries * T.keys
+        registers = (T.keys * size + 2.5 * scores + adds_queries * T.queries * T.depth) / 128
+        return _fits(sizes, T, T.keys, registers, 2 * (T.keys * size + scores * adds_queries), 2 * T.queries * size)
+
+    candidates = [sizes.padded(*shape) for shape in ((64, 64), (32, 64), (32, 32), (16, 32))]
+    if fits(T := _or_last(candidates, fits)[0]) or not adds_queries:
+        yield Plan(T, schedule=ct.Schedule())
 
 
 def _plans_by_keys(sizes: Sizes, adds_queries: bool) -> Iterator[Plan]:
+    if not sizes.limits.is_asynchronous:
+        yield from _plans_beside_operands(sizes, adds_queries)
+        return
     room = _TILE_REGISTERS[2]
     for queries in 128, 64, 32:
         T = sizes.padded(queries, 128)
@@ -238,15 +274,17 @@ def _choice_by_keys(sizes: Sizes, plan: Plan, adds_queries: bool) -> tuple[float
     blocks = sizes.sequences * sizes.heads // sizes.group * ct.cdiv(sizes.keys, T.keys) * splits
     steps = [ct.cdiv(count * sizes.group, splits) for count in sizes.steps_of_keys(T)]
     products = [(128, T.queries * T.keys // 128, size), (T.keys, size, T.queries)]
-    moved, effort, row_bytes = [Transfer(T.queries, 2 * size)], _BY_KEYS, 2 * size
+    moved, row_bytes = [Transfer(T.queries, 2 * size)], 2 * size
     if adds_queries:
         products.append((T.queries, T.depth, T.keys))
         moved.append(Transfer(T.queries, 4 * T.depth))
-        effort *= _ADDING * (_IN_ORDER if schedule.rotate is False else 1)
         row_bytes += 8 * T.depth
     stored = [Transfer(T.keys, size * (4 + 2 * (splits > 1)))]  # with the loads of keys, which nothing overlaps
     footprint = sizes.query_rows * row_bytes * (1 + plan.bands) / 2 + sizes.key_rows * size * 4
-    seconds = _seconds(sizes, blocks, steps, products, effort, moved, stored, footprint, _LAST_HEAD / plan.bands)
+    work = {"loads": moved, "stores": stored, "footprint": footprint}
+    instructions = T.queries * (T.keys * _DIFFERENTIATING + adds_queries * T.depth * _ADDING)
+    waits = 4 if adds_queries and schedule.rotate is False else 2  # then for the exchange too, and for its product
+    seconds = _seconds(sizes, blocks, steps, products, 2, plan.bands, waits=waits, instructions=instructions, **work)
     seconds += _streaming(sizes, sizes.key_rows * size * (4 * splits + 2)) if splits > 1 else 0
 
     # Resident blocks start faster. But a GPU that deals blocks as SMs fall idle evens out long ones, and starts those
@@ -273,23 +311,27 @@ def _preparing(sizes: Sizes, cleared: int = 0) -> float:
 
 def _choices_by_queries(sizes: Sizes) -> Iterator[tuple[float, Plan]]:
     """Each with the time to find the offsets."""
-    for keys in 128, 64, 32:
-        T = sizes.padded(128, keys)
+
+    def fits(T: Tiles, with_outputs: bool = False) -> bool:
         size = T.depth + T.width
-        fits = functools.partial(_fits, sizes, T, 128, T.depth / 2 + keys * 5 / 4, streamed=2 * keys * size)
-        if keys > 32 and not fits(2 * T.queries * size):
-            continue
-        finds_offsets = fits(2 * T.queries * (size + T.width))
+        held = 2 * T.queries * (size + T.width * with_outputs)
+        return _fits(sizes, T, T.queries, T.depth / 2 + T.keys * 5 / 4, held, 2 * T.keys * size)
+
+    rows, widths = (128, (128, 64, 32)) if sizes.limits.is_asynchronous else (FEWEST_ROWS, (64, 32, 16))
+    for T in _or_last([sizes.padded(rows, keys) for keys in widths], fits):
+        size, finds_offsets = T.depth + T.width, fits(T, with_outputs=True)
         row_bytes = 2 * (size + T.depth + T.width * finds_offsets)
         seconds = _seconds(
             sizes,
-            sizes.sequences * sizes.heads * ct.cdiv(sizes.queries, T.queries),
+            sizes.blocks_of_queries(T),
             sizes.steps_of_queries(T),
-            [(T.queries, keys, size), (T.queries, T.depth, keys)],
-            1,
-            [Transfer(keys, 2 * size)],
-            [Transfer(T.queries, row_bytes)],
-            sizes.query_rows * row_bytes + 2 * sizes.key_rows * size,
+            [(rows, T.keys, size), (rows, T.depth, T.keys)],
+            rows // FEWEST_ROWS,
+            waits=1,
+            instructions=rows * T.keys * _WEIGHING,
+            loads=[Transfer(T.keys, 2 * size)],
+            stores=[Transfer(rows, row_bytes)],
+            footprint=sizes.query_rows * row_bytes + 2 * sizes.key_rows * size,
         )
         yield seconds + (0 if finds_offsets else _preparing(sizes)), Plan(T, finds_offsets=finds_offsets)
 
@@ -318,8 +360,9 @@ def backward(sizes: Sizes, in_order: bool) -> tuple[Plan, Plan | None]:
 
 def by_scores(sizes: Sizes) -> Tiles:
     """For the kernel that finds the gradients of the scores. Each of its steps loads all four operands."""
-    for queries, keys in (128, 64), (64, 64), (64, 32):
-        T = sizes.padded(queries, keys)
-        if sizes.itemsize == 2 and _fits(sizes, T, queries, keys * 2, 0, 2 * (queries + keys) * (T.depth + T.width)):
-            return T
-    return sizes.padded(32, 32)
+
+    def fits(T: Tiles) -> bool:
+        streamed = 2 * (T.queries + T.keys) * (T.depth + T.width)
+        return sizes.itemsize == 2 and _fits(sizes, T, T.queries, 2 * T.keys, 0, streamed)
+
+    return _or_last([sizes.padded(*shape) for shape in ((128, 64), (64, 64), (64, 32), (32, 32))], fits)[0]

@@ -55,8 +55,9 @@ class GroupedRows:
     def _shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (1,) * (len(self.rows.prefix) - 1) + (self.heads, shape[0] // self.heads) + shape[1:]
 
-    def load(self, tile: Any, shape: tuple[int, ...]) -> ct.Tile:
-        return ct.load(self.rows.array, self.rows.index(tile), self._shape(shape), padding_mode=ZERO).reshape(shape)
+    def load(self, tile: Any, shape: tuple[int, ...], eviction: ct.Eviction = ct.Eviction.NORMAL) -> ct.Tile:
+        array, index = self.rows.array, self.rows.index(tile)
+        return ct.load(array, index, self._shape(shape), padding_mode=ZERO, eviction=eviction).reshape(shape)
 
     def store(self, tile: Any, values: ct.Tile) -> None:
         array = self.rows.array
@@ -144,7 +145,7 @@ class Keys:
     def hides_any(self, first: Any, last: Any, first_key: Any, size: int) -> Any:
         """Whether one of the queries `first` to `last` may not see one of so many keys."""
         start, stop = self.scoring.keys_seen(last + self.level, first + self.level, self.length)
-        return (first_key < start) | (stop - size < first_key)
+        return (self.scoring.window is not None and first_key < start) | (stop - size < first_key)
 
     def tiles_seeing(self, first: Any, last: Any, queries: Any, size: int) -> tuple[Any, Any]:
         """The span of tiles of queries that can see keys `first` to `last`."""
