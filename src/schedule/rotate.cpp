@@ -168,14 +168,14 @@ class Rotation {
   }
 
   void choose_delayed() {
-    std::unordered_set<const Op*> computed;  // from a product or from a carried tile
+    std::unordered_set<const Op*> computed;  // from a product or from a carried tile, but for one of indices
     for (const Op& op : body_.ops) {
       const Values inputs = inputs_of(op);
       if (op.is(Opcode::Yield)) break;
       if (&op == last_ || std::ranges::any_of(inputs, [&](const Value* x) { return is_delayed(x); }))
         delayed_.insert(&op);
       const auto is_computed = [&](const Value* x) {
-        return computed.contains(x->op) || (x->region == &body_ && x->type.rank() > 0);
+        return computed.contains(x->op) || (x->region == &body_ && x->type.rank() > 0 && is_float(x->dtype()));
       };
       if (op.is(Opcode::Mma) || std::ranges::any_of(inputs, is_computed)) computed.insert(&op);
     }
