@@ -241,7 +241,7 @@ def test_refused(options, error, message):
 
 
 @on_host
-@pytest.mark.parametrize(("queries", "lengths"), [(2, None), (2, np.int32([900, 3])), (70, None)])
+@pytest.mark.parametrize(("queries", "lengths"), [(5, None), (2, np.int32([900, 3])), (70, None)])
 def test_out_may_have_any_strides(launched, queries, lengths):
     q, k, v = inputs(queries, 1100, heads=(4, 1), batch=2)
     around = np.full((2, queries + 1, 4, 72), 7, bf16)

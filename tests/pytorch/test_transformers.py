@@ -229,7 +229,7 @@ def test_what_is_refused_is_named(pair, device):
     with pytest.raises(NotImplementedError, match=r"sparse attention \(indices\)"):
         pair("llama")[0](**batch(device, "none"), indices=torch.zeros(4))
     with pytest.raises(NotImplementedError, match=r"Hocket cannot run LlamaAttention.*head sizes"):
-        pair("llama", head_dim=512)[0](**batch(device, "none"))
+        pair("llama", head_dim=640)[0](**batch(device, "none"))
 
 
 def test_a_llama_on_hocket_is_as_close_to_float32_as_one_on_pytorch(transformers, device):

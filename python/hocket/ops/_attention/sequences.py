@@ -134,8 +134,12 @@ class Keys:
     level: Any
     scoring: Scoring
 
-    def load(self, tile: Any, rows: int, depth: int, width: int) -> tuple[ct.Tile, ct.Tile]:
-        pages = (self.keys.pages(tile, rows),) if ct.static_eval(isinstance(self.keys, PagedRows)) else ()
+    def pages(self, tile: Any, rows: int) -> tuple[ct.Tile, ...]:
+        """What `load` needs of the table, if there is one."""
+        return (self.keys.pages(tile, rows),) if ct.static_eval(isinstance(self.keys, PagedRows)) else ()
+
+    def load(self, tile: Any, rows: int, depth: int, width: int, pages: Any = None) -> tuple[ct.Tile, ct.Tile]:
+        pages = self.pages(tile, rows) if pages is None else pages
         return self.keys.load(tile, (rows, depth), *pages), self.values.load(tile, (rows, width), *pages)
 
     def tiles_seen(self, first: Any, last: Any, size: int) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""Makes the queue and the room for partial results, and launches the kernels as `planning` says."""
+"""Says which calls these kernels take, makes their workspace, and launches them as `planning` says."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hocket.ops._attention.serving import grids, pieces, planning, queues, runs
 from hocket.ops._attention.serving.tiles import Call, PagedCall, Tiling
 
 _LATENT_UNIT = 64  # columns, of which a latent cache has a whole number
-_MERGES_ON_SM = 3
+_MERGES_ON_SM = 4
 _WIDEST_ELSEWHERE = 256  # of heads
 
 
@@ -48,9 +48,14 @@ def takes(q: Any, k: Any, v: Any, problem: Problem, may_train: bool) -> bool:
         return False
     if form is not None or problem.key_batch.pages is not None:
         return True
-    if problem.key_batch.lengths is None or (may_train and q.itemsize == 4):  # see `_unsplit_tiles` of `planning`
+    if problem.is_packed or 0 in q.shape or (may_train and q.itemsize == 4):  # see `_unsplit_tiles` of `planning`
         return False
-    return _is_in_order(q) or problem.queries * how.group <= planning.MIDDLING
+    rows = problem.queries * how.group
+    if problem.key_batch.lengths is not None:
+        return _is_in_order(q) or rows <= planning.MIDDLING
+    if rows > planning.SHORT or q.itemsize != 2:
+        return False
+    return _is_in_order(q) or (problem.keys > 256 and planning.plan(_sizes(q, k, v, False, problem)).way == "grid")
 
 
 def _sizes(q: Any, k: Any, v: Any, is_latent: bool, problem: Problem) -> planning.Sizes:
@@ -80,10 +85,8 @@ def _partials(like: Any, slots: int, bands: int, T: Tiling) -> pieces.Partials:
 
 
 def _merge_grid(sizes: planning.Sizes, T: Tiling, count: int) -> tuple[int, int, int]:
-    bands, turns = (
-        sizes.heads // T.heads,
-        ct.cdiv(min(sizes.queries, T.positions) * T.heads, pieces.rows_merged(T.width)),
-    )
+    bands = sizes.heads // T.heads
+    turns = ct.cdiv(min(sizes.queries, T.positions) * T.heads, pieces.merged_at_once(T)[0])
     return min(turns, ct.cdiv(_MERGES_ON_SM * sizes.sms, bands * count)), bands, count
 
 

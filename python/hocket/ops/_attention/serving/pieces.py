@@ -7,15 +7,17 @@ from typing import Any
 
 import hocket as ct
 from hocket.ops._attention.sequences import ZERO
-from hocket.ops._attention.serving.tiles import Call, Partial, QueryTile, Steps
+from hocket.ops._attention.serving.tiles import Call, Partial, QueryTile, Steps, Tiling
 
-_FEW_PARTS, _MANY_PARTS = 4, 32  # that are merged at once
-_MERGED = 8192  # numbers at once
+MERGING_WARPS = 4  # no more than the rows at once, or warps would share a row's parts
+_MERGED = 4096  # numbers at once
+_MOST_ROUNDS = 4  # of parts, past which rows are merged one at a time
 
 
-def rows_merged(width: int) -> int:
-    """At once, of a tile that has few parts."""
-    return min(1 << (_MERGED // _FEW_PARTS // width).bit_length() - 1, 8)
+def merged_at_once(T: Tiling) -> tuple[int, int]:
+    """The rows and the parts, of a tile that has few."""
+    rows = min(1 << (_MERGED // T.width).bit_length() - 1, T.rows)
+    return rows, min(_MERGED // (rows * T.width), 4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,10 +89,11 @@ class Piece:
                     found = found.joined(partials.load(tile, (slot, end), row, (rows, parts)), tile.scoring.exponents)
                 tile.finish(first.joined(found, tile.scoring.exponents), row)
 
-        if self.parts <= 2 * _FEW_PARTS + 1:
-            merge(ct.static_eval(rows_merged(call.T.width)), _FEW_PARTS)
+        rows, parts = ct.static_eval(merged_at_once(call.T))
+        if self.parts <= 1 + _MOST_ROUNDS * parts:
+            merge(rows, parts)
         else:
-            merge(1, _MANY_PARTS * 256 // max(call.T.width, 256))
+            merge(1, ct.static_eval(min(1 << (_MERGED // call.T.width).bit_length() - 1, 32)))
 
 
 def end_merge() -> None:

@@ -12,11 +12,11 @@ from typing import Literal
 import hocket as ct
 from hocket.ops._attention.serving.tiles import Tiling
 
-_SHORT, MIDDLING, _TALL = 16, 64, 128  # rows
+SHORT, MIDDLING, _TALL = 16, 64, 128  # rows
 _LARGEST_CLUSTER = 8
 _FEWEST_KEYS = 128  # that repay a rank
 _MOST_JOINED = 64 * 128  # results of a tile, for which shared memory has room
-_MOST_READ = 1 << 18  # elements of the cache that a rank reads, past which an even share matters more
+_MOST_READ = 1 << 19  # elements of the cache that a rank reads, past which an even share matters more
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +63,8 @@ def _tiling(sizes: Sizes) -> Tiling:
     size, wanted = max(depth, width), _TALL if sizes.in_order else sizes.queries * sizes.group
     if sizes.itemsize == 4:
         rows, keys = (32, 32) if size <= 256 else (16, 16)
-    elif wanted <= _SHORT:
-        rows, keys = 8 if wanted <= 8 else _SHORT, 128 if size <= 64 else 64
+    elif wanted <= SHORT:
+        rows, keys = 8 if wanted <= 8 else SHORT, 128 if size <= 64 else 64
     elif size > 256:
         rows, keys = MIDDLING, 64 if sizes.is_latent else 32
     elif wanted <= MIDDLING:
@@ -75,25 +75,36 @@ def _tiling(sizes: Sizes) -> Tiling:
     return Tiling(rows, heads, keys, depth, width, sizes.is_latent)
 
 
-def _ranks(sizes: Sizes, T: Tiling) -> int | None:
+def _ranks(sizes: Sizes, T: Tiling, blocks: int) -> int | None:
     """The size of the clusters that suit the work, if any do.
 
-    They join their results at once, but each sequence has the same few blocks however long it is.
+    They join their results at once, but each sequence has the same few blocks however long it is. Later waves of them
+    start slowly, unless another block keeps the SM busy.
     """
     tiles = sizes.sequences * sizes.heads // T.heads * ct.cdiv(sizes.queries, T.positions)
-    most = min(sizes.sms // tiles, ct.cdiv(sizes.keys, _FEWEST_KEYS), sizes.largest_cluster, _LARGEST_CLUSTER)
+    read, waves = sizes.keys * (T.depth + T.width), 4 if blocks > sizes.sms else 1
+    wanted = max(sizes.sms // tiles, 2 if read > _MOST_READ // 2 else 1)
+    most = min(wanted, ct.cdiv(sizes.keys, _FEWEST_KEYS), sizes.largest_cluster, _LARGEST_CLUSTER)
     ranks = 1 << max(most, 1).bit_length() - 1 if T.rows * T.width <= _MOST_JOINED else 1
-    return ranks if tiles <= 2 * sizes.sms and sizes.keys * (T.depth + T.width) <= _MOST_READ * ranks else None
+    fills = 2 * tiles * ranks > sizes.sms
+    return ranks if tiles * ranks <= waves * blocks and read <= _MOST_READ * ranks // (2 - fills) else None
+
+
+def _schedule(sizes: Sizes, T: Tiling) -> ct.Schedule:
+    """Device memory is fastest with only a few loads of each SM in flight. Widened bytes leave no room to rotate."""
+    if T.rows > MIDDLING or max(T.depth, T.width) > 128:
+        return ct.Schedule(persistent=False)
+    depth, rotate = (3, False) if sizes.key_itemsize == 1 and not T.is_tall else (2, None)
+    return ct.Schedule(warp_groups=1, blocks_per_sm=2, persistent=False, depth=depth, rotate=rotate)
 
 
 @functools.lru_cache(maxsize=4096)
 def plan(sizes: Sizes) -> Plan:
     T = _tiling(sizes)
-    is_small = T.rows <= MIDDLING and max(T.depth, T.width) <= 128
-    schedule = ct.Schedule(warp_groups=1, blocks_per_sm=2) if is_small else ct.Schedule()
-    schedule, blocks = dataclasses.replace(schedule, persistent=False), sizes.sms * (1 + is_small)
+    schedule = _schedule(sizes, T)
+    blocks = sizes.sms * (schedule.blocks_per_sm or 1)
     if sizes.in_order or T.rows == _TALL or sizes.queries > 2 * T.positions:
         return Plan("queue", T, schedule, blocks)
-    if ranks := _ranks(sizes, T):
-        return Plan("grid", T, dataclasses.replace(schedule, split_k=ranks if ranks > 1 else None), blocks)
+    if ranks := _ranks(sizes, T, blocks):
+        return Plan("grid", T, dataclasses.replace(schedule, split_k=ranks if ranks > 1 else None, depth=None), blocks)
     return Plan("runs" if sizes.fits_line else "queue", T, schedule, blocks)

@@ -12,7 +12,7 @@ import math
 from typing import Annotated, Any
 
 import hocket as ct
-from hocket.ops._attention.serving.pieces import Partials, Piece, end_merge
+from hocket.ops._attention.serving.pieces import MERGING_WARPS, Partials, Piece, end_merge
 from hocket.ops._attention.serving.tiles import Call, equal_part, sums
 
 FIELDS = 8  # of a record, with room to spare
@@ -160,7 +160,7 @@ def kernel(schedule: ct.Schedule) -> ct.kernel:
     return attention_from_queue
 
 
-@ct.kernel
+@ct.kernel(num_worker_warps=MERGING_WARPS)
 def merge_queue(call: Call, partials: Partials, queue: Queue) -> None:
     """The grid is (rows, band, later piece), and may be short along the last."""
     ct.grid_dependency_control_launch_dependents()

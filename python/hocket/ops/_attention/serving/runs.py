@@ -11,7 +11,7 @@ import functools
 from typing import Any
 
 import hocket as ct
-from hocket.ops._attention.serving.pieces import Partials, Piece, end_merge
+from hocket.ops._attention.serving.pieces import MERGING_WARPS, Partials, Piece, end_merge
 from hocket.ops._attention.serving.tiles import Call, given_steps, sums
 
 _MOST_ENTRIES = 640
@@ -98,7 +98,7 @@ def kernel(schedule: ct.Schedule) -> ct.kernel:
     return attention_in_runs
 
 
-@ct.kernel
+@ct.kernel(num_worker_warps=MERGING_WARPS)
 def merge_runs(call: Call, partials: Partials) -> None:
     """The grid is (rows, band, run), without the first run."""
     ct.grid_dependency_control_launch_dependents()

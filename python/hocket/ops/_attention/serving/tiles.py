@@ -277,8 +277,10 @@ class QueryTile:
 
         found = Partial.of_no_keys(T.rows, T.width)
         sums, base, total = found.sums, found.base, found.total
+        upcoming = keys.pages(start + skipped, T.keys)  # a step ahead, so that no load waits for the table
         for j in range(start + skipped, start + min(taken, count)):
-            key, value = keys.load(j, T.keys, T.depth, T.width)
+            pages, upcoming = upcoming, keys.pages(j + 1, T.keys)
+            key, value = keys.load(j, T.keys, T.depth, T.width, pages)
             key = (_dealt(key, (4, 2, 2)) if deals_keys else key).astype(query.dtype)
             products = ct.mma(query, key.transpose(), ct.zeros((T.rows, T.keys), ct.float32))
             if T.is_latent:
