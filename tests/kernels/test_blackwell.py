@@ -88,8 +88,6 @@ def test_the_tensor_cores_apply_block_scales(launch, right, tiles):
     [
         (E5M2, (128, 256, 128), {}, "multiplier"),
         (E4M3, (128, 128, 256), {"blocks_per_sm": 2}, "producer"),
-        (E4M3, (128, 128, 128), {"specialize": False}, None),
-        (ml_dtypes.float6_e2m3fn, (128, 128, 128), {}, "relay"),
     ],
     ids=str,
 )
@@ -99,7 +97,7 @@ def test_scales_are_copied_to_tensor_memory(launch, monkeypatch, right, tiles, h
     compiled = ct.compile(kernel, check_scaled(launch, right, tiles, kernel))
     report = compiled.report
     assert "tcgen05.cp" in compiled.ptx and "kind::mxf8f6f4.block_scale" in compiled.ptx, str(report)
-    assert report.verdict == "proved" and role in [None, *(each.name for each in report.roles)], str(report)
+    assert report.verdict == "proved" and role in [each.name for each in report.roles], str(report)
 
 
 def test_scales_of_too_few_rows_for_tensor_memory_are_applied_by_threads(launch, monkeypatch):

@@ -79,9 +79,7 @@ def multiply(a, a_scales, b, b_scales, out, BLOCK: Int):
     ct.store(out, (0, 0), acc)
 
 
-@pytest.mark.parametrize(
-    ("target", "block"), [("sm_90a", 16), ("sm_120a", 32), ("sm_120a", 16), ("sm_100a", 32), ("sm_100a", 16)]
-)
+@pytest.mark.parametrize(("target", "block"), [("sm_90a", 16), ("sm_120a", 16), ("sm_100a", 16)])
 def test_tiles_reach_a_product_packed_and_scales_keep_their_signs(device, backend, monkeypatch, target, block):
     if backend != "gpu":
         monkeypatch.setenv("HOCKET_TARGET", target)

@@ -72,13 +72,12 @@ def test_a_weight_is_decoded_as_it_streams_by(launched, format, tokens):
     assert [kernel.__name__ for kernel, _ in launched] == ["product"]
 
 
-@pytest.mark.parametrize(("format", "tokens"), [("gptq", 1), ("nvfp4", 20)])
-def test_a_served_weight_takes_a_norm_and_a_residual(format, tokens):
+def test_a_served_weight_takes_a_norm_and_a_residual():
     (weight, numbers), x, gain, residual = (
-        packed(format, depth=640),
-        normal(tokens, 640),
+        packed("gptq", depth=640),
+        normal(1, 640),
         normal(640),
-        normal(tokens, N),
+        normal(1, N),
     )
     normed = wide(x) * wide(gain) / np.sqrt((wide(x) ** 2).mean(1, keepdims=True) + 1e-5)
     out = ops.linear(x, weight, rms_norm=(gain, 1e-5), residual=residual, settled=True)

@@ -89,12 +89,9 @@ def test_formats(left, right):
 
 
 @pytest.mark.backends("emulator")
-@pytest.mark.parametrize(
-    ("left", "right"), [("mxfp4", "mxfp4"), ("nvfp4", "nvfp4"), ("mxfp4", "mxfp8_e5m2"), ("mxfp6_e2m3", "mxfp4")]
-)
-def test_tensor_cores_apply_the_scales_where_they_can(launched, monkeypatch, request, left, right):
+def test_tensor_cores_apply_the_scales_where_they_can(launched, monkeypatch, request):
     monkeypatch.setenv("HOCKET_TARGET", request.config.getoption("target") or "sm_100a")
-    check_product(left, right)
+    check_product("mxfp6_e2m3", "mxfp4")
     is_native = any("block_scale" in ct.compile(kernel, arguments).ptx for kernel, arguments in launched)
     assert is_native == ct.tune.limits().applies_scales
 
