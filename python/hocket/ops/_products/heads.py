@@ -217,7 +217,7 @@ def qkv(
             if own.shape != each.shape[:1]:
                 raise ValueError(f"qkv: a weight of {each.shape[0]} rows has a bias of the shape {tuple(own.shape)}")
     counts = [each.shape[0] for each in weights]
-    if counts[0] % size or counts[1:] != [width, width]:
+    if counts[0] == 0 or counts[0] % size or counts[1:] != [width, width]:
         raise ValueError(f"qkv: weights of {counts} rows do not suit a cache with {keys.shape[1]} heads of {size}")
     tokens = tuple(x.shape[:-1])
     cos, sin = (_for_each_token(name, table, tokens, (size,), FLOATS) for name, table in (("cos", cos), ("sin", sin)))

@@ -34,6 +34,8 @@ _HARMLESS_OPTIONS = {"scaling", "sliding_window"}  # to `ops.attention`, which h
 _WIDEST_HEAD = 256
 _FAR = 1 << 20  # a position
 
+_transformers.register()  # also in a process that only unpickles a model
+
 
 @dataclasses.dataclass
 class _Attention:
@@ -219,6 +221,5 @@ def move_attention(model: Any, found: Found) -> str | None:
         used = sorted(name for name, value in own.options.items() if value and name not in _HARMLESS_OPTIONS)
         if used or own.size > _WIDEST_HEAD:
             return f"it has {', '.join(used) or 'wide heads'}"
-    _transformers.register()
     model.set_attn_implementation("hocket")
     return None
