@@ -79,6 +79,11 @@ void deepen_rings(Kernel& kernel, const Schedule& schedule, const std::vector<Ro
   }
 }
 
+// Products in flight need registers that the count misses, so several warp groups of them keep all that they can get.
+bool needs_no_trade(const Kernel& trial, const Schedule& schedule) {
+  return schedule.warps == kWarpsPerGroup || all_ops(*trial.body, Opcode::Wgmma).empty();
+}
+
 }  // namespace
 
 std::vector<Op*> innermost_rings(const Kernel& scheduled) {
@@ -111,7 +116,8 @@ void deal_shared_memory(Kernel& kernel, const Kernel& trial, const Schedule& sch
   while (spare(blocks).columns < 0) --blocks;
   kernel.attributes.set("blocks_per_sm", blocks);
   // Blocks that share an SM trade no registers, so two producers would take most of them.
-  kernel.attributes.set_flag("lean_producers", prefills && (blocks > 1 || schedule.is_lean));
+  const bool is_lean = blocks > 1 || (schedule.is_lean && needs_no_trade(trial, schedule));
+  kernel.attributes.set_flag("lean_producers", prefills && is_lean);
   if (schedule.specialize) deepen_rings(kernel, schedule, slots, spare(blocks));
 }
 
