@@ -80,6 +80,10 @@ class _Projected:
     bias: Any
     heads: Heads
 
+    @property
+    def strips(self) -> int:
+        return 2
+
     def blocks(self, S: thin.Strip) -> Any:
         return self.heads.out.shape[1] * ct.cdiv(self.heads.half, S.rows)
 

@@ -2,7 +2,7 @@
 
 Such a kernel lasts only some microseconds, so what counts is the time from the end of the kernel before it to its own.
 A block takes a strip of the weight's rows through the whole depth, so that no sum leaves its SM, and its warps take
-alternate chunks of the depth. Settled weights fill nearly all of its shared memory before that end.
+alternate chunks of the depth. Settled weights fill its rings before that end.
 """
 
 from __future__ import annotations
@@ -13,14 +13,16 @@ import math
 from typing import Any
 
 import hocket as ct
-from hocket.ops._arrays import address_of, dtype_name, is_array, launch, strides_of
+from hocket.ops._arrays import address_of, dtype_name, is_array, launch, sm_count, strides_of
 from hocket.ops._products.kernels import Epilogue, finish, loaded
 from hocket.ops._products.places import KEPT, ZERO, Place
 from hocket.ops._products.tokens import along, bare
 
 _COUNTS = 1, 4, 8, 16  # of tokens, for which there are kernels
 _FEWEST_COLUMNS, _ROWS = 8, 16  # of a product on tensor cores
+_GROUP = 4  # warps
 _DEEPEST = 32  # ring
+_OVER_HALF = 120 << 10  # of the shared memory of an SM
 _CHUNK = 64  # elements, which make a line
 _BY_TMA = 16  # bytes, the alignment that it needs
 
@@ -55,6 +57,10 @@ class Stored:
     function: ct.Constant[Epilogue | None]
     extras: tuple[Any, ...]
     outs: tuple[Any, ...]
+
+    @property
+    def strips(self) -> int:
+        return len(self.weights)
 
     def blocks(self, S: Strip) -> Any:
         return ct.cdiv(self.weights[0].shape[1], S.rows)
@@ -131,23 +137,29 @@ def _scheduled(schedule: ct.Schedule) -> ct.kernel:
     return thin_product.replace_hints(schedule=schedule)
 
 
-def plan(x: Any, settled: bool) -> tuple[Strip, ct.Schedule]:
-    """Two blocks of a kernel that would fit an SM are often put on one, while others stay idle. So a block that
-    fills its ring early takes a whole SM. The next kernel starts on those that are left, and on each as it ends."""
+def plan(x: Any, parts: tuple[Any, ...], settled: bool) -> tuple[Strip, ct.Schedule]:
+    """Blocks that would fit an SM together are often put on one, while others stay idle. So in a grid of one wave, a
+    block takes just over half of an SM, which leaves room for a smaller kernel; or all of it, for a long strip."""
     live = next(count for count in _COUNTS if len(x) <= count)
-    groups = 2 if settled and live < _FEWEST_COLUMNS else 1
-    schedule = ct.Schedule(warp_groups=groups, blocks_per_sm=1 if settled else 2, persistent=False, depth=_DEEPEST)
-    return Strip(max(live, _FEWEST_COLUMNS), _ROWS, live, 4 * groups), schedule
+    strip = Strip(max(live, _FEWEST_COLUMNS), _ROWS, live, _GROUP)
+    if not settled or sum(part.blocks(strip) for part in parts) > sm_count(x):
+        return strip, ct.Schedule(warp_groups=1, blocks_per_sm=2, persistent=False, depth=_DEEPEST)
+    groups, rows = 2 if live < _FEWEST_COLUMNS else 1, parts[0].strips * _ROWS
+    slot_bytes = groups * _GROUP * (rows + live) * _CHUNK * x.itemsize
+    is_long = rows * x.shape[1] * x.itemsize > 3 * _OVER_HALF // 2
+    depth = _DEEPEST if is_long else ct.cdiv(_OVER_HALF, slot_bytes)
+    schedule = ct.Schedule(warp_groups=groups, blocks_per_sm=1, persistent=False, depth=depth)
+    return dataclasses.replace(strip, warps=groups * _GROUP), schedule
 
 
 def multiply(x: Any, norm: Norm | None, parts: tuple[Any, ...], settled: bool) -> None:
     """Needs what `takes` asks for."""
-    strip, schedule = plan(x, settled)
 
     def chunked(array: Any) -> Any:
         return array.reshape(math.prod(array.shape[:-1]), -1, _CHUNK).swapaxes(0, 1)
 
     parts = tuple(dataclasses.replace(part, weights=tuple(map(chunked, part.weights))) for part in parts)
+    strip, schedule = plan(x, parts, settled)
     norm = norm and Norm(chunked(norm.gain), norm.eps)
     grid = (sum(part.blocks(strip) for part in parts),)
     launch(x, grid, _scheduled(schedule), (along(-2, chunked(x)), norm, along(0, parts), strip, settled), early=True)
