@@ -3,14 +3,16 @@
 It prints a line of JSON for each case. `limit` is the time to read the weights and the cache once,
 at a plain copy's rate.
 
-    python bench/decode_step.py [MODEL:BATCH ...]
+    python bench/decode_step.py [MODEL:BATCH[:4] ...]
+
+With `:4`, Hocket's weights have 4 bits. The peers and `limit` still read bf16.
 """
 
 import json
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -71,16 +73,34 @@ def torch_layer(x: torch.Tensor, w: Layer, cos: torch.Tensor, sin: torch.Tensor)
     return x + F.linear(F.silu(gate) * up, w.down)
 
 
+def weights_of(w: Layer) -> list[Any]:
+    return [w.qkv, w.out, *w.gate_up.chunk(2), w.down]
+
+
+def packed_in_place_of(weight: torch.Tensor) -> Any:
+    """A random weight of 4 bits in groups of 128. The peers get its numbers, in bf16."""
+    n, k = weight.shape
+    codes = torch.randint(-(2**31), 2**31, (k // 8, n), device=DEVICE, dtype=torch.int32)
+    packed = ops.pack_weight(codes, randn(k // 128, n, scale=k**-0.5 / 4.6), format="gptq")
+    weight.copy_(ops.unpack_weight(packed, torch.bfloat16))
+    return packed
+
+
 def hocket_layer(
-    places: tuple[torch.Tensor, torch.Tensor], x: torch.Tensor, w: Layer, cos: torch.Tensor, sin: torch.Tensor
+    places: tuple[torch.Tensor, torch.Tensor],
+    weights: list[Any],
+    x: torch.Tensor,
+    w: Layer,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
 ) -> torch.Tensor:
-    slots, lengths = places
+    (slots, lengths), (qkv, out, gate, up, down) = places, weights
     cache = {"keys": w.keys, "values": w.values, "slots": slots}
-    q = ops.qkv(x, w.qkv, cos=cos, sin=sin, **cache, rms_norm=(w.gain_in, 1e-5), settled=True)
+    q = ops.qkv(x, qkv, cos=cos, sin=sin, **cache, rms_norm=(w.gain_in, 1e-5), settled=True)
     attended = ops.attention(q[:, :, None], w.keys, w.values, key_lengths=lengths, enable_gqa=True)
-    x = ops.linear(attended.flatten(1), w.out, residual=x, settled=True)
-    inner = ops.swiglu(x, *w.gate_up.chunk(2), rms_norm=(w.gain_mid, 1e-5), settled=True)
-    return ops.linear(inner, w.down, residual=x, settled=True)
+    x = ops.linear(attended.flatten(1), out, residual=x, settled=True)
+    inner = ops.swiglu(x, gate, up, rms_norm=(w.gain_mid, 1e-5), settled=True)
+    return ops.linear(inner, down, residual=x, settled=True)
 
 
 def last_places(batch: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -90,9 +110,11 @@ def last_places(batch: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 @torch.no_grad()
-def play(model: str, batch: int) -> dict[str, object]:
+def play(model: str, batch: int, bits: int = 16) -> dict[str, object]:
     count, hidden, heads, groups, head, inner = MODELS[model]
     layers = [make_layer(batch, hidden, heads, groups, head, inner) for _ in range(count)]
+    own = {id(w): [packed_in_place_of(x) if bits == 4 else x for x in weights_of(w)] for w in layers}
+    places = last_places(batch)
     angles = randn(head // 2).repeat(2)
     inputs = (randn(batch, hidden), angles.cos(), angles.sin())
 
@@ -104,14 +126,14 @@ def play(model: str, batch: int) -> dict[str, object]:
     contenders = {
         "eager": torch_layer,
         "compiled": torch.compile(torch_layer, fullgraph=True, dynamic=False),
-        "hocket": partial(hocket_layer, last_places(batch)),
+        "hocket": lambda x, w, *tables: hocket_layer(places, own[id(w)], x, w, *tables),
     }
     error = relative_error(step(contenders["hocket"], *inputs), step(torch_layer, *inputs).float())
     bursts = {name: graph_burst(partial(step, layer), [inputs]) for name, layer in contenders.items()}
     half = randn(count * sum(t.numel() for t in layers[0]) // 2)  # a copy moves each byte twice
     times = race(bursts | {"limit": graph_burst(torch.neg, [(half,)])}, rounds=7)
     return {
-        "case": f"{model} batch {batch}",
+        "case": f"{model} batch {batch}" + ", 4 bits" * (bits == 4),
         "error": round(error, 4),
         "unit": "us a layer",
         **{name: round(seconds / count * 1e6, 1) for name, seconds in times.items()},
@@ -119,6 +141,6 @@ def play(model: str, batch: int) -> dict[str, object]:
 
 
 if __name__ == "__main__":
-    for case in sys.argv[1:] or ["0.6B:1", "1B:1", "1B:16", "8B:1", "8B:16"]:
-        model, batch = case.split(":")
-        print(json.dumps(play(model, int(batch))), flush=True)
+    for case in sys.argv[1:] or ["0.6B:1", "1B:1", "1B:16", "8B:1", "8B:16", "8B:1:4", "8B:16:4"]:
+        model, *numbers = case.split(":")
+        print(json.dumps(play(model, *map(int, numbers))), flush=True)
