@@ -24,17 +24,21 @@ def test_a_norm_and_a_residual_have_gradients(device):
     assert_close(results_and_gradients(ours, inputs), exactly(case, inputs), 1e-5)
 
 
+def decoding_step(x, w, gain, keys, values, seed, out):
+    q = ops.qkv(x, w, cos=gain[:16], sin=gain[16:32], keys=keys, values=values, rms_norm=(gain, 0.1), settled=True)
+    inner = ops.swiglu(q.flatten(1), w[:64], w[32:], settled=True)
+    ops.linear(inner, w[:64], residual=x, settled=True, out=out)
+    return ops.sample(out, seed, top_k=5)
+
+
+def decoding_inputs(device):
+    torch.manual_seed(0)
+    x, w, gain = (torch.randn(shape, device=device).bfloat16() / 4 for shape in [(2, 64), (96, 64), 64])
+    keys, values = x.new_zeros(1, 1, 4, 16), x.new_zeros(1, 1, 4, 16)
+    return x, w, gain, keys, values, torch.tensor(7, device=device), torch.zeros_like(x)
+
+
 def test_a_compiled_step_writes_its_cache_and_its_buffer(device):
-    def step(x, w, gain, keys, values, seed, out):
-        q = ops.qkv(x, w, cos=gain[:16], sin=gain[16:32], keys=keys, values=values, rms_norm=(gain, 0.1), settled=True)
-        ops.linear(q.flatten(1), w[:64], residual=x, settled=True, out=out)
-        return ops.sample(out, seed, top_k=5)
-
-    def run(function):
-        torch.manual_seed(0)
-        x, w, gain = (torch.randn(shape, device=device).bfloat16() for shape in [(2, 64), (96, 64), 64])
-        keys, values, out = x.new_zeros(1, 1, 4, 16), x.new_zeros(1, 1, 4, 16), torch.zeros_like(x)
-        return function(x, w, gain, keys, values, torch.tensor(7, device=device), out), keys, values, out
-
-    found, expected = run(compiled(step, device)), run(step)
+    found, expected = decoding_inputs(device), decoding_inputs(device)
+    assert torch.equal(compiled(decoding_step, device)(*found), decoding_step(*expected))
     assert all(map(torch.equal, found, expected)) and all(x.any() for x in found)

@@ -13,6 +13,7 @@ torch = pytest.importorskip("torch")
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from .cases import CASES, MAIN, assert_close, compiled, exactly, int32, results_and_gradients  # noqa: E402
+from .test_decoding import decoding_inputs, decoding_step  # noqa: E402
 
 pytestmark = pytest.mark.backends("interpreter", "gpu")
 
@@ -101,10 +102,11 @@ def test_every_custom_op_passes_opcheck(device):
                 CASES[name].ours(*CASES[name].inputs(device, torch.bfloat16))
         packed_products(*quantizable(device))
         quantized_products(*quantizable(device))
+        decoding_step(*decoding_inputs(device))
     calls = {op: args for op, args in reversed(recorder.calls) if op.namespace == "hocket"}
     assert {op.name() for op in calls} == {x for x in torch._C._dispatch_get_all_op_names() if x.startswith("hocket::")}
 
-    without_gradients = ("backward", "chain_rule", "scale", "quantize")
+    without_gradients = ("backward", "chain_rule", "scale", "quantize", "qkv", "sample")
     for op, args in calls.items():
         is_trained = not any(word in op.name() for word in without_gradients)
 
