@@ -101,12 +101,13 @@ def test_every_custom_op_passes_opcheck(device):
             with torch.no_grad():
                 CASES[name].ours(*CASES[name].inputs(device, torch.bfloat16))
         packed_products(*quantizable(device))
-        quantized_products(*quantizable(device))
+        x, w = quantizable(device)
+        torch.autograd.grad(quantized_products(x.requires_grad_(), w)[0].sum(), x)
         decoding_step(*decoding_inputs(device))
     calls = {op: args for op, args in reversed(recorder.calls) if op.namespace == "hocket"}
     assert {op.name() for op in calls} == {x for x in torch._C._dispatch_get_all_op_names() if x.startswith("hocket::")}
 
-    without_gradients = ("backward", "chain_rule", "scale", "quantize", "qkv", "sample")
+    without_gradients = ("backward", "chain_rule", "scale", "quantize", "decode", "pack", "qkv", "sample")
     for op, args in calls.items():
         is_trained = not any(word in op.name() for word in without_gradients)
 
@@ -114,7 +115,7 @@ def test_every_custom_op_passes_opcheck(device):
             return x.detach().requires_grad_(is_trained and x.is_floating_point())
 
         tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-        if "scale" not in op.name():  # this test compares the inputs, which PyTorch cannot do for 8-bit floats
+        if not ("scale" in op.name() or "decode" in op.name()):  # it compares inputs, which fails for 8-bit floats
             tests.append("test_schema")
         torch.library.opcheck(op, torch.utils._pytree.tree_map_only(torch.Tensor, fresh, args), test_utils=tests)
 
