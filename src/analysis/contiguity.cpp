@@ -1,22 +1,92 @@
 #include "analysis/contiguity.hpp"
 
 #include <algorithm>
+#include <cmath>
+#include <map>
 
+#include "analysis/axes.hpp"
 #include "ir/inserter.hpp"
+#include "ir/rewrite.hpp"
 
 namespace hocket {
 namespace {
 
-// A divisor of the index along `view_axis` at the start of each run, if that index alone moves with the tile's `axis`,
-// and by one. Else 0.
-std::int64_t ramp_start(const Access& access, const Facts& facts, int view_axis, int axis) {
-  const auto steady = [&](int k) { return facts.of(access.index(k)).along(axis).constant >= kLongestRun; };
-  for (int k = 0; k < access.rank(); ++k) {
-    if (k != view_axis && (access.tile_axis(k) == axis || !steady(k))) return 0;
+constexpr double kFar = 1 << 20;
+constexpr double kFarthestNeighbour = 4;
+
+// How far a tile of integers moves with a step along an axis, in most places. It is a guess, for choosing layouts.
+class UsualSteps {
+ public:
+  explicit UsualSteps(const Facts& facts) : facts_(facts) {}
+
+  double of(const Value* tile, int axis) {
+    if (axis < 0 || facts_.of(tile).along(axis).constant == kAnyDivisor) return 0;
+    const auto [entry, is_new] = steps_.try_emplace({tile, axis}, kFar);
+    return is_new ? entry->second = std::min(derive(tile, axis), kFar) : entry->second;
   }
+
+ private:
+  double derive(const Value* tile, int axis) {
+    if (facts_.of(tile).along(axis).ramp > 0) return 1;
+    if (const Values sources = incoming(tile); !sources.empty()) return of(sources[0], axis);
+    const Op* op = tile->op;
+    if (op == nullptr || (!op->has(kElementwise) && !is_rearrangement(*op))) return kFar;
+    if (is_rearrangement(*op)) return source_axis(*op, axis) < 0 ? kFar : of(op->operands[0], source_axis(*op, axis));
+    if (op->is(Opcode::Mod) || op->is(Opcode::TruncMod)) return of(op->operands[0], axis);
+    if (op->is(Opcode::FloorDiv) || op->is(Opcode::TruncDiv))
+      return of(op->operands[0], axis) / std::max(size_of(op->operands[1]), 1.0) / kRarely;
+    if (op->is(Opcode::Mul)) {
+      return (of(op->operands[0], axis) * size_of(op->operands[1])) +
+             (of(op->operands[1], axis) * size_of(op->operands[0]));
+    }
+    const bool adds = op->is(Opcode::Add) || op->is(Opcode::Sub);
+    double step = 0;
+    for (const Value* operand : op->operands) {
+      if (operand->dtype() != DType::Bool) step = adds ? step + of(operand, axis) : std::max(step, of(operand, axis));
+    }
+    return step;
+  }
+
+  [[nodiscard]] double size_of(const Value* x) const {
+    return facts_.of(x).min == facts_.of(x).max ? std::abs(static_cast<double>(facts_.of(x).min)) : kFar;
+  }
+
+  static constexpr double kRarely = kFar * kFar;  // a quotient stays as it is, whatever it is then multiplied by
+
+  const Facts& facts_;
+  std::map<std::pair<const Value*, int>, double> steps_;
+};
+
+int nearest_axis(const Access& access, const Facts& facts) {
+  UsualSteps steps(facts);
+  int nearest = -1;
+  double least = kFarthestNeighbour;
+  for (int axis = 0; axis < access.tile().rank(); ++axis) {
+    double step = 0;
+    for (int k = 0; k < access.rank(); ++k) {
+      const auto stride = static_cast<double>(constant_integer(access.view.stride(k)).value_or(kFar));
+      step += ((access.tile_axis(k) == axis ? 1 : 0) + steps.of(access.index(k), axis)) * std::abs(stride);
+    }
+    if (access.tile().shape[axis] > 1 && step >= 0.5 && step <= least) std::tie(nearest, least) = std::pair(axis, step);
+  }
+  return nearest;
+}
+
+// The runs along the tile's `axis` in which the index along `view_axis` alone moves, and by one. Else no ramp.
+Fact::Along ramp_of(const Access& access, const Facts& facts, int view_axis, int axis) {
   const Fact& index = facts.of(access.index(view_axis));
-  if (access.tile_axis(view_axis) == axis) return steady(view_axis) ? index.divisor : 0;
-  return access.tile_axis(view_axis) < 0 ? index.along(axis).ramp : 0;
+  Fact::Along found = index.along(axis);
+  if (access.tile_axis(view_axis) == axis) {
+    found = {.ramp = index.divisor, .rising = std::min(found.constant, kLongestRun)};
+  } else if (access.tile_axis(view_axis) >= 0) {
+    return {};
+  }
+  for (int k = 0; k < access.rank(); ++k) {
+    if (k == view_axis) continue;
+    if (access.tile_axis(k) == axis) return {};
+    found.rising = std::min(found.rising, facts.of(access.index(k)).along(axis).constant);
+  }
+  return found.rising > 1 ? found : Fact::Along{};
 }
 
 }  // namespace
@@ -26,30 +96,30 @@ Contiguity contiguity_of(const Access& access, const Facts& facts) {
   const ViewParts& view = access.view;
   for (int axis = tile.rank() - 1; axis >= 0; --axis) {
     for (int k = access.rank() - 1; k >= 0 && tile.shape[axis] > 1; --k) {
-      const std::int64_t start = constant_integer(view.stride(k)) == 1 ? ramp_start(access, facts, k, axis) : 0;
-      if (start == 0) continue;
+      const Fact::Along runs = constant_integer(view.stride(k)) == 1 ? ramp_of(access, facts, k, axis) : Fact::Along{};
+      if (runs.ramp == 0) continue;
 
-      Contiguity found{.axis = axis, .view_axis = k};
+      Contiguity found{.axis = axis, .view_axis = k, .nearest = axis};
       const auto longest_in = [&](std::int64_t bytes) {
-        return std::min(bytes / byte_width(tile.dtype), power_of_two_in(tile.shape[axis]));
+        return std::min({bytes / byte_width(tile.dtype), power_of_two_in(tile.shape[axis]), runs.rising});
       };
       found.widest = longest_in(std::min<std::int64_t>(facts.divisor(view.base()), 16));
       for (int other = 0; other < access.rank(); ++other) {
         if (other != k) found.widest = std::min(found.widest, facts.divisor(view.stride(other)));
       }
-      found.aligned = std::min({found.widest, start, facts.divisor(view.origin(k))});
+      found.aligned = std::min({found.widest, runs.ramp, facts.divisor(view.origin(k))});
       // Where rows are folded into one flat index, a start that is not known to be aligned seldom is.
       if (access.rank() == 1) found.widest = found.aligned;
       const Op* pointer = view.base()->made_by(Opcode::ToPointer);
       found.is_untested = pointer != nullptr && pointer->attributes.has("untested");
       if (found.is_untested) found.widest = longest_in(16);
       found.bounded =
-          access.op.attributes.has("in_bounds") ? kAnyDivisor : std::min(start, facts.divisor(view.extent(k)));
+          access.op.attributes.has("in_bounds") ? kAnyDivisor : std::min(runs.aligned(), facts.divisor(view.extent(k)));
       found.masked = facts.of(access.mask()).along(axis).constant;
       return found;
     }
   }
-  return {};
+  return {.nearest = nearest_axis(access, facts)};
 }
 
 }  // namespace hocket

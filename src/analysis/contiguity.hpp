@@ -10,6 +10,7 @@ namespace hocket {
 struct Contiguity {
   int axis = -1;       // the tile axis whose neighbours are neighbours in memory, or -1
   int view_axis = -1;  // the axis of the view that it walks
+  int nearest = -1;    // `axis`, or else one along which most neighbours lie within a few elements, or -1
 
   bool is_untested = false;  // the address was computed on the device, so no launch has seen how it is aligned
 

@@ -43,7 +43,9 @@ Fact either(Fact x, const Fact& y) {
   x.divisor = std::min(x.divisor, y.divisor);
   for (int axis = 0; axis < std::ssize(x.axes); ++axis) {
     Fact::Along& along = x.axes[axis];
-    along = {std::min(along.constant, y.along(axis).constant), std::min(along.ramp, y.along(axis).ramp)};
+    const Fact::Along other = y.along(axis);
+    along = {std::min(along.constant, other.constant), std::min(along.ramp, other.ramp),
+             std::min(along.rising, other.rising)};
   }
   x.may_wrap = true;
   return x;
@@ -118,14 +120,22 @@ void derive_binary(Opcode opcode, const Fact& x, const Fact& y, Fact& fact) {
   }
 }
 
-// The runs within which a ramp stays on one side of a bound, as in `ramp < bound`.
+// The runs within which a ramp stays on one side of a bound, as in `ramp < bound`, or of any multiple of it.
 std::int64_t runs_below(const Fact& ramp, const Fact& bound, int axis) {
-  return std::min({ramp.along(axis).ramp, bound.along(axis).constant, bound.divisor, kLongestRun});
+  return std::min({ramp.along(axis).aligned(), bound.along(axis).constant, bound.divisor});
 }
 
-// A ramp stays one when something that is constant over whole runs is added to it.
-std::int64_t shifted_ramp(const Fact& ramp, const Fact& shift, int axis) {
-  return shift.along(axis).constant < kLongestRun ? 0 : std::min(ramp.along(axis).ramp, shift.divisor);
+// What is known of runs in which elements count up. One element makes no run.
+void set_ramp(Fact::Along& along, std::int64_t ramp, std::int64_t rising) {
+  if (ramp == 0 || rising <= std::max<std::int64_t>(along.rising, 1)) return;
+  along.ramp = ramp;
+  along.rising = rising;
+}
+
+// A ramp stays one in the runs over which what is added to it is constant.
+void shift_ramp(Fact::Along& along, const Fact& ramp, const Fact& shift, int axis) {
+  const Fact::Along before = ramp.along(axis);
+  set_ramp(along, std::min(before.ramp, shift.divisor), std::min(before.rising, shift.along(axis).constant));
 }
 
 Fact::Along derive_along(const Op& op, const std::vector<const Fact*>& in, int axis) {
@@ -133,37 +143,47 @@ Fact::Along derive_along(const Op& op, const std::vector<const Fact*>& in, int a
   for (const Fact* operand : in) along.constant = std::min(along.constant, operand->along(axis).constant);
   if (!is_integer(op.operands[0]->dtype())) return along;
   const Fact& x = *in[0];
+  const Fact::Along own = x.along(axis);
+  const auto keep_aligned = [&](std::int64_t run) { set_ramp(along, run, run); };
   switch (op.opcode) {
-    case Opcode::Add: along.ramp = std::max(shifted_ramp(x, *in[1], axis), shifted_ramp(*in[1], x, axis)); break;
-    case Opcode::Sub: along.ramp = shifted_ramp(x, *in[1], axis); break;
+    case Opcode::Add: shift_ramp(along, *in[1], x, axis); [[fallthrough]];
+    case Opcode::Sub: shift_ramp(along, x, *in[1], axis); break;
     case Opcode::Lt: along.constant = std::max(along.constant, runs_below(x, *in[1], axis)); break;
     case Opcode::Le: along.constant = std::max(along.constant, runs_below(*in[1], x, axis)); break;
     case Opcode::Shr:  // what differs within a run of a ramp is shifted out
       if (const std::int64_t count = constant_integer(op.operands[1]).value_or(0); count > 0 && count < 32)
-        along.constant =
-            std::max(along.constant, std::min({x.along(axis).ramp, std::int64_t{1} << count, kLongestRun}));
+        along.constant = std::max(along.constant, std::min(own.aligned(), std::int64_t{1} << count));
       break;
     case Opcode::FloorDiv:
       if (in[1]->min >= 0) along.constant = std::max(along.constant, runs_below(x, *in[1], axis));
       break;
     case Opcode::Mod:
-      if (in[1]->min >= 0 && runs_below(x, *in[1], axis) == kLongestRun) along.ramp = kLongestRun;
+      if (in[1]->min >= 0) keep_aligned(runs_below(x, *in[1], axis));
       break;
     case Opcode::And:
-      if (x.along(axis).ramp >= kLongestRun && (~constant_integer(op.operands[1]).value_or(0) & (kLongestRun - 1)) == 0)
-        along.ramp = kLongestRun;
+      keep_aligned(std::min(own.aligned(), power_of_two_in(~constant_integer(op.operands[1]).value_or(0))));
       break;
-    case Opcode::Assume: along.ramp = x.along(axis).ramp; break;
-    case Opcode::Cast: {
-      const bool may_wrap = x.along(axis).ramp < kLongestRun && x.max == unknown(op.operands[0]->type).max;
-      if (is_integer(op.result()->dtype()) && bit_width(op.result()->dtype()) >= 32 && !may_wrap) {
-        along.ramp = x.along(axis).ramp;
+    case Opcode::Assume: set_ramp(along, own.ramp, own.rising); break;
+    case Opcode::Cast:
+      if (is_integer(op.result()->dtype()) && bit_width(op.result()->dtype()) >= 32) {
+        const bool may_wrap = x.max == unknown(op.operands[0]->type).max;  // but not within an aligned run
+        set_ramp(along, own.ramp, may_wrap ? own.aligned() : own.rising);
       }
       break;
-    }
     default: break;
   }
   return along;
+}
+
+// A load gives one element wherever it reads one place.
+void derive_loaded(const Access& access, const std::vector<const Fact*>& in, Fact& fact) {
+  for (int axis = 0; axis < std::ssize(fact.axes) && access.is_weak(); ++axis) {
+    if (std::ranges::count(access.op.attributes.ints("axes"), axis) > 0) continue;
+    std::int64_t run = kAnyDivisor;
+    for (auto operand = in.begin() + 1; operand != in.end(); ++operand)
+      run = std::min(run, (*operand)->along(axis).constant);
+    fact.axes[axis].constant = std::max(fact.axes[axis].constant, run);
+  }
 }
 
 void derive_elementwise(const Op& op, const std::vector<const Fact*>& in, Fact& fact) {
@@ -303,8 +323,9 @@ Fact Facts::derive(const Op& op) const {
       break;
     case Opcode::Iota:
       narrow(fact, {0, op.result()->type.size() - 1});
-      fact.axes[0].ramp = kAnyDivisor;
+      set_ramp(fact.axes[0], kAnyDivisor, kLongestRun);
       break;
+    case Opcode::Load: derive_loaded(Access(op), in, fact); break;
     case Opcode::BlockId: narrow(fact, {0, longest_axis_ - 1}); break;
     case Opcode::ClusterRank: narrow(fact, {0, op.attributes.integer("cluster") - 1}); break;
     case Opcode::NumBlocks: narrow(fact, {1, longest_axis_}); break;

@@ -24,7 +24,11 @@ struct Fact {
   struct Along {
     std::int64_t constant = 1;  // elements are equal within runs of this length; kAnyDivisor if along the whole axis
     std::int64_t ramp = 0;      // if not 0, elements count up by one within runs, from a multiple of this
+    std::int64_t rising = 0;    // the length of those runs, at most kLongestRun
+
     bool operator==(const Along&) const = default;
+    // The runs in which they count up from a multiple of the run's own length, or 0.
+    [[nodiscard]] std::int64_t aligned() const { return ramp < rising ? ramp : rising; }
   };
 
   std::int64_t min = std::numeric_limits<std::int64_t>::min();

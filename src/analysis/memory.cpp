@@ -139,6 +139,10 @@ bool Memory::may_be_written(const Op& access) const {
   return std::ranges::any_of(classes_.at(&access), [&](std::int64_t id) { return written_.contains(id); });
 }
 
+bool Memory::may_meet(const Op& first, const Op& second) const {
+  return std::ranges::any_of(classes_.at(&first), [&](std::int64_t id) { return classes_.at(&second).contains(id); });
+}
+
 // The accesses that some thread may have made since the threads last met. A loop is walked once, starting with all of
 // its own accesses pending, which covers every earlier iteration.
 class Memory::Pending {

@@ -23,6 +23,9 @@ class Memory {
   // Whether any op of the kernel may write what this access touches.
   [[nodiscard]] bool may_be_written(const Op& access) const;
 
+  // Whether two accesses may touch the same array.
+  [[nodiscard]] bool may_meet(const Op& first, const Op& second) const;
+
   // Whether an acquire may run before the op, within a block.
   [[nodiscard]] bool follows_acquire(const Op& op) const { return after_acquire_.contains(&op); }
 

@@ -54,7 +54,8 @@ constexpr std::array kOptionalPasses{"roll-loops",          "normalize-loops",
                                      "hold-operands",       "square-exponentials",
                                      "delegate-products",   "decode-in-parts",
                                      "unwrap-sums",         "send-late",
-                                     "read-early"};
+                                     "read-early",          "unroll-loops",
+                                     "hoist-loads"};
 
 // These fuse or regroup arithmetic, which a Triton kernel may forbid.
 constexpr std::array kFusingPasses{"accumulate-products", "defer-sums", "fold-scales", "fuse-multiplies",
@@ -119,6 +120,12 @@ class Pipeline {
     }
     run("fuse-multiplies");
     if (!is_explicit_) run("square-exponentials");
+    if (schedule.batched > 0) {
+      run("unroll-loops");
+      run("simplify");
+      run("hoist-loads");
+      run("simplify");
+    }
 
     if (is_explicit_) {
       run("remove-idle-guards");
@@ -200,6 +207,8 @@ class Pipeline {
         {"add-turns", [&] { add_turns(kernel, schedule, target_); }},
         {"fuse-multiplies", [&] { fuse_multiplies(kernel); }},
         {"square-exponentials", [&] { square_exponentials(kernel); }},
+        {"unroll-loops", [&] { unroll_loops(kernel, schedule, remarks); }},
+        {"hoist-loads", [&] { hoist_loads(kernel, schedule); }},
         {"start-loads-early", [&] { start_loads_early(kernel, remarks); }},
         {"stack-rows", [&] { stack_rows(kernel); }},
         {"round-loads", [&] { round_loads(kernel, target_); }},

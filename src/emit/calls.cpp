@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "emit/tensor_memory.hpp"
+#include "ir/inserter.hpp"
 #include "ir/print_format.hpp"
 #include "target/target.hpp"
 
@@ -159,9 +160,11 @@ class Call {
     std::vector<std::string> flags;
     if (op_.attributes.has("checked")) flags.emplace_back("hk::kChecked");
     if (op_.attributes.has("read_only")) flags.emplace_back("hk::kReadOnly");
+    if (op_.is(Opcode::LoadGlobal) && splat_constant(op_.operands[2]) == nullptr) flags.emplace_back("hk::kMasked");
     if (op_.attributes.has("add")) flags.emplace_back("hk::kAdd");
     if (const std::string_view eviction = op_.attributes.text("eviction"); !eviction.empty())
-      flags.emplace_back(eviction == "first" ? "hk::kEvictFirst" : "hk::kEvictLast");
+      flags.emplace_back(eviction.ends_with("first") ? "hk::kEvictFirst" : "hk::kEvictLast");
+    if (op_.attributes.text("eviction").starts_with("l1_")) flags.emplace_back("hk::kInL1");
     const std::string text = flags.empty() ? "0" : fmt::format("{}", fmt::join(flags, " | "));
     return op_.attributes.has("unroll") ? fmt::format("{}, {}", text, number("unroll")) : text;
   }

@@ -45,6 +45,20 @@ bool divides_in_runs(const Op& op) {
   return type.size() >= kFewestQuotients && type.size() % 8 == 0 && 8 * divisors->type.size() <= type.size();
 }
 
+bool makes_waves(const Op& op) {
+  const Type& type = op.result()->type;
+  return (op.is(Opcode::Sin) || op.is(Opcode::Cos)) && type.dtype == DType::F32 && type.size() % 2 == 0;
+}
+
+// By one that only the launch knows.
+bool divides_by_one_integer(const Op& op) {
+  const Type& type = op.result()->type;
+  const bool divides =
+      op.is(Opcode::FloorDiv) || op.is(Opcode::Mod) || op.is(Opcode::TruncDiv) || op.is(Opcode::TruncMod);
+  return divides && is_integer(type.dtype) && bit_width(type.dtype) >= 32 && type.size() % 4 == 0 &&
+         op.operands[1]->type.is_scalar() && splat_constant(op.operands[1]) == nullptr;
+}
+
 // A take that reorders whole registers of bytes, which prmt does a register at a time.
 bool permutes_bytes(const Op& op) {
   const Type& type = op.result()->type;
@@ -90,7 +104,8 @@ bool Expressions::absorb(const Op& op) {
     const bool feeds_many = user->is(Opcode::Take) || user->is(Opcode::Broadcast) || !user->regions.empty() ||
                             (op.result()->type.rank() == 0 &&
                              std::ranges::any_of(user->operands, [](const Value* x) { return x->type.rank() > 0; }));
-    const bool is_in_runs = casts_pairs(op) || widens_pairs(op) || computes_pairs(op) || divides_in_runs(op);
+    const bool is_in_runs = casts_pairs(op) || widens_pairs(op) || computes_pairs(op) || divides_in_runs(op) ||
+                            makes_waves(op) || divides_by_one_integer(op);
     if ((feeds_many && !user->is(Opcode::If)) || !op.result()->name.empty() || is_in_runs) return false;
   }
   if (depth > kDeepestExpression) return false;
@@ -128,6 +143,14 @@ std::string Expressions::definition(const Op& op) const {
     return fmt::format("hk::{}_pairs<{}>({}, {})", op.name(), type.size(), each(op.operands[0]), each(op.operands[1]));
   if (divides_in_runs(op))
     return fmt::format("hk::quotients<{}>({}, {})", type.size(), each(op.operands[0]), each(op.operands[1]));
+  if (makes_waves(op))
+    return fmt::format("hk::waves<{}>({}, [](f32 x) {{ return {}(x); }})", type.size(), each(op.operands[0]),
+                       function_for(op));
+  if (divides_by_one_integer(op)) {
+    return fmt::format("hk::divided<{0}, {1}>({2}, {3}, []({4} x, {4} y) {{ return {5}(x, y); }})", type.size(),
+                       op.is(Opcode::Mod) || op.is(Opcode::TruncMod), each(op.operands[0]), element(op.operands[1]),
+                       short_name(type.dtype), function_for(op));
+  }
   return fmt::format("hk::tile<{}>(EACH({}))", type.size(), computed(op, "i"));
 }
 

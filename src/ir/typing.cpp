@@ -452,7 +452,8 @@ class Rules {
   }
 
   void memory_order() const {
-    if (op_.attributes.has("eviction")) one_of("eviction", "first last");
+    if (op_.attributes.has("eviction"))
+      one_of("eviction", op_.is(Opcode::LoadGlobal) ? "first last l1_first l1_last" : "first last");
     need(op_.attributes.has("order") == op_.attributes.has("scope"), "`order` and `scope` come together");
     one_of("scope", "block device sys");
     if (op_.is(Opcode::Atomic)) return one_of("order", "relaxed acquire release acq_rel");

@@ -14,6 +14,8 @@ namespace hocket {
 namespace {
 
 constexpr int kDeepestRecomputation = 32;
+constexpr std::int64_t kFewestShared = 8;  // loads of a thread, which a trip through shared memory saves
+constexpr double kWorthAnotherRun = 0.85;  // of the cost of the run that suits the first access
 
 bool is_consumer(const Op& op) { return op.is(Opcode::Reduce) || op.is(Opcode::Store); }
 
@@ -36,6 +38,19 @@ const Type& main_tile(const Op& op) {
 
 Layout plain_layout(const Type& type, int warps) {
   return Layout::blocked(type.shape, type.rank() - 1, type.rank() == 0 ? 1 : 4, warps);
+}
+
+// What an access costs for each element, if threads hold runs of this length along the axis. An instruction counts as
+// two, and each line of the cache that a warp's touches as one more; or as two, where it stores parts of sectors.
+double access_cost(const Op& op, const Facts& facts, int axis, std::int64_t run) {
+  const Access access(op);
+  const Contiguity found = contiguity_of(access, facts);
+  if (found.nearest >= 0 && found.nearest != axis) return 0;  // it will have a layout of its own
+  const std::int64_t repeats = op.is(Opcode::Load) ? facts.of(op.result()).along(axis).constant : 1;
+  if (repeats > 1) return 3.0 / static_cast<double>(std::min(run, repeats));
+  const std::int64_t width = access.is_weak() ? std::min(run, found.widest) : 1;
+  const std::int64_t lines = std::max<std::int64_t>(run * byte_width(access.tile().dtype) / 4, 1);
+  return static_cast<double>(2 + (op.has(kWrites) && width < run ? 2 * lines : lines)) / static_cast<double>(width);
 }
 
 int warps_beside(const Region& role) {
@@ -68,7 +83,7 @@ Layout coalesced_layout(const Op& access, const Facts& facts, int warps) {
   const std::int64_t run = access.is(Opcode::LoadAsync) && !found.is_untested ? std::min(found.aligned, found.masked)
                            : Access(access).is_weak()                         ? found.widest
                                                                               : 1;
-  return Layout::blocked(shape, found.axis, run, warps);
+  return Layout::blocked(shape, found.nearest, run, warps);
 }
 
 bool is_plain_sum(const Op& op, const Uses& uses) {
@@ -94,6 +109,7 @@ LayoutAssignment::LayoutAssignment(Region& role, int warps, const Target& target
     if (op->results.size() == 0 && !is_consumer(*op)) continue;
     (is_product(*op) ? products : Access::matches(*op) ? accesses : others).push_back(op);
   }
+  has_products_ = !products.empty() || !borrowed_.empty();
   products_feed_products_ =
       std::ranges::any_of(backward_slice(left_operands).ops, [](const Op* op) { return is_product(*op); });
 
@@ -206,7 +222,8 @@ void LayoutAssignment::seed(std::vector<Op*> ops) {
   std::ranges::stable_sort(ops, std::greater{}, [](const Op* op) { return main_tile(*op).size(); });
   for (const Op* op : ops) {
     if (Access::matches(*op)) {
-      offer(*op, coalesced(*op));
+      if (is_consumer(*op) ? consumers_.contains(op) : values_.contains(op->result())) continue;
+      offer(*op, coalesced_with(*op, ops));
     } else if (is_consumer(*op)) {
       offer(*op, plain_layout(main_tile(*op), warps_));
     } else {
@@ -214,6 +231,34 @@ void LayoutAssignment::seed(std::vector<Op*> ops) {
     }
     spread();
   }
+}
+
+// The other accesses to tiles of this shape will mostly take the same layout, so its runs should suit them too.
+Layout LayoutAssignment::coalesced_with(const Op& access, const std::vector<Op*>& others) const {
+  const Layout own = coalesced(access);
+  const Shape shape = own.shape();
+  if (has_products_ || product(shape) == 1) return own;
+  std::vector<const Op*> peers;
+  std::ranges::copy_if(others, std::back_inserter(peers), [&](Op* op) { return Access(*op).tile().shape == shape; });
+  int axis = contiguity_of(Access(access), facts_).nearest;
+  for (auto peer = peers.begin(); peer != peers.end() && axis < 0; ++peer)
+    axis = contiguity_of(Access(**peer), facts_).nearest;
+  if (axis < 0) return own;
+
+  const auto cost = [&](const Layout& layout) {
+    double sum = 0;
+    for (const Op* peer : peers) sum += access_cost(*peer, facts_, axis, layout.thread_run(axis));
+    return sum;
+  };
+  const std::int64_t own_run = own.warp_run(axis) > own.thread_run(axis) ? own.thread_run(axis) : 1;
+  Layout best =
+      contiguity_of(Access(access), facts_).axis == axis ? own : Layout::blocked(shape, axis, own_run, warps_);
+  double least = cost(best) * kWorthAnotherRun;
+  for (std::int64_t run = std::min(kLongestRun, power_of_two_in(shape[axis])); run >= 1; run /= 2) {
+    Layout other = Layout::blocked(shape, axis, run, warps_);
+    if (cost(other) < least) std::tie(least, best) = std::pair(cost(other), other);
+  }
+  return best;
 }
 
 void LayoutAssignment::spread() {
@@ -226,11 +271,20 @@ void LayoutAssignment::spread() {
   }
 }
 
+// Whether each thread would gather much of a small tile one element at a time, as many others would too.
+bool LayoutAssignment::is_better_shared(const Op& access, const Layout& layout) const {
+  const std::int64_t threads = std::int64_t{warps_} * kLanes;
+  const auto repeats = [](const Fact::Along& along) { return along.constant > 1 && along.constant < kAnyDivisor; };
+  return !has_products_ && access.is(Opcode::Load) && layout.registers() >= kFewestShared &&
+         access.result()->type.size() <= threads && contiguity_of(Access(access), facts_).widest == 1 &&
+         std::ranges::none_of(facts_.of(access.result()).axes, repeats) && !is_in_loop(*access.parent);
+}
+
 void LayoutAssignment::offer(const Value* value, const Layout& layout) {
   if (value->type.rank() == 0 || values_.contains(value) || is_recomputable(value) || is_borrowed(value)) return;
   Op* op = value->op != nullptr ? value->op : value->region->parent;
   if (op->is(Opcode::Reduce)) return;  // its operands decide
-  if (Access::matches(*op) && !is_coalesced(*op, layout, 16)) return;
+  if (Access::matches(*op) && (!is_coalesced(*op, layout, 16) || is_better_shared(*op, layout))) return;
   if (Loop::matches(*op)) {
     const int i = value->index - (value->op != nullptr ? 0 : Loop(*op).first_argument());
     assign(Loop(*op).argument(i), layout);
@@ -329,7 +383,7 @@ bool LayoutAssignment::adds_in_runs(const Op& op) const {
 
 bool LayoutAssignment::is_coalesced(const Op& access, const Layout& layout, std::int64_t bytes) const {
   const Type tile = Access(access).tile();
-  const int axis = contiguity_of(Access(access), facts_).axis;
+  const int axis = contiguity_of(Access(access), facts_).nearest;
   if (axis < 0 || tile.size() <= std::int64_t{warps_} * kLanes) return true;
   return layout.warp_run(axis) >= std::min(bytes / byte_width(tile.dtype), coalesced(access).warp_run(axis));
 }

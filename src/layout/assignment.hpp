@@ -51,6 +51,8 @@ class LayoutAssignment {
   void anchor_items(const Op& put);
   void anchor_along_axes(std::vector<Op*> ops);
   void seed(std::vector<Op*> ops);
+  [[nodiscard]] Layout coalesced_with(const Op& access, const std::vector<Op*>& others) const;
+  [[nodiscard]] bool is_better_shared(const Op& access, const Layout& layout) const;
   void spread();
   void offer(const Value* value, const Layout& layout);
   void offer(const Op& op, const Layout& layout);
@@ -63,6 +65,7 @@ class LayoutAssignment {
   Target target_;
   const Facts& facts_;
   Uses uses_;
+  bool has_products_ = false;
   bool products_feed_products_ = false;
   std::unordered_set<const Value*> recomputable_;
   std::unordered_set<const Value*> borrowed_;

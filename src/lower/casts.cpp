@@ -33,6 +33,14 @@ Value* cast_integers_to_halves(Thread& thread, const Op& cast, Value* registers,
     return thread.apply(Opcode::Sub, {thread.value(Opcode::Bitcast, {bits}, bits->type.with(to)),
                                       thread.real(to, static_cast<double>(binade.first - lowest))});
   }
+  // A byte's low seven bits go in the fraction. Its sign doubles what is subtracted, by landing in the exponent.
+  if (from == DType::I8 && to == DType::BF16) {
+    const auto with_bits = [&](std::int64_t mask) {
+      Value* bits = thread.cast(thread.bitcast(registers, DType::U8), DType::U16);
+      return thread.bitcast(thread.apply(Opcode::Or, thread.apply(Opcode::And, bits, mask), binade.bits), to);
+    };
+    return thread.apply(Opcode::Sub, {with_bits(0x7f), with_bits(0x80)});
+  }
   // Two casts round once if the first is exact. Integers that f32 cannot hold lie beyond the range of f16.
   const bool rounds_once = to == DType::F16 || (fact.min >= -kLargestExactInF32 && fact.max <= kLargestExactInF32);
   return rounds_once ? thread.cast(thread.cast(registers, DType::F32), to) : nullptr;

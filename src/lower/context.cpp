@@ -10,6 +10,14 @@ namespace {
 
 constexpr int kDeepestRedoing = 8;
 
+// As the mask of a loop's steps does, if they divide its length.
+bool always_holds(const Op& test, const Facts& facts) {
+  if ((!test.is(Opcode::Lt) && !test.is(Opcode::Le)) || !is_index(test.operands[0]->dtype())) return false;
+  const std::int64_t most = facts.of(test.operands[0]).max;
+  const std::int64_t least = facts.of(test.operands[1]).min;
+  return test.is(Opcode::Lt) ? most < least : most <= least;
+}
+
 }  // namespace
 
 Value* KernelContext::declare_buffer(const std::string& name, std::int64_t slots, std::int64_t slot_bytes,
@@ -98,7 +106,11 @@ Value* RoleContext::derive(const Value* value, const Layout& layout) {
 }
 
 Value* RoleContext::compute(const Op& op, const Layout& layout) {
-  if (op.has(kElementwise)) return compute_elementwise(op, layout);
+  if (op.has(kElementwise)) {
+    if (op.result()->type.rank() > 0 && always_holds(op, kernel.facts)) return thread.boolean(true);
+    return follow_runs(thread, op, get(op.operands, layout), layout, kernel.facts,
+                       [&](const Values& operands) { return compute_elementwise(op, operands); });
+  }
   if (op.is(Opcode::Iota)) return thread.coordinates(layout, 0);
   if (op.is(Opcode::Table)) {
     Value* places = thread.coordinates(layout, 0);
@@ -112,8 +124,7 @@ Value* RoleContext::compute(const Op& op, const Layout& layout) {
   return op.is(Opcode::Broadcast) ? thread.pick(registers, *wanted, layout) : registers;
 }
 
-Value* RoleContext::compute_elementwise(const Op& op, const Layout& layout) {
-  Values operands = get(op.operands, layout);
+Value* RoleContext::compute_elementwise(const Op& op, Values operands) {
   if (op.attributes.has("traps_past")) {
     Value* most = thread.constant(op.result()->dtype(), op.attributes.integer("traps_past"));
     thread.op(Opcode::TrapIf, {thread.apply(Opcode::Lt, {most, operands[0]})});
@@ -123,7 +134,6 @@ Value* RoleContext::compute_elementwise(const Op& op, const Layout& layout) {
     if (Value* halves = cast_integers_to_halves(thread, op, operands[0], kernel.facts.of(op.operands[0])))
       return halves;
   }
-  if (Value* split = split_ramp(thread, op, operands, layout, kernel.facts)) return split;
 
   // Rounding toward minus infinity costs instructions that unsigned division does without.
   const bool divides = op.is(Opcode::FloorDiv) || op.is(Opcode::Mod) || op.is(Opcode::CeilDiv);

@@ -104,7 +104,7 @@ class RoleContext {
 
   [[nodiscard]] bool is_redone(const Value* value, int depth) const;
   Value* derive(const Value* value, const Layout& layout);
-  Value* compute_elementwise(const Op& op, const Layout& layout);
+  Value* compute_elementwise(const Op& op, Values operands);
   Value* convert_in_rounds(Value* registers, const Layout& from, const Layout& to, const Shape& part);
 
   std::unordered_map<const Value*, std::vector<Version>> versions_;  // the first is where the value was made
@@ -114,6 +114,7 @@ class RoleContext {
   Value* alternating_cursor_ = nullptr;
   const Op* reads_alternating_ = nullptr;  // a product that has not been waited for
   std::int64_t private_scratch_bytes_ = 0;
+  std::unordered_map<const Region*, Op*> first_exchanges_;  // and the sync before each, until another follows it
 };
 
 // "`acc`", or "a tile" if it has no name.

@@ -31,6 +31,7 @@ class Runs {
   [[nodiscard]] const Layout& order() const { return order_; }
   [[nodiscard]] const Layout& starts() const { return starts_; }
   Value* pointer() { return role_.get(access_.view.base()); }
+  Value* operand(const Value* value, const Layout& at) { return thread_.pick(role_.get(value, layout_), layout_, at); }
   Value* in_order(const Value* value) { return operand(value, order_); }
 
   // What is the same for all of a thread's runs is summed first. An element counts as `unit`.
@@ -85,8 +86,6 @@ class Runs {
     }
     return {index, 0};
   }
-
-  Value* operand(const Value* value, const Layout& at) { return thread_.pick(role_.get(value, layout_), layout_, at); }
 
   Value* index(int k, const Layout& at) {
     Value* index = operand(access_.index(k), at);
@@ -176,23 +175,49 @@ Layout layout_for_store(RoleContext& role, const Op& store) {
   return is_staged ? role.layouts.coalesced(store) : traded;
 }
 
+// Loads the elements that `held` has, which is one of the layouts of the runs.
+Value* load_registers(RoleContext& role, const Op& load, Transfer transfer, const Layout& held, const Layout& layout) {
+  const Access access(load);
+  const Memory& memory = role.kernel.memory;
+  auto& [runs, mask, attributes] = transfer;
+  attributes.set_flag("read_only", access.is_weak() && !memory.may_be_written(load) && !memory.sees_other_writers());
+  if (attributes.has("eviction") && role.kernel.source.attributes.has("evicts_from_l1"))
+    attributes.set("eviction", "l1_" + std::string(attributes.text("eviction")));
+  const Values operands{runs.pointer(), runs.offsets(), mask, runs.operand(access.value(), held)};
+  const Type type = Thread::registers(access.value()->dtype(), held.registers());
+  return role.thread.pick(role.thread.value(Opcode::LoadGlobal, operands, type, attributes), held, layout);
+}
+
+// A thread that holds one element in several neighbouring registers loads it once.
+Value* load_registers(RoleContext& role, const Op& load, const Layout& layout) {
+  for (int axis = 0; axis < layout.rank(); ++axis) {
+    const std::int64_t run =
+        std::min(role.kernel.facts.of(load.result()).along(axis).constant, layout.thread_run(axis));
+    if (run == 1 || contiguity_of(Access(load), role.kernel.facts).widest > 1) continue;
+    Runs runs(role, load, layout, axis, run);
+    const Layout starts = runs.starts();
+    Value* mask = runs.live(starts);
+    const Attributes attributes{{"count", starts.registers()}, {"width", 1}};
+    return load_registers(role, load, {std::move(runs), mask, attributes.with(load.attributes, {"eviction", "unroll"})},
+                          starts, layout);
+  }
+  const Transfer transfer = plan_transfer(role, load, layout, !Access(load).is_weak());
+  return load_registers(role, load, transfer, transfer.runs.order(), layout);
+}
+
 }  // namespace
 
 Value* load_tile(RoleContext& role, const Op& load, const Layout& layout) {
   const Access access(load);
-  const Memory& memory = role.kernel.memory;
-  auto [runs, mask, attributes] = plan_transfer(role, load, layout, !access.is_weak());
-  attributes.set_flag("read_only", access.is_weak() && !memory.may_be_written(load) && !memory.sees_other_writers());
-  Value* loaded =
-      role.thread.value(Opcode::LoadGlobal, {runs.pointer(), runs.offsets(), mask, runs.in_order(access.value())},
-                        Thread::registers(access.value()->dtype(), layout.registers()), attributes);
-  loaded = role.thread.pick(loaded, runs.order(), layout);
+  Value* loaded = load_registers(role, load, layout);
   loaded = access.rounds() ? role.thread.cast(loaded, DType::TF32) : role.thread.bitcast(loaded, access.tile().dtype);
   return access.is_weak() ? loaded : share_with_replicas(role, load, loaded, layout);
 }
 
 void store_tile(RoleContext& role, const Op& store) {
-  auto [runs, mask, attributes] = plan_transfer(role, store, layout_for_store(role, store), true);
+  const Layout layout = layout_for_store(role, store);
+  role.get(Access(store).value(), layout);  // first, so that no offset has to wait in a register while it is converted
+  auto [runs, mask, attributes] = plan_transfer(role, store, layout, true);
   role.thread.op(store.is(Opcode::Store) ? Opcode::StoreGlobal : Opcode::AtomicGlobal,
                  {runs.pointer(), runs.offsets(), mask, runs.in_order(Access(store).value())}, {}, attributes);
 }

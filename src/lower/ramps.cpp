@@ -4,27 +4,31 @@
 
 namespace hocket {
 
-Value* split_ramp(Thread& thread, const Op& op, const Values& operands, const Layout& layout, const Facts& facts) {
-  if (!op.is(Opcode::Shr) && !op.is(Opcode::And)) return nullptr;
-  const std::int64_t constant = constant_integer(op.operands[1]).value_or(0);
-  if (constant <= 0 || constant >= kLongestRun) return nullptr;
+Value* follow_runs(Thread& thread, const Op& op, const Values& operands, const Layout& layout, const Facts& facts,
+                   const std::function<Value*(const Values&)>& apply) {
   for (int axis = 0; axis < layout.rank(); ++axis) {
-    const std::int64_t run =
-        std::min({facts.of(op.operands[0]).along(axis).ramp, layout.thread_run(axis), kLongestRun});
-    if (run <= 1) continue;
-    if (op.is(Opcode::And) && constant < run) {
+    const auto is_ramp = [&](const Value* x) { return facts.of(x).along(axis).aligned() > 1; };
+    if (std::ranges::none_of(op.operands, is_ramp)) continue;
+    const auto of_firsts = [&](std::int64_t run) {
+      const Layout starts = layout.run_starts(axis, run);
+      Values firsts;
+      for (Value* operand : operands) firsts.push_back(thread.pick(operand, layout, starts));
+      return thread.pick(apply(firsts), starts, layout);
+    };
+    const auto low_bits = [&](std::int64_t mask) {
       return thread.list(op.result()->dtype(), layout.registers(),
-                         [&](std::int64_t r) { return layout.coordinates(Owner::Register, r)[axis] & constant; });
-    }
-    if (op.is(Opcode::Shr)) {
-      return thread.take(thread.map(op, operands), layout.registers(), [&](std::int64_t r) {
-        Ints at = layout.coordinates(Owner::Register, r);
-        at[axis] -= at[axis] % std::min(run, std::int64_t{1} << constant);
-        return layout.holder(Owner::Register, at);
-      });
-    }
+                         [&](std::int64_t r) { return layout.coordinates(Owner::Register, r)[axis] & mask; });
+    };
+    const Fact::Along along = facts.of(op.result()).along(axis);
+    const std::int64_t held = layout.thread_run(axis);
+    if (const std::int64_t run = std::min(along.constant, held); run > 1) return of_firsts(run);
+    if (const std::int64_t mask = op.is(Opcode::And) ? constant_integer(op.operands[1]).value_or(0) : 0;
+        mask > 0 && mask < std::min(facts.of(op.operands[0]).along(axis).aligned(), held))
+      return low_bits(mask);
+    if (const std::int64_t run = std::min(along.rising, held); run > 1 && op.is(Opcode::Mod))
+      return thread.add(of_firsts(run), low_bits(run - 1));
   }
-  return nullptr;
+  return apply(operands);
 }
 
 }  // namespace hocket

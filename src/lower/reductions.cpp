@@ -8,6 +8,8 @@ namespace {
 // Each warp sends its own result to the ranks of a cluster, unless they would have more elements than this to read.
 constexpr std::int64_t kMostGathered = 256;
 
+constexpr std::int64_t kMostCombined = 32;  // ops by which each thread combines the results of all warps for itself
+
 // The tiles of one reduction or scan, part of the way through.
 class Combiner {
  public:
@@ -73,6 +75,21 @@ class Combiner {
     layout = gathered;
   }
 
+  // The same for all of the axis, after lanes have been folded. Where that is much to combine, those lanes share it.
+  void gather_warps(Values& tiles, Layout& layout, const Layout& whole) {
+    std::vector<Digit> lanes = whole.axes[axis];
+    std::erase_if(lanes, [](const Digit& digit) { return digit.owner != Owner::Lane; });
+    const std::int64_t work = layout.registers() * layout.shape()[axis] * (std::ssize(region_.ops) - 1);
+    Layout gathered = layout;
+    for (Digit& digit : gathered.axes[axis]) {
+      const bool goes_to_lanes = work > kMostCombined && region_.ops.size() > 2 && digit.size == 2 && !lanes.empty();
+      digit = goes_to_lanes ? lanes.back() : Digit{digit.size, Owner::Register, gathered.registers()};
+      if (goes_to_lanes) lanes.pop_back();
+    }
+    tiles = each(tiles, [&](Value* x) { return role_.convert(x, layout, gathered); });
+    layout = gathered;
+  }
+
   void fold_registers(Values& tiles, Layout& layout) {
     for (int i = static_cast<int>(layout.axes[axis].size()) - 1; i >= 0; --i) {
       if (layout.axes[axis][i].owner != Owner::Register) continue;
@@ -109,8 +126,9 @@ Values reduce(RoleContext& role, Exchanges& exchanges, const Op& op) {
   combiner.fold_lanes(tiles, layout);
   const std::int64_t ranks = op.attributes.integer("cluster", 1);
   if (ranks == 1 || ranks * product(layout.shape()) > kMostGathered) {
-    combiner.gather_warps(tiles, layout, layout.axes[combiner.axis].size());
+    combiner.gather_warps(tiles, layout, role.layouts.at(op));
     combiner.fold_registers(tiles, layout);
+    combiner.fold_lanes(tiles, layout);
   }
   if (ranks > 1) {
     exchanges.all_gather(tiles, layout, combiner.axis, ranks);

@@ -54,9 +54,12 @@ Value* takes_part(Thread& thread, const Layout& origins, const Ints& origin) {
 
 Value* RoleContext::scratch(std::int64_t bytes, std::int64_t alignment) {
   staged.clear();
+  // Of two exchanges in one step, the sync of each keeps the other's writers behind its last readers.
+  const auto [first, is_first] = first_exchanges_.try_emplace(&thread.region());
+  if (Op* sync = std::exchange(first->second, nullptr)) sync->erase();
   if (private_scratch_bytes_ + bytes <= kPrivateScratchBytes) {
     private_scratch_bytes_ += bytes;
-    if (is_in_loop(thread.region())) thread.sync();
+    if (is_first && is_in_loop(thread.region())) first->second = &thread.sync();
     return thread.slot({kernel.declare_buffer("exchange", 1, bytes, alignment)});
   }
   if (common_scratch_ != nullptr || is_in_loop(thread.region())) thread.sync();

@@ -122,12 +122,8 @@ bool Thread::has_replicas(const Layout& layout) const {
   return layout.count(Owner::Lane) * layout.count(Owner::Warp) < std::int64_t{kLanes} * warps_;
 }
 
-void Thread::sync() {
-  if (warps_ == 1) {
-    op(Opcode::SyncWarp);
-  } else {
-    op(Opcode::Sync, {}, {}, {{"barrier", barrier_}, {"warps", warps_}});
-  }
+Op& Thread::sync() {
+  return warps_ == 1 ? op(Opcode::SyncWarp) : op(Opcode::Sync, {}, {}, {{"barrier", barrier_}, {"warps", warps_}});
 }
 
 void Thread::arrive_for_warp(Value* barrier, std::int64_t blocks) {

@@ -43,7 +43,7 @@ class Thread : public Inserter {
   Value* is_first(const Layout& layout) { return both(is_first(layout, Owner::Lane), is_first(layout, Owner::Warp)); }
   [[nodiscard]] bool has_replicas(const Layout& layout) const;
 
-  void sync();  // the role's threads meet, and see each other's writes
+  Op& sync();  // the role's threads meet, and see each other's writes
   void arrive_for_warp(Value* barrier, std::int64_t blocks = 1);  // once, in each of so many blocks of the cluster
   Value* elect() { return value(Opcode::Elect, {}, Type::scalar(DType::Bool)); }
   Op& fence(const std::string& of) { return op(Opcode::Fence, {}, {}, {{"of", of}}); }

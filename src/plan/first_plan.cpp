@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 #include <map>
 
 #include "allocate/registers.hpp"
@@ -10,6 +9,7 @@
 #include "ir/rewrite.hpp"
 #include "plan/hints.hpp"
 #include "plan/plan.hpp"
+#include "plan/threads.hpp"
 #include "target/products.hpp"
 
 namespace hocket {
@@ -17,13 +17,6 @@ namespace {
 
 constexpr std::int64_t kMostAccumulators = 192;  // for each thread, with room for the rest of a step
 constexpr std::int64_t kMostResultsOfHalfSm = 64 * 128;
-
-// A thread should hold 16 elements, so that it has a few wide loads in flight. Past 8 warps it holds up to 32 first,
-// since smaller blocks let an SM overlap the loads of one with the arithmetic of another.
-int warps_for_elements(std::int64_t elements) {
-  const std::int64_t warps = std::max(std::min<std::int64_t>(elements / (16 * kLanes), 8), elements / (32 * kLanes));
-  return static_cast<int>(std::bit_floor(static_cast<std::uint64_t>(std::clamp<std::int64_t>(warps, 1, kMaxWarps))));
-}
 
 // A rank that waits for the others loads nothing. So an SM should hold as many elements as it can, in several blocks,
 // and few threads leave most registers to them.
@@ -33,7 +26,7 @@ Schedule plain_schedule(const Kernel& kernel) {
       std::ranges::any_of(all_ops(*kernel.body), [](Op* op) { return exchanges_across_cluster(*op); });
   constexpr std::int64_t kHeldByWarp = 64 * kLanes;
   constexpr int kWarpsOfSm = 16;  // with 128 registers for each thread
-  if (!exchanges || elements < kWarpsPerGroup * kHeldByWarp) return {.warps = warps_for_elements(elements)};
+  if (!exchanges || elements < kWarpsPerGroup * kHeldByWarp) return threads_for(kernel);
   int warps = kWarpsPerGroup;
   while (warps < kWarpsOfSm && warps * kHeldByWarp < elements) warps *= 2;
   return {.warps = warps, .blocks_per_sm = kWarpsOfSm / warps};

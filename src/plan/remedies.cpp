@@ -51,6 +51,7 @@ class Remedies {
       case Fault::Kind::Serialized:
       case Fault::Kind::Spill:
         retile_by(divide_long_rows);
+        if (plan_.schedule.batched > 0) offer("loads keep their places", false).batched = 0;
         hold_narrow();
         hold_less();
         drop_blocks();

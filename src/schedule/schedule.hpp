@@ -18,6 +18,7 @@ struct Schedule {
 
   int ranks = 1;             // how many blocks of a cluster run each one of the grid
   int most_held = 64;        // registers of a thread, for left operands that a loop would read again in each step
+  int batched = 0;           // registers of a thread, for loads that start together
   bool relay = true;         // a third role prepares right operands that wgmma cannot read as they are loaded
   bool multiplier = true;    // a role of one thread issues the products that need nothing from registers
   bool pair = false;         // the multipliers of neighbouring blocks make their products together
@@ -82,6 +83,14 @@ void rotate_loops(Kernel& kernel, const Schedule& schedule, const Target& target
 // Where no product would run under the arithmetic between two others, moves up the next one that feeds another too, if
 // it does not depend on that arithmetic. Says whether it has moved any.
 bool hoist_products(Kernel& kernel);
+
+// Unrolls each innermost loop by as many steps as `batched` has registers for the loads of, if nothing that the kernel
+// does can affect those. A loop of so few steps is gone afterwards.
+void unroll_loops(Kernel& kernel, const Schedule& schedule, Remarks& remarks);
+
+// Moves such loads up to the one before, past arithmetic, reductions and stores, while those registers last. A load
+// that repeats an earlier one takes its tile.
+void hoist_loads(Kernel& kernel, const Schedule& schedule);
 
 // Turns each load that feeds a tensor-core product, and that nothing the block does can affect, into load_async and
 // its wait. It is enough that nothing in the load's innermost loop can: see hand_overs.hpp.

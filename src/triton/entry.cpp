@@ -102,6 +102,8 @@ Kernel read(const mlir::Module& module, const std::vector<Argument>& arguments) 
   r.call(entry, items);
   Kernel kernel = builder.finish();
   kernel.attributes.set_flag("stores_keep_owners", !r.has_barrier);  // or they would race in Triton's own code
+  kernel.attributes.set_flag(
+      "evicts_from_l1");  // Inductor gives every load a hint, which as a policy for L2 only costs
   settle_aliases(kernel);
   relax_unread_sums(kernel);
   verify(kernel);

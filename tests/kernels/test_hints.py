@@ -49,7 +49,9 @@ def test_hints_on_a_copy(launch, dtype, step):
     x, out = integers(20000 * step, dtype)[::step], Output((20000,), dtype)
     launch((2,), copy, x, out.array, 2)
     out.check(x)
-    loads = [ct.compile(copy, (x, out.array, unroll)).ptx.count("ld.global.L2::cache_hint") for unroll in (1, 2, None)]
+    loads = [
+        ct.compile(copy, (x, out.array, unroll)).ptx.count("ld.global.nc.L2::cache_hint") for unroll in (1, 2, None)
+    ]
     assert loads[:2] == [1, 2] and loads[2] > 2
 
 

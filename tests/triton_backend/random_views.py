@@ -52,15 +52,19 @@ def product_of(pointers: str, options: str, other: str = "", multiplies: bool = 
 
 
 @contextlib.contextmanager
-def kernel_with(body: str) -> Iterator[Any]:
+def defined(header: str, body: str) -> Iterator[Any]:
+    """Triton reads a kernel's source from its file."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.py")
+        path.write_text(f"import triton\nimport triton.language as tl\n\n\n{header}\n{textwrap.indent(body, '    ')}\n")
+        yield runpy.run_path(str(path))["kernel"]
+
+
+def kernel_with(body: str) -> contextlib.AbstractContextManager[Any]:
     decorator = '@triton.jit(do_not_specialize=["flag"])'
     header = f"def kernel(x, w, out, table, numbers, {', '.join(NUMBERS)}, MARKS: tl.constexpr):"
     start = f"lanes, acc = tl.arange(0, {SIDE}), tl.zeros(({SIDE}, {SIDE}), tl.float32)"
-    text = textwrap.indent(f"{start}\n{body}", "    ")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.py")
-        path.write_text(f"import triton\nimport triton.language as tl\n\n\n{decorator}\n{header}\n{text}\n")
-        yield runpy.run_path(str(path))["kernel"]
+    return defined(f"{decorator}\n{header}", f"{start}\n{body}")
 
 
 class Writer:

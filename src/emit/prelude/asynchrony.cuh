@@ -260,6 +260,16 @@ HK_FN void copy_run(u32 to, const void* from, int live_bytes) {
 template <int kCount, int kBytes, bool kIsChecked, int kUnroll, class T, class Offset, class Source, class Live>
 HK_FN void copy_async(u32 slot, Offset offset, const T* base, Source source, Live live) {
   constexpr int kWidth = kBytes / sizeof(T);
+  if constexpr (kIsChecked && kUnroll == 0) {  // one branch for all runs, where all are aligned and live
+    u32 bits = 0;
+    bool are_live = true;
+    HK_FOR(run, kCount) bits |= u32(u64(base + source(run)));
+    HK_FOR(i, kCount * kWidth) are_live &= live(i);
+    if (__builtin_expect(are_live && bits % kBytes == 0, true)) {
+      HK_FOR(run, kCount) copy_run<kBytes>(slot + offset(run), base + source(run), kBytes);
+      return;
+    }
+  }
   HK_FOR_BY(kUnroll, run, kCount) {
     const T* from = reinterpret_cast<const T*>(reinterpret_cast<u64>(base) + source(run));
     if constexpr (!kIsChecked) {

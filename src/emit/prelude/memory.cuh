@@ -8,7 +8,7 @@ template <> struct Vector<8> { using Type = uint2; };
 template <> struct Vector<16> { using Type = uint4; };
 // clang-format on
 
-enum : int { kChecked = 1, kReadOnly = 2, kAdd = 4, kEvictFirst = 8, kEvictLast = 16 };
+enum : int { kChecked = 1, kReadOnly = 2, kAdd = 4, kEvictFirst = 8, kEvictLast = 16, kMasked = 32, kInL1 = 64 };
 inline constexpr int kEvicts = kEvictFirst | kEvictLast;
 
 // For an instruction's .L2::cache_hint.
@@ -20,26 +20,47 @@ HK_FN u64 cache_policy() {
   return policy;
 }
 
-template <int kBytes>
-HK_FN Words<(kBytes + 3) / 4> load_by_policy(u64 address, u64 policy) {
-  Words<(kBytes + 3) / 4> w;
-  if constexpr (kBytes == 16) {
-    asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
-                 : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
-                 : "l"(address), "l"(policy)
-                 : "memory");
-  } else if constexpr (kBytes == 8) {
-    asm volatile("ld.global.L2::cache_hint.v2.b32 {%0, %1}, [%2], %3;"
-                 : "=r"(w.at[0]), "=r"(w.at[1])
-                 : "l"(address), "l"(policy)
-                 : "memory");
-  } else {
-    asm volatile("ld.global.L2::cache_hint.u%3 %0, [%1], %2;"
-                 : "=r"(w.at[0])
-                 : "l"(address), "l"(policy), "n"(8 * kBytes)
-                 : "memory");
+namespace text {
+inline constexpr char kNc[] = ".nc", kL1First[] = ".L1::evict_first", kL1Last[] = ".L1::evict_last";
+}
+
+// One instruction under a predicate, which keeps `padding` where that fails. Behind a branch, NVVM would sink the
+// address too, and ptxas would leave a branch for each load. Plain loads of 16 bytes are few, and hold fewer registers
+// behind one.
+template <int kBytes, int kFlags>
+HK_FN Words<(kBytes + 3) / 4> load_if(bool is_live, const void* address, Words<(kBytes + 3) / 4> padding) {
+  constexpr int kLast = (kBytes + 3) / 4 - 1;
+  constexpr const char* kOfL1 = !(kFlags & kInL1)      ? +text::kNone
+                                : kFlags & kEvictFirst ? +text::kL1First
+                                                       : +text::kL1Last;
+  constexpr bool kByPolicy = (kFlags & kEvicts) && !(kFlags & kInL1);
+  u32 w[4] = {};
+  HK_FOR(i, kLast + 1) w[i] = padding.at[i];
+#define HK_PREDICATED(rest, second, others, ...)                                                                     \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global%7%8" rest "; }"                                   \
+               : "+r"(w[0]), second(w[1]), others(w[2]), others(w[3])                                                \
+               : "r"(u32(is_live)), "l"(__cvta_generic_to_global(address)),                                          \
+                 "l"(kByPolicy ? cache_policy<kFlags>() : u64(address)), HK_IF(kFlags & kReadOnly, kNc), "C"(kOfL1), \
+                 "n"(8 * kBytes) __VA_ARGS__);
+#define HK_CLOBBERING(...)                                     \
+  if constexpr (kFlags & kReadOnly) HK_PREDICATED(__VA_ARGS__) \
+  else HK_PREDICATED(__VA_ARGS__, : "memory")
+#define HK_LOAD_IF(results, ...)                                       \
+  if constexpr (kByPolicy) {                                           \
+    HK_CLOBBERING(".L2::cache_hint" results ", [%5], %6", __VA_ARGS__) \
+  } else {                                                             \
+    HK_CLOBBERING(results ", [%5]", __VA_ARGS__)                       \
   }
-  return w;
+  if constexpr (kBytes == 16) {
+    HK_LOAD_IF(".v4.b32 {%0, %1, %2, %3}", "+r", "+r")
+  } else if constexpr (kBytes == 8) {
+    HK_LOAD_IF(".v2.b32 {%0, %1}", "+r", "=r")
+  } else {
+    HK_LOAD_IF(".u%9 %0", "=r", "=r")
+    __builtin_assume(w[0] == typename Unsigned<kBytes>::Type(w[0]));
+  }
+  HK_FOR(i, kLast + 1) padding.at[i] = w[i];
+  return padding;
 }
 
 template <int kBytes>
@@ -60,8 +81,7 @@ HK_FN void store_by_policy(u64 address, Words<(kBytes + 3) / 4> w, u64 policy) {
 
 template <int kBytes, int kFlags>
 HK_FN Words<(kBytes + 3) / 4> load_run(const void* address) {
-  if constexpr (kFlags & kEvicts)
-    return load_by_policy<kBytes>(__cvta_generic_to_global(address), cache_policy<kFlags>());
+  if constexpr (kFlags & kEvicts) return load_if<kBytes, kFlags>(true, address, {});
   const auto* typed = static_cast<const typename Vector<kBytes>::Type*>(address);
   const auto run = kFlags & kReadOnly ? __ldg(typed) : *typed;
   if constexpr (kBytes == 16) return {run.x, run.y, run.z, run.w};
@@ -99,7 +119,9 @@ HK_FN Tile<T, kCount> load_global(const T* base, Offset offset, Mask mask, Paddi
     const T* address = base + offset(run);
     const int first = run * kWidth;
     auto packed = words<kWidth>(padding, first);
-    if (moves_at_once<kWidth, kFlags>(address, mask, run)) {
+    if constexpr ((kFlags & kMasked) && !(kFlags & kChecked) && (kWidth * sizeof(T) < 16 || (kFlags & kEvicts))) {
+      packed = load_if<kWidth * sizeof(T), kFlags>(mask(run), address, packed);
+    } else if (moves_at_once<kWidth, kFlags>(address, mask, run)) {
       packed = load_run<kWidth * sizeof(T), kFlags>(address);
     } else if constexpr (kFlags & kChecked) {
       packed = words<kWidth>(EACH(mask(first + i) ? address[i] : padding(first + i)), 0);

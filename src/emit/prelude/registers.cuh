@@ -7,7 +7,7 @@ namespace hk {
 // Longer arrays cannot stay in registers anyway, and their loops stay rolled.
 #define HK_PRAGMA(text) _Pragma(#text)
 #define HK_FOR_BY(factor, i, count) \
-  HK_PRAGMA(unroll((factor) ? (factor) : (count) <= 256 ? (count) : 1)) for (int i = 0; i < (count); ++i)
+  HK_PRAGMA(unroll((factor) ? (factor) : (count) <= 256 ? (count) + 1 : 1)) for (int i = 0; i < (count); ++i)
 #define HK_FOR(i, count) HK_FOR_BY(0, i, count)
 
 template <int kCount>
@@ -110,6 +110,48 @@ HK_FN Tile<f32, kCount> quotients(X dividend, Y divisor) {
     }
   }
   return made;
+}
+
+// A function that has a short way, unless an element is rare. A run of elements shares its branch. The long way is
+// there only once, in a loop through which the registers rotate.
+template <int kCount, class X, class IsRare, class Short, class Long>
+HK_FN auto mostly(X element, IsRare is_rare, Short short_way, Long long_way) {
+  constexpr int kRun = kCount % 8 == 0 ? 8 : kCount % 4 == 0 ? 4 : 2;
+  Tile<decltype(element(0)), kCount> made;
+  HK_FOR(run, kCount / kRun) {
+    auto x = tile<kRun>(EACH(element(run * kRun + i)));
+    bool has_rare = false;
+    HK_FOR(i, kRun) has_rare |= is_rare(x[i]);
+    if (__builtin_expect(has_rare, false)) {
+#pragma unroll 1
+      for (int step = 0; step < kRun; ++step) x = tile<kRun>(EACH(i + 1 < kRun ? x[i + 1] : long_way(x[0])));
+    } else {
+      x = tile<kRun>(EACH(short_way(x[i])));
+    }
+    fill<kRun>(made, run * kRun, EACH(x[i]));
+  }
+  return made;
+}
+
+// Sines or cosines of f32. The library makes the same test, so NVVM drops its way for large angles from the short one.
+template <int kCount, class X, class F>
+HK_FN auto waves(X angle, F wave) {
+  const auto is_large = [](f32 x) { return ::fabsf(x) >= 105615.f; };
+  return mostly<kCount>(angle, is_large, [&](f32 x) { return is_large(x) ? x : wave(x); }, wave);
+}
+
+// Quotients or remainders by one integer. Within 32 bits and without signs, its reciprocal gives a quotient that is at
+// most 1 short.
+template <int kCount, bool kIsRemainder, class X, class T, class F>
+HK_FN auto divided(X dividend, T divisor, F divide) {
+  constexpr Word<T> kMost = kSame<T, i32> ? 0x7fffffff : 0xffffffff;
+  const u32 y = divisor, reciprocal = 0xffffffff / ::max(y, 1U);
+  const auto by_reciprocal = [&](u32 x) {
+    const u32 guess = __umulhi(x, reciprocal), rest = x - guess * y;
+    return T(kIsRemainder ? ::min(rest, rest - y) : guess + (rest >= y));
+  };
+  const auto is_rare = [&](T x) { return Word<T>(x | divisor) > kMost; };
+  return mostly<kCount>(dividend, is_rare, by_reciprocal, [&](T x) { return divide(x, divisor); });
 }
 
 // A cast from 8-bit floats to 16-bit ones, which is exact.

@@ -1,0 +1,111 @@
+#include "plan/threads.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "analysis/contiguity.hpp"
+#include "analysis/index.hpp"
+#include "ir/rewrite.hpp"
+#include "plan/plan.hpp"
+
+namespace hocket {
+namespace {
+
+constexpr std::int64_t kUsualElements = 16;  // of a thread, which then has a few wide loads in flight
+constexpr std::int64_t kFewestElements = 4;
+constexpr std::int64_t kUsualWarps = 8;
+constexpr double kManyInstructions = 512;  // of a thread: half as many repay its start too
+constexpr int kBatched = 32;               // registers
+
+// Roughly, for each element.
+double instructions_of(const Op& op, const Facts& facts) {
+  if (Access::matches(op)) return 4.0 / static_cast<double>(contiguity_of(Access(op), facts).widest);
+  if (op.is(Opcode::Scan)) return 32;
+  if (!op.has(kElementwise) || op.is(Opcode::Cast) || op.is(Opcode::Bitcast) || op.is(Opcode::Assume)) return 0;
+  if (op.is(Opcode::Sin) || op.is(Opcode::Cos) || op.is(Opcode::Tan) || op.is(Opcode::Pow)) return 24;
+  const bool is_function = op.opcode >= Opcode::Sqrt && op.opcode <= Opcode::Libdevice;
+  if (is_function || op.is(Opcode::Div)) return op.attributes.empty() ? 8 : 2;
+  const auto goes_in_runs = [](const Fact::Along& along) { return along.constant > 1 || along.ramp > 0; };
+  const Fact& fact = facts.of(op.result());
+  const bool is_shared = !is_float(op.result()->dtype()) && std::ranges::all_of(fact.axes, goes_in_runs);
+  return is_shared ? 0 : is_division(op) ? 4 : 1;
+}
+
+bool crosses_threads(const Op& op) {
+  if (op.is(Opcode::Reduce)) return op.operands[0]->type.size() > op.result()->type.size();
+  return op.is(Opcode::Sort) || op.is(Opcode::TakeAlong) || is_mma(op);
+}
+
+bool runs_several_steps(const Op& op) {
+  if (!op.is(Opcode::For)) return Loop::matches(op);
+  const auto start = constant_integer(op.operands[0]);
+  const auto stop = constant_integer(op.operands[1]);
+  const auto step = constant_integer(op.operands[2]);
+  return !start || !stop || !step || *stop - *start > 2 * *step;
+}
+
+// What is done most often: the steps of loops if there are any, and else the whole kernel.
+struct HotWork {
+  HotWork(const Kernel& kernel, std::int64_t elements) {
+    const Facts facts(kernel);
+    std::vector<Region*> regions;
+    for (const Op* op : all_ops(*kernel.body)) {
+      if (runs_several_steps(*op)) regions.push_back(&op->body());
+    }
+    loops = !regions.empty();
+    if (!loops) regions.push_back(kernel.body.get());
+    for (Region* region : regions) {
+      double sum = 0;
+      for (const Op* op : all_ops(*region)) {
+        exchanges |= crosses_threads(*op);
+        if (op->results.size() == 0 && !op->is(Opcode::Store)) continue;
+        const Type tile = Access::matches(*op) ? Access(*op).tile() : op->result()->type;
+        sum += instructions_of(*op, facts) * static_cast<double>(tile.size()) / static_cast<double>(elements);
+      }
+      instructions = std::max(instructions, sum);
+    }
+  }
+
+  double instructions = 0;  // for each element of the largest tile
+  bool loops = false;
+  bool exchanges = false;  // threads meet, which costs each of them the same however little it holds
+};
+
+std::int64_t elements_of_thread(const HotWork& work, std::int64_t elements) {
+  if (work.exchanges) return kUsualElements;
+  // An SM holds at most 32 blocks, and a grid of loops is seldom large.
+  const auto is_too_many = [&](std::int64_t held) {
+    return static_cast<double>(held) * work.instructions >= (work.loops ? 2 : 1) * kManyInstructions ||
+           (work.loops && elements < held * kLanes * kWarpsPerGroup);
+  };
+  std::int64_t held = kUsualElements;
+  while (held > kFewestElements && is_too_many(held)) held /= 2;
+  return held;
+}
+
+// Past the usual warps a thread holds up to twice the usual elements first, since smaller blocks let an SM overlap the
+// loads of one with the arithmetic of another. A reduction that never asks which block it is has the GPU to itself.
+int warps_for(const Kernel& kernel, const HotWork& work, std::int64_t elements) {
+  const bool is_alone =
+      all_ops(*kernel.body, Opcode::BlockId).empty() &&
+      std::ranges::any_of(all_ops(*kernel.body), [](const Op* op) { return op->is(Opcode::Reduce); }) &&
+      all_mmas(*kernel.body).empty();
+  const std::int64_t held = is_alone ? kFewestElements : elements_of_thread(work, elements);
+  const std::int64_t warps = std::max(std::min(elements / (held * kLanes), is_alone ? 2 * kUsualWarps : kUsualWarps),
+                                      elements / (2 * kUsualElements * kLanes));
+  return static_cast<int>(std::bit_floor(static_cast<std::uint64_t>(std::clamp<std::int64_t>(warps, 1, kMaxWarps))));
+}
+
+}  // namespace
+
+// While threads meet, only the loads that they have started are under way, so such a loop gets more of them.
+Schedule threads_for(const Kernel& kernel) {
+  const std::int64_t elements = largest_tile(kernel);
+  const HotWork work(kernel, elements);
+  const int warps = warps_for(kernel, work, elements);
+  if (!all_mmas(*kernel.body).empty()) return {.warps = warps};
+  const bool meets_in_steps = work.loops && work.exchanges && warps <= kUsualWarps;
+  return {.warps = warps, .batched = meets_in_steps ? 2 * kBatched : kBatched};
+}
+
+}  // namespace hocket

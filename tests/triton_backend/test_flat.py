@@ -1,0 +1,117 @@
+"""Kernels without products, which index as Inductor's do."""
+
+import re
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import hocket as ct
+from hocket._runtime import kernel as launching
+
+from . import random_flat
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """What the launches would have run."""
+    kernels = []
+
+    def compile_instead(stream, grid, kernel, arguments):
+        kernels.append(ct.compile(kernel, arguments, target="sm_90a"))
+        return True
+
+    monkeypatch.setattr(launching, "interceptor", compile_instead)
+    return kernels
+
+
+def accesses(kernel):
+    """The kinds and widths, with how many there are of each."""
+    found = re.findall(r"\b(ld|st)\.global\S*?\.(v\d\.)?[a-z](\d+)\s", kernel.ptx)
+    widths = [(kind, int(bits) * int(lanes[1:2] or 1) // 8) for kind, lanes, bits in found]
+    return {each: widths.count(each) for each in widths}
+
+
+@triton.jit
+def scaled_rows(x, scales, out, n):
+    i = tl.program_id(0) * 512 + tl.arange(0, 512)
+    tl.store(out + i % 40 + 48 * (i // 40), tl.load(x + i, i < n) * tl.load(scales + i // 40, i < n), i < n)
+
+
+@pytest.mark.backends("emulator")
+def test_runs_survive_a_division_by_a_multiple_of_eight(compiled):
+    x = torch.zeros(1024, dtype=torch.float16)
+    scaled_rows[(1,)](x, x, x.clone(), 512)
+    assert accesses(compiled[0]) == {("ld", 16): 2, ("ld", 2): 2, ("st", 16): 2}
+
+
+@triton.jit
+def turned(x, out, n):
+    i, j = (tl.program_id(0) * 32 + tl.arange(0, 32))[:, None], tl.arange(0, 32)[None, :]
+    tl.store(out + i * 32 + j, tl.load(x + (i % n + j * 1001)))
+
+
+@pytest.mark.backends("emulator")
+def test_lanes_follow_the_axis_along_which_most_addresses_are_neighbours(compiled):
+    x = torch.zeros(40000)
+    turned[(1,)](x, x.clone(), 7)
+    assert "ld.shared" in compiled[0].ptx and accesses(compiled[0])["st", 16] == 4
+
+
+@triton.jit
+def waves(x, out):
+    i = tl.program_id(0) * 512 + tl.arange(0, 512)
+    tl.store(out + i, tl.sin(tl.load(x + i)))
+    tl.store(out + 512 + i, tl.cos(tl.load(x + i)))
+
+
+def test_sines_of_large_and_small_angles_share_a_run(device):
+    angles = torch.tensor([0.5, -3e7, 105614.9, 105615.0, torch.inf, torch.nan, -0.0, 1e30] * 32 + [*range(256)])
+    waves[(1,)](angles.to(device), out := torch.zeros(1024, device=device))
+    expected = torch.cat([angles.double().sin(), angles.double().cos()]).float()
+    torch.testing.assert_close(out.cpu(), expected, atol=3e-7, rtol=0, equal_nan=True)
+
+
+@triton.jit
+def widened(x, out):
+    i = tl.program_id(0) * 256 + tl.arange(0, 256)
+    tl.store(out + i, tl.load(x + i).to(tl.bfloat16))
+
+
+def test_every_byte_is_a_bfloat16(device):
+    x = torch.arange(-128, 128, dtype=torch.int8, device=device)
+    widened[(1,)](x, out := torch.ones(256, dtype=torch.bfloat16, device=device))
+    assert torch.equal(out.view(torch.int16), x.bfloat16().view(torch.int16))
+
+
+@triton.jit
+def divided(x, out, n):
+    i = tl.program_id(0) * 512 + tl.arange(0, 512)
+    tl.store(out + i, tl.load(x + i) // n)
+    tl.store(out + 512 + i, tl.load(x + i) % n)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_tile_is_divided_by_an_argument(dtype, device):
+    most = torch.iinfo(dtype).max
+    for n in (3, 641, 2**31 - 1, -7):
+        near = [
+            n - 1,
+            n,
+            2**31 - 1,
+            (2**31 - 1) // abs(n) * abs(n),
+            min(2**32 - 1, most),
+            min(2**32, most),
+            most,
+            -most,
+        ]
+        x = torch.tensor([*range(2**31 - 256, 2**31), *(each for each in near for _ in range(32))], dtype=dtype)
+        divided[(1,)](x.to(device), out := torch.zeros(1024, dtype=dtype, device=device), n)
+        assert torch.equal(out.cpu(), torch.cat([x.div(n, rounding_mode="trunc"), x.fmod(n)]))
+
+
+@pytest.mark.backends("emulator", "gpu")
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_kernel_agrees_with_the_interpreter(seed, backend):
+    random_flat.check(seed, backend)
