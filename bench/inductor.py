@@ -1,82 +1,179 @@
-"""Trains Transformers models under torch.compile, with Triton's own back end and with Hocket, and times each kernel
-that Inductor generates. Needs a GPU, PyTorch, Triton and Transformers.
+"""Times each kernel that torch.compile generates for some models, through Hocket and through Triton's own back end.
+Each side gets the best of Inductor's configurations. Needs a GPU, PyTorch, Triton and Transformers.
+
+It fails if the two disagree, or the kernels are below their floor.
 """
 
 import argparse
-import collections
+import dataclasses
+import functools
+import inspect
 import multiprocessing
-import re
-import statistics
+import os
 import sys
-import warnings
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager
+import tempfile
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+from random import Random
+from threading import Barrier
+from typing import Any
+from unittest import mock
 
 import timing
 import torch
-import transformers
-from triton_race import Record, judge
+from inductor_models import KEPT_BACK, MODELS, TUNED_ON
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from triton_race import Lock, Record, conclude, enable_with_no_fallback
 
-import hocket.triton
+TOLERANCE = 1e-2
+MOST_WORKERS = 16  # each has a context on the GPU
 
-SIZES = {"num_hidden_layers": 1, "num_attention_heads": 16, "hidden_size": 2048, "intermediate_size": 5632}
-MODELS = {
-    "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, num_key_value_heads=4)),
-    "bert": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)).eval(),  # which has no dropout
-}
-STEPS = 7
+Calls = dict[str, Callable[..., None]]  # by configuration
 
 
-def train(name: str, on_hocket: bool, gpu: AbstractContextManager[object]) -> tuple[float, dict[str, float]]:
-    """The largest relative error of the loss and the gradients beside eager, and the seconds of each kernel."""
-    if on_hocket:
-        hocket.triton.enable()
-        warnings.simplefilter("error", hocket.triton.FallbackWarning)
-    torch.manual_seed(0)
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """The storage of a tensor argument. Integers keep their values, since they may be indices."""
+
+    dtype: torch.dtype
+    size: int
+    offset: int
+    values: Any
+
+    @classmethod
+    def of(cls, x: torch.Tensor) -> "Memory":
+        whole = x.new_empty(0).set_(x.untyped_storage())
+        is_drawn = x.is_floating_point() or x.dtype == torch.bool
+        return cls(x.dtype, len(whole), int(x.storage_offset()), None if is_drawn else whole.cpu().numpy())
+
+    def make(self) -> torch.Tensor:
+        if self.values is not None:
+            return torch.from_numpy(self.values).cuda()[self.offset :]
+        whole = torch.empty(self.size, dtype=self.dtype, device="cuda")
+        return (whole.bernoulli_(0.9) if self.dtype == torch.bool else whole.uniform_(0.25, 1.25))[self.offset :]
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """The first launch of a generated kernel."""
+
+    name: str
+    source: str
+    arguments: list[Any]
+
+    def inputs(self) -> tuple[Any, ...]:
+        return tuple(x.make() if isinstance(x, Memory) else x for x in self.arguments)
+
+    def calls(self, who: str) -> Calls:
+        """They keep the back end that is active now. Each is made once, since Hocket compiles at the first launch."""
+        module = PyCodeCache.load(self.source, extra=who)
+        kernel = next(x for x in vars(module).values() if isinstance(x, CachingAutotuner))
+        kernel.precompile()
+        calls, inputs = {}, self.inputs()
+        for launcher in kernel.launchers:
+            name = " ".join(map(str, [*launcher.config.kwargs.values(), launcher.config.num_warps]))
+            calls[name] = functools.partial(_on_current_stream, launcher)
+            calls[name](*inputs)
+        return calls
+
+    def difference(self, theirs: Calls, ours: Calls) -> float:
+        """The largest relative error in an argument, after a launch by each in the same configuration."""
+
+        def written(call: Callable[..., None]) -> list[torch.Tensor]:
+            torch.manual_seed(0)
+            call(*(inputs := self.inputs()))
+            return [x for x in inputs if torch.is_tensor(x)]
+
+        config = next(name for name in theirs if name in ours)
+        pairs = zip(written(ours[config]), written(theirs[config]), strict=True)
+        unequal = [[x.float().nan_to_num(0, 0, 0) for x in pair] for pair in pairs if not torch.equal(*pair)]
+        return max((timing.relative_error(*pair) for pair in unequal), default=0)
+
+    def race(self, entrants: dict[str, Calls]) -> Record:
+        size = sum(x.size * x.dtype.itemsize for x in self.arguments if isinstance(x, Memory))
+        sets = timing.input_sets(self.inputs, size)
+        bursts = {
+            (who, config): timing.graph_burst(call, sets)
+            for who, calls in entrants.items()
+            for config, call in calls.items()
+        }
+        times = timing.race(bursts, rounds=3)
+        trials = {who: {config: times[who, config] for config in calls} for who, calls in entrants.items()}
+        seconds = {who: min(each.values()) for who, each in trials.items()}
+        group = "products" if "tl.dot(" in self.source else "others"
+        record = {"name": self.name, "group": group, "ratio": seconds["Triton"] / seconds["Hocket"]}
+        return record | {"seconds": seconds, "trials": trials}
+
+
+def _on_current_stream(launcher: Callable[..., None], *arguments: Any) -> None:
+    launcher(*arguments, stream=torch.cuda.current_stream().cuda_stream)
+
+
+def launches_of(model: str, seed: int) -> list[Launch]:
+    """Runs a step under Triton's own back end, with each kernel in its first configuration."""
+    launches: dict[str, Launch] = {}
+    precompile = CachingAutotuner.precompile
+
+    def compile_first(kernel: Any, *arguments: Any, **keywords: Any) -> None:
+        kernel.configs = kernel.configs and kernel.configs[:1]
+        precompile(kernel, *arguments, **keywords)
+
+    def run(kernel: Any, *arguments: Any, stream: int) -> None:
+        if (file := inspect.getfile(kernel.fn.fn)) not in launches:
+            launches[file] = Launch(
+                f"{model} {len(launches)} {kernel.fn.__name__.removeprefix('triton_').replace('fused_', '')[:60]}",
+                Path(file).read_text(),
+                [Memory.of(x) if torch.is_tensor(x) else x for x in arguments],
+            )
+        kernel.launchers[0](*arguments, stream=stream)
+
+    torch._dynamo.reset()  # or the sizes of an earlier model would make those of this one dynamic
     with torch.device("cuda"):
-        model, tokens = MODELS[name]().bfloat16(), torch.randint(30000, (8, 512))
-    compiled = torch.compile(model)
-
-    def step(model: torch.nn.Module) -> tuple[torch.Tensor, torch.Tensor]:
-        loss = model(tokens, labels=tokens).loss
-        return loss.detach(), torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(model.parameters()))])
-
-    results = step(compiled)
-    with gpu:
-        error = max(
-            timing.relative_error(ours, eager.float()) for ours, eager in zip(results, step(model), strict=True)
-        )
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            for _ in range(STEPS):
-                step(compiled)
-            torch.cuda.synchronize()
-    samples = collections.defaultdict(list)
-    for event in profile.events():
-        if "triton_" in event.name:
-            samples[re.sub("_+", "_", event.name.removeprefix("hocket_"))].append(event.device_time / 1e6)
-    return error, {kernel: statistics.median(times) for kernel, times in samples.items()}
+        step = MODELS[model](Random(f"{model} {seed}"))
+    with mock.patch.multiple(CachingAutotuner, precompile=compile_first, run=run):
+        step()
+    return list(launches.values())
 
 
-def compared(theirs: dict[str, float], ours: dict[str, float]) -> list[Record]:
-    seconds = {kernel: {"Triton": theirs[kernel], "Hocket": ours[kernel]} for kernel in theirs}
-    return [
-        {"name": kernel, "group": "others", "ratio": each["Triton"] / each["Hocket"], "seconds": each}
-        for kernel, each in seconds.items()
-    ]
+def measure(launches: list[Launch], gpu: Lock, all_compiled: Barrier) -> list[Record]:
+    """Needs a process in which Hocket has not been enabled."""
+    try:
+        stock = [launch.calls("Triton") for launch in launches]
+        enable_with_no_fallback()
+        own = [launch.calls("Hocket") for launch in launches]
+    finally:
+        torch.cuda.empty_cache()
+        all_compiled.wait()
+    records = []
+    for launch, theirs, ours in zip(launches, stock, own, strict=True):
+        with gpu:
+            if (error := launch.difference(theirs, ours)) > TOLERANCE:
+                raise ArithmeticError(f"in {launch.name}, the relative error is {error:.2e}")
+            records.append(launch.race({"Triton": theirs, "Hocket": ours}))
+    return records
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(2 * len(MODELS), context, max_tasks_per_child=1) as pool:
-        gpu, records = manager.Lock(), []
-        runs = {name: [pool.submit(train, name, on_hocket, gpu) for on_hocket in (False, True)] for name in MODELS}
-        for name, pair in runs.items():
-            errors, seconds = zip(*(run.result() for run in pair), strict=True)
-            totals = [sum(each.values()) * 1e6 for each in seconds]
-            print("{}: errors {:.1e} and {:.1e}, in {:.0f} and {:.0f} us".format(name, *errors, *totals))
-            records += compared(*seconds)
-    sys.exit(not judge(records))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(MODELS)}")
+    parser.add_argument("--kept-back", action="store_true", help="the models that Hocket was not tuned on")
+    parser.add_argument("--seed", type=int, default=0, help="draws the sizes; Hocket was tuned on 0 and 1")
+    parser.add_argument("--out", type=Path, default=Path("build/inductor.jsonl"), help="gets a line for each kernel")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(MODELS):
+        parser.error(f"no such model: {', '.join(unknown)}")
+    names = options.names or list(KEPT_BACK if options.kept_back else TUNED_ON)
+
+    context, workers = multiprocessing.get_context("spawn"), min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+    with tempfile.TemporaryDirectory() as cache, context.Manager() as manager:
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TORCHINDUCTOR_COMPILE_THREADS="1")
+        with context.Pool(workers) as pool:
+            found = pool.starmap(launches_of, [(name, options.seed) for name in names], chunksize=1)
+            launches, shared = list(chain(*found)), (manager.Lock(), manager.Barrier(workers))
+            shares = pool.starmap(measure, [(launches[i::workers], *shared) for i in range(workers)], chunksize=1)
+    sys.exit(not conclude(list(chain(*shares)), options.out))
 
 
 if __name__ == "__main__":

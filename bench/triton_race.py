@@ -7,14 +7,15 @@ import argparse
 import functools
 import json
 import multiprocessing
-import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
+from random import Random
 from statistics import geometric_mean
+from threading import Barrier
 from typing import Any
 
 import timing
@@ -73,13 +74,28 @@ class Case:
         }
 
 
-def measure(number: int, gpu: Lock) -> list[Record]:
+def sizes_of(workload: Workload, seed: int | None) -> Sequence[tuple[int, ...]]:
+    if seed is None:
+        return workload.sizes[1:]
+    random = Random(f"{workload.name} {seed}")
+    return [workload.draw(random) for _ in workload.sizes[1:]]
+
+
+def measure(number: int, seed: int | None, gpu: Lock, all_compiled: Barrier) -> list[Record]:
     """Needs a process in which Hocket has not been enabled."""
-    cases = [Case(WORKLOADS[number], size, gpu) for size in WORKLOADS[number].sizes[1:]]
-    stock = [case.bursts() for case in cases]
+    try:
+        cases = [Case(WORKLOADS[number], size, gpu) for size in sizes_of(WORKLOADS[number], seed)]
+        stock = [case.bursts() for case in cases]
+        enable_with_no_fallback()
+        own = [case.bursts() for case in cases]
+    finally:
+        all_compiled.wait()
+    return [case.race({"Triton": theirs, "Hocket": ours}) for case, theirs, ours in zip(cases, stock, own, strict=True)]
+
+
+def enable_with_no_fallback() -> None:
     hocket.triton.enable()
     warnings.simplefilter("error", hocket.triton.FallbackWarning)
-    return [case.race({"Triton": theirs, "Hocket": case.bursts()}) for case, theirs in zip(cases, stock, strict=True)]
 
 
 def line(record: Record) -> str:
@@ -87,7 +103,10 @@ def line(record: Record) -> str:
     return f"{record['ratio']:5.2f} {record['name']}: {times}"
 
 
-def judge(records: list[Record]) -> bool:
+def conclude(records: list[Record], out: Path) -> bool:
+    """Writes and prints them, and says whether the floors hold."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text("".join(json.dumps(record) + "\n" for record in records))
     print(*map(line, sorted(records, key=lambda record: record["ratio"])), sep="\n")
     holds = True
     for group, floors in FLOORS.items():
@@ -104,6 +123,7 @@ def main() -> None:
     names = [workload.name for workload in WORKLOADS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)}; the default is all")
+    parser.add_argument("--seed", type=int, help="draws other sizes than those that Hocket was tuned on")
     parser.add_argument("--out", type=Path, default=Path("build/triton.jsonl"), help="gets a line for each case")
     options = parser.parse_args()
     if unknown := set(options.names) - set(names):
@@ -111,19 +131,17 @@ def main() -> None:
 
     records: list[Record] = []
     has_failed = False
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(os.cpu_count(), context, max_tasks_per_child=1) as pool:
-        gpu = manager.Lock()
-        results = {name: pool.submit(measure, names.index(name), gpu) for name in options.names or names}
+    context, chosen = multiprocessing.get_context("spawn"), [name for name in names if name in (options.names or names)]
+    with context.Manager() as manager, ProcessPoolExecutor(len(chosen), context) as pool:
+        shared = manager.Lock(), manager.Barrier(len(chosen))
+        results = {name: pool.submit(measure, names.index(name), options.seed, *shared) for name in chosen}
         for name, result in results.items():
             if problem := result.exception():
                 print(f"fails {name}: {problem!r}")
                 has_failed = True
             else:
                 records += result.result()
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    options.out.write_text("".join(json.dumps(record) + "\n" for record in records))
-    sys.exit(not judge(records) or has_failed)
+    sys.exit(not conclude(records, options.out) or has_failed)
 
 
 if __name__ == "__main__":

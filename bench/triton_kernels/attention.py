@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_kernels.workload import DEVICE, Workload, configs, lengths_up_to, randn
+from triton_kernels.workload import DEVICE, Workload, configs, lengths_up_to, randn, sizes_among
 
 LOG2_E = 1.4426950408889634
 PAGE = 16
@@ -163,6 +163,7 @@ WORKLOADS = [
         _sequences,
         configs("BM BN", (128, 64, 8, 3), (128, 128, 8, 3), (64, 64, 4, 3), (128, 64, 4, 3)),
         [(2, 200, 2, 1, 64), (8, 4096, 32, 8, 128), (32, 1024, 16, 16, 64)],
+        sizes_among(range(6, 25), range(768, 4097), [16, 32], [4, 8, 16], [64, 128]),
     ),
     Workload(
         _paged,
@@ -171,6 +172,7 @@ WORKLOADS = [
         _pages,
         configs("BN", (64, 4, 3), (32, 4, 4), (128, 4, 3), (128, 8, 2)),
         [(2, 160, 4, 1, 64), (64, 4096, 32, 8, 128), (256, 1024, 28, 4, 128)],
+        sizes_among(range(32, 160), range(768, 4097, 16), [16, 32, 64], [4, 8], [64, 128]),
     ),
     Workload(
         _key_gradients,
@@ -179,5 +181,6 @@ WORKLOADS = [
         _saved,
         configs("BM BN", (64, 128, 8, 3), (32, 128, 8, 4), (64, 64, 4, 3), (32, 64, 4, 4)),
         [(1, 150, 64), (32, 4096, 128), (96, 2000, 64)],
+        sizes_among(range(24, 65), range(1024, 3500), [64, 128]),
     ),
 ]

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from triton_kernels.workload import DEVICE, Workload, configs, empty, randn
+from triton_kernels.workload import DEVICE, Workload, configs, empty, randn, sizes_among
 
 GROUP = 128  # elements that share a scale
 EXPERT_ROWS = 128  # the multiple to which each expert's tokens are padded
@@ -211,6 +211,7 @@ WORKLOADS = [
         lambda m, n, k: (randn(m, k), randn(n, k), randn(n)),
         _DENSE,
         [(150, 144, 208), (4000, 6144, 4096), (7000, 3072, 768)],
+        sizes_among(range(1000, 8000), range(1024, 8193, 128), range(512, 6145, 64)),
     ),
     Workload(
         _persistent,
@@ -219,6 +220,7 @@ WORKLOADS = [
         lambda m, n, k: (randn(m, k), randn(n, k)),
         _DENSE,
         [(150, 144, 208), (4096, 5120, 5120), (8192, 8192, 512)],
+        sizes_among(range(1024, 8193, 8), range(1024, 8193, 128), range(512, 6145, 64)),
     ),
     Workload(
         _weight_gradient,
@@ -227,6 +229,7 @@ WORKLOADS = [
         lambda t, n, k: (randn(t, n), randn(t, k)),
         configs("BN BK BT SPLITS", (128, 128, 64, 2, 4, 4), (128, 256, 64, 4, 8, 3), (128, 128, 64, 8, 4, 3)),
         [(300, 144, 80), (16384, 1024, 1024), (9000, 2048, 1024)],
+        sizes_among(range(4000, 20000), range(512, 2561, 128), range(512, 2049, 128)),
     ),
     Workload(
         _experts,
@@ -235,6 +238,7 @@ WORKLOADS = [
         _routed,
         configs("BN BK", (128, 64, 4, 4), (256, 64, 8, 3), (128, 128, 8, 3)),
         [(50, 2, 2, 144, 208), (4096, 8, 2, 7168, 4096), (4096, 64, 6, 1408, 2048)],
+        sizes_among(range(1024, 6000), [8, 16, 32], [2, 4], range(1024, 4097, 128), range(1024, 4097, 256)),
     ),
     Workload(
         _block_scaled,
@@ -243,6 +247,7 @@ WORKLOADS = [
         _quantized,
         configs("BM BN", (128, 128, 8, 4), (64, 128, 4, 4), (128, 256, 8, 3), (64, 256, 4, 3)),
         [(150, 128, 256), (4000, 7168, 2048), (1024, 4096, 7168)],
+        sizes_among(range(500, 6000), range(2048, 8193, 256), range(1024, 7169, 128)),
     ),
     Workload(
         _four_bits,
@@ -251,5 +256,6 @@ WORKLOADS = [
         _packed,
         configs("BM BN BK", (16, 64, 128, 4, 4), (16, 32, 128, 4, 4), (128, 128, 64, 4, 4), (256, 128, 64, 8, 3)),
         [(10, 128, 256), (16, 14336, 4096), (1024, 4096, 4096)],
+        sizes_among([1, 8, 24, 200, 700, 1500], range(4096, 12289, 128), range(2048, 6145, 128)),
     ),
 ]

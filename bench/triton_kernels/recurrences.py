@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_kernels.workload import Workload, configs, randn
+from triton_kernels.workload import Workload, configs, randn, sizes_among
 
 CHUNK = 64
 
@@ -61,5 +61,6 @@ WORKLOADS = [
         _gated,
         configs("BV", (64, 4, 3), (32, 4, 3), (64, 8, 2), (64, 4, 2)),
         [(1, 150, 2, 64), (4, 4096, 16, 128), (16, 2000, 16, 64)],
+        sizes_among(range(4, 17), range(1000, 3000), [8, 12, 16], [64, 128]),
     )
 ]

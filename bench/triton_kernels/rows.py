@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_kernels.workload import DEVICE, Workload, configs, empty, randn
+from triton_kernels.workload import DEVICE, Workload, configs, empty, randn, sizes_among
 
 EPSILON = 1e-6
 GROUP = 128
@@ -137,6 +137,7 @@ WORKLOADS = [
         lambda m, v: (randn(m, v), _indices(v, m)),
         configs("BLOCK", (4096, 8, 1), (8192, 16, 1), (32768, 32, 1)),
         [(3, 5000), (2048, 128256), (4096, 50257)],
+        sizes_among(range(512, 2500), [32000, 30522, 49152, 65537, 100352, 151936]),
         has_products=False,
     ),
     Workload(
@@ -146,6 +147,7 @@ WORKLOADS = [
         lambda m, n: (randn(m, n), randn(m, n), randn(n)),
         configs("", (4, 1), (8, 1), (16, 1)),
         [(3, 200), (8192, 5120), (64, 4096)],
+        sizes_among([16, 100, 1000, 5000, 12000], range(768, 8193, 128)),
         has_products=False,
     ),
     Workload(
@@ -155,6 +157,7 @@ WORKLOADS = [
         lambda m, n: (randn(m, n), randn(m, n), randn(n)),
         configs("PROGRAMS", (132, 16, 2), (264, 8, 2), (528, 4, 2), (528, 8, 1)),
         [(3, 200), (8192, 4096), (16384, 1536)],
+        sizes_among(range(2000, 16000), range(768, 6145, 128)),
         has_products=False,
     ),
     Workload(
@@ -164,6 +167,7 @@ WORKLOADS = [
         lambda t, h, d: (randn(t, h, d), randn(t, d, dtype=torch.float32), _indices(t, t)),
         configs("BH", (16, 4, 1), (32, 4, 1), (8, 2, 1)),
         [(3, 5, 64), (8192, 32, 128), (256, 28, 128)],
+        sizes_among([32, 500, 3000, 10000], range(8, 65, 4), [64, 128]),
         has_products=False,
     ),
     Workload(
@@ -173,6 +177,7 @@ WORKLOADS = [
         lambda m, n: (randn(m, 2 * n),),
         configs("BLOCK", (1024, 4, 1), (2048, 4, 1), (4096, 8, 1)),
         [(3, 1200), (4096, 14336), (48, 18944)],
+        sizes_among([16, 100, 1000, 5000], range(2048, 20000, 64)),
         has_products=False,
     ),
     Workload(
@@ -182,6 +187,7 @@ WORKLOADS = [
         lambda groups: (randn(groups, GROUP),),
         configs("ROWS", (16, 4, 1), (1, 1, 1), (32, 4, 1), (64, 8, 1)),
         [(20,), (8192 * 56,), (128 * 56,)],
+        sizes_among([2000, 30000, 100000, 600000]),
         has_products=False,
     ),
 ]

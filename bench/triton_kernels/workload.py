@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from random import Random
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ class Workload:
     make: Takes a size, and gives fresh inputs.
     configs: What an author would give `triton.autotune`.
     sizes: The first is small enough for the emulator, and the others are timed.
+    draw: Gives another size to time, of the same kind.
     has_products: In a loop.
     """
 
@@ -28,6 +30,7 @@ class Workload:
     make: Callable[..., tuple[Any, ...]]
     configs: Sequence[Config]
     sizes: Sequence[tuple[int, ...]]
+    draw: Callable[[Random], tuple[int, ...]]
     has_products: bool = True
     tolerance: float = 1e-2
 
@@ -39,6 +42,11 @@ class Workload:
 def configs(names: str, *rows: tuple[int, ...]) -> list[Config]:
     """Each row has a value for each name, and then the warps and the stages."""
     return [dict(zip([*names.split(), "num_warps", "num_stages"], row, strict=True)) for row in rows]
+
+
+def sizes_among(*choices: Sequence[int]) -> Callable[[Random], tuple[int, ...]]:
+    """Draws each number of a size for itself."""
+    return lambda random: tuple(map(random.choice, choices))
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
