@@ -6,6 +6,7 @@
 #include "analysis/contiguity.hpp"
 #include "analysis/index.hpp"
 #include "ir/rewrite.hpp"
+#include "plan/hints.hpp"
 #include "plan/plan.hpp"
 
 namespace hocket {
@@ -99,11 +100,12 @@ int warps_for(const Kernel& kernel, const HotWork& work, std::int64_t elements) 
 }  // namespace
 
 // While threads meet, only the loads that they have started are under way, so such a loop gets more of them.
+// A hint of occupancy leaves no registers to spare.
 Schedule threads_for(const Kernel& kernel) {
   const std::int64_t elements = largest_tile(kernel);
   const HotWork work(kernel, elements);
   const int warps = warps_for(kernel, work, elements);
-  if (!all_mmas(*kernel.body).empty()) return {.warps = warps};
+  if (!all_mmas(*kernel.body).empty() || hinted_blocks(kernel) > 1) return {.warps = warps};
   const bool meets_in_steps = work.loops && work.exchanges && warps <= kUsualWarps;
   return {.warps = warps, .batched = meets_in_steps ? 2 * kBatched : kBatched};
 }
