@@ -42,13 +42,13 @@ Layout plain_layout(const Type& type, int warps) {
 
 // What an access costs for each element, if threads hold runs of this length along the axis. An instruction counts as
 // two, and each line of the cache that a warp's touches as one more; or as two, where it stores parts of sectors.
-double access_cost(const Op& op, const Facts& facts, int axis, std::int64_t run) {
+double access_cost(const Op& op, bool in_runs, const Facts& facts, int axis, std::int64_t run) {
   const Access access(op);
   const Contiguity found = contiguity_of(access, facts);
   if (found.nearest >= 0 && found.nearest != axis) return 0;  // it will have a layout of its own
   const std::int64_t repeats = op.is(Opcode::Load) ? facts.of(op.result()).along(axis).constant : 1;
   if (repeats > 1) return 3.0 / static_cast<double>(std::min(run, repeats));
-  const std::int64_t width = access.is_weak() ? std::min(run, found.widest) : 1;
+  const std::int64_t width = in_runs ? std::min(run, found.widest) : 1;
   const std::int64_t lines = std::max<std::int64_t>(run * byte_width(access.tile().dtype) / 4, 1);
   return static_cast<double>(2 + (op.has(kWrites) && width < run ? 2 * lines : lines)) / static_cast<double>(width);
 }
@@ -247,7 +247,8 @@ Layout LayoutAssignment::coalesced_with(const Op& access, const std::vector<Op*>
 
   const auto cost = [&](const Layout& layout) {
     double sum = 0;
-    for (const Op* peer : peers) sum += access_cost(*peer, facts_, axis, layout.thread_run(axis));
+    for (const Op* peer : peers)
+      sum += access_cost(*peer, Access(*peer).is_weak() || adds_in_runs(*peer), facts_, axis, layout.thread_run(axis));
     return sum;
   };
   const std::int64_t own_run = own.warp_run(axis) > own.thread_run(axis) ? own.thread_run(axis) : 1;
