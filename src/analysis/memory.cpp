@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <ranges>
 
 #include "analysis/index.hpp"
 #include "analysis/lists.hpp"
@@ -69,6 +70,17 @@ std::optional<Affine> offsets_of(const Access& access, Indices& indices) {
     offsets = offsets + ((*index + *indices.of(access.view.origin(k))) * *indices.of(access.view.stride(k)));
   }
   return offsets;
+}
+
+// Whether both go to one line of neighbouring places, in the same order.
+bool go_to_one_line(const Access& a, const Access& b, Indices& indices) {
+  if (a.view.base() != b.view.base() || a.tile().shape != b.tile().shape) return false;
+  const std::optional<Affine> offsets = offsets_of(a, indices);
+  if (!offsets || offsets != offsets_of(b, indices) || offsets->axes().size() != 1) return false;
+  const int axis = static_cast<int>(offsets->axes()[0]);
+  const auto is_same = [&](int k) { return a.index(k) == b.index(k); };  // and not only in their low bits
+  return offsets->stride(axis).constant() == 1 && a.tile().shape[axis] == a.tile().size() &&
+         a.view.op->operands == b.view.op->operands && std::ranges::all_of(std::views::iota(0, a.rank()), is_same);
 }
 
 // Whether two accesses keep to different parts of each period of some power of two, as the parts of one record do.
@@ -147,14 +159,15 @@ bool Memory::may_meet(const Op& first, const Op& second) const {
 // its own accesses pending, which covers every earlier iteration.
 class Memory::Pending {
  public:
-  Pending(const Memory& memory, const Facts& facts, Indices& indices, std::unordered_set<const Op*>& points)
-      : memory_(&memory), facts_(&facts), indices_(&indices), points_(&points) {}
+  Pending(const Memory& memory, const Facts& facts, Indices& indices, const OwnerTest& share_owners,
+          std::unordered_set<const Op*>& points)
+      : memory_(&memory), facts_(&facts), indices_(&indices), share_owners_(&share_owners), points_(&points) {}
 
   void walk(Region& region) {
     for (Op& op : region.ops) {
       if (Access::matches(op)) {
         if (conflicts(op)) meet(op);
-        add(op, nullptr);
+        add(op, nullptr, true);
       } else if (op.is(Opcode::Blocks)) {
         Pending(*this).walk(op.body());  // blocks are not ordered with each other
         add_all(op.body(), nullptr);
@@ -184,17 +197,23 @@ class Memory::Pending {
            !interleave(Access(*earlier), Access(op), loop, *facts_, *indices_);
   }
 
+  [[nodiscard]] bool overwrites_own(const Op* load, const Op& op) const {
+    return load != nullptr && load->is(Opcode::Load) && op.is(Opcode::Store) && load->parent == op.parent &&
+           *share_owners_ && go_to_one_line(Access(*load), Access(op), *indices_) && (*share_owners_)(*load, op);
+  }
+
   void meet(const Op& op) {
     points_->insert(&op);
-    *this = Pending(*memory_, *facts_, *indices_, *points_);
+    *this = Pending(*memory_, *facts_, *indices_, *share_owners_, *points_);
   }
 
   // `loop`, if given, is one around the op, and the op is pending from its earlier iterations.
-  void add(const Op& op, const Op* loop) {
+  void add(const Op& op, const Op* loop, bool is_this_run = false) {
     acquired_ |= acquires(op);
     for (const std::int64_t id : memory_->classes_.at(&op)) {
       if (!op.has(kWrites)) {
-        read_.insert(id);
+        const auto [entry, is_first] = read_.try_emplace(id, is_this_run ? &op : nullptr);
+        if (!is_first) entry->second = nullptr;
       } else if (memory_->sums_.contains(&op)) {
         summed_.insert(id);
       } else {
@@ -211,7 +230,9 @@ class Memory::Pending {
 
   void merge(const Pending& other) {
     acquired_ |= other.acquired_;
-    read_.insert(other.read_.begin(), other.read_.end());
+    for (const auto& [id, load] : other.read_) {
+      if (const Op*& own = read_.try_emplace(id, load).first->second; own != load) own = nullptr;
+    }
     summed_.insert(other.summed_.begin(), other.summed_.end());
     for (const auto& [id, writes] : other.written_) written_[id].insert(writes.begin(), writes.end());
   }
@@ -223,24 +244,26 @@ class Memory::Pending {
       const auto meets = [&](const Write& write) { return may_meet(write, op); };
       return (written_.contains(id) &&
               (written_.at(id).size() > kMostWrites || std::ranges::any_of(written_.at(id), meets))) ||
-             (op.has(kWrites) && read_.contains(id));
+             (op.has(kWrites) && read_.contains(id) && !overwrites_own(read_.at(id), op));
     });
   }
 
   const Memory* memory_;
   const Facts* facts_;
   Indices* indices_;
+  const OwnerTest* share_owners_;
   std::unordered_set<const Op*>* points_;
-  Classes read_;
+  std::map<std::int64_t, const Op*> read_;  // with the only load of each class, if that has run just once
   Classes summed_;
   std::map<std::int64_t, std::set<Write>> written_;  // for each class
   bool acquired_ = false;
 };
 
-std::unordered_set<const Op*> Memory::meeting_points(Region& region, const Facts& facts) const {
+std::unordered_set<const Op*> Memory::meeting_points(Region& region, const Facts& facts,
+                                                     const OwnerTest& share_owners) const {
   std::unordered_set<const Op*> points;
   Indices indices([](const Value*) { return false; });
-  Pending(*this, facts, indices, points).walk(region);
+  Pending(*this, facts, indices, share_owners, points).walk(region);
   return points;
 }
 

@@ -1,6 +1,7 @@
 // Which accesses to global memory can meet.
 #pragma once
 
+#include <functional>
 #include <set>
 #include <unordered_map>
 #include <unordered_set>
@@ -37,8 +38,11 @@ class Memory {
   [[nodiscard]] bool sees_other_writers() const { return communication_ != nullptr || awaits_previous_grid_; }
 
   // A block's accesses keep program order, but different threads make them. These are the accesses of the region
-  // before which its threads have to meet.
-  [[nodiscard]] std::unordered_set<const Op*> meeting_points(Region& region, const Facts& facts) const;
+  // before which its threads have to meet. They need not where each stores to the places that it alone has loaded:
+  // `share_owners` says whether a load and a store give each element of their tiles to one and the same thread.
+  using OwnerTest = std::function<bool(const Op& load, const Op& store)>;
+  [[nodiscard]] std::unordered_set<const Op*> meeting_points(Region& region, const Facts& facts,
+                                                             const OwnerTest& share_owners = {}) const;
 
  private:
   using Classes = std::set<std::int64_t>;

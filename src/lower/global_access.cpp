@@ -233,6 +233,12 @@ Value* update_tile(RoleContext& role, const Op& atomic) {
   return share_with_replicas(role, atomic, old, layout);
 }
 
+bool share_owners(RoleContext& role, const Op& load, const Op& store) {
+  const Layout layout = role.layouts.at(load);
+  return !role.kernel.has_channels && !role.thread.has_replicas(layout) &&
+         layout_for_store(role, store).same_threads(layout);
+}
+
 bool may_pad_with_zeros(const Op& load) { return load.attributes.has("undetermined") || is_zero(Access(load).value()); }
 
 std::string obstacle_to_async_copy(const KernelContext& kernel, const Op& load, const Layout& layout,

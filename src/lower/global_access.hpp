@@ -25,4 +25,7 @@ void copy_tile_async(RoleContext& role, const Op& load, const Layout& layout, co
 // wgmma's accumulators and operands must not be there, so a lowered role that has wgmma keeps no `unroll` on an access.
 void unroll_accesses_beside_wgmma(const Op& role, Remarks& remarks);
 
+// Whether each element of the load's tile is in one thread alone, which also stores that element of the other.
+bool share_owners(RoleContext& role, const Op& load, const Op& store);
+
 }  // namespace hocket

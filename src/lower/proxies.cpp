@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/access.hpp"
+#include "lower/global_access.hpp"
 
 namespace hocket {
 namespace {
@@ -39,7 +40,10 @@ struct Settlings {
 }  // namespace
 
 Proxies::Proxies(RoleContext& role, Region& body, const TmaStores& stores)
-    : role_(role), stores_(stores), meetings_(role.kernel.memory.meeting_points(body, role.kernel.facts)) {
+    : role_(role),
+      stores_(stores),
+      meetings_(role.kernel.memory.meeting_points(
+          body, role.kernel.facts, [&](const Op& load, const Op& store) { return share_owners(role, load, store); })) {
   const KernelContext& kernel = role.kernel;
   if (!kernel.may_use_tma()) return;
   std::set<std::int64_t> by_tma;  // the written arrays that TMA may touch for this role

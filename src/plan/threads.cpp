@@ -16,12 +16,14 @@ constexpr std::int64_t kUsualElements = 16;  // of a thread, which then has a fe
 constexpr std::int64_t kFewestElements = 4;
 constexpr std::int64_t kUsualWarps = 8;
 constexpr double kManyInstructions = 512;  // of a thread: half as many repay its start too
-constexpr int kBatched = 32;               // registers
+constexpr double kFewInstructions = 16;    // for each element
+constexpr std::int64_t kLightRegisters = 48;
+constexpr std::int64_t kWordBytes = 4;
+constexpr int kBatched = 32;  // registers
 
 // Roughly, for each element.
 double instructions_of(const Op& op, const Facts& facts) {
   if (Access::matches(op)) return 4.0 / static_cast<double>(contiguity_of(Access(op), facts).widest);
-  if (op.is(Opcode::Scan)) return 32;
   if (!op.has(kElementwise) || op.is(Opcode::Cast) || op.is(Opcode::Bitcast) || op.is(Opcode::Assume)) return 0;
   if (op.is(Opcode::Sin) || op.is(Opcode::Cos) || op.is(Opcode::Tan) || op.is(Opcode::Pow)) return 24;
   const bool is_function = op.opcode >= Opcode::Sqrt && op.opcode <= Opcode::Libdevice;
@@ -57,31 +59,48 @@ struct HotWork {
     if (!loops) regions.push_back(kernel.body.get());
     for (Region* region : regions) {
       double sum = 0;
+      std::int64_t loaded = 0;
+      std::int64_t carried = 0;
+      for (const Value* x : region->arguments.all()) carried += x->type.rank() > 0 ? x->type.bytes() : 0;
       for (const Op* op : all_ops(*region)) {
         exchanges |= crosses_threads(*op);
+        scans |= op->is(Opcode::Scan);
+        if (op->is(Opcode::Load)) loaded += op->result()->type.bytes();
         if (op->results.size() == 0 && !op->is(Opcode::Store)) continue;
         const Type tile = Access::matches(*op) ? Access(*op).tile() : op->result()->type;
         sum += instructions_of(*op, facts) * static_cast<double>(tile.size()) / static_cast<double>(elements);
       }
       instructions = std::max(instructions, sum);
+      loaded_bytes = std::max(loaded_bytes, loaded);
+      held_bytes = std::max(held_bytes, loaded + carried);
     }
   }
 
   double instructions = 0;  // for each element of the largest tile
+  std::int64_t loaded_bytes = 0;
+  std::int64_t held_bytes = 0;  // those, and what a loop carries
   bool loops = false;
+  bool scans = false;
   bool exchanges = false;  // threads meet, which costs each of them the same however little it holds
 };
 
 std::int64_t elements_of_thread(const HotWork& work, std::int64_t elements) {
-  if (work.exchanges) return kUsualElements;
-  // An SM holds at most 32 blocks, and a grid of loops is seldom large.
-  const auto is_too_many = [&](std::int64_t held) {
-    return static_cast<double>(held) * work.instructions >= (work.loops ? 2 : 1) * kManyInstructions ||
-           (work.loops && elements < held * kLanes * kWarpsPerGroup);
-  };
+  // Steps that exchange go at least in pairs, if their loads leave room for that.
+  const bool is_crowded = work.loops && work.loaded_bytes * kUsualElements > elements * kBatched * kWordBytes;
+  if (work.exchanges) return is_crowded ? kUsualElements / 2 : kUsualElements;
+  // A lone warp would take long over these, and an SM holds at most 32 blocks.
+  if ((work.loops || work.scans) && elements <= kUsualElements * kLanes) return kFewestElements;
   std::int64_t held = kUsualElements;
-  while (held > kFewestElements && is_too_many(held)) held /= 2;
+  const double most = (work.loops ? 2 : 1) * kManyInstructions;
+  while (held > kFewestElements && static_cast<double>(held) * work.instructions >= most) held /= 2;
   return held;
+}
+
+// Left to itself, ptxas gives light loops so many registers that an SM holds only two blocks of this size.
+int blocks_for(const HotWork& work, int warps) {
+  const bool is_light =
+      work.instructions < kFewInstructions && work.held_bytes <= warps * kLanes * kLightRegisters * kWordBytes;
+  return work.loops && is_light && warps == kUsualWarps ? 4 : 1;
 }
 
 // Past the usual warps a thread holds up to twice the usual elements first, since smaller blocks let an SM overlap the
@@ -106,8 +125,9 @@ Schedule threads_for(const Kernel& kernel) {
   const HotWork work(kernel, elements);
   const int warps = warps_for(kernel, work, elements);
   if (!all_mmas(*kernel.body).empty() || hinted_blocks(kernel) > 1) return {.warps = warps};
-  const bool meets_in_steps = work.loops && work.exchanges && warps <= kUsualWarps;
-  return {.warps = warps, .batched = meets_in_steps ? 2 * kBatched : kBatched};
+  const bool meets_in_steps = work.loops && work.exchanges && warps < kUsualWarps;
+  return {
+      .warps = warps, .blocks_per_sm = blocks_for(work, warps), .batched = meets_in_steps ? 2 * kBatched : kBatched};
 }
 
 }  // namespace hocket

@@ -111,6 +111,35 @@ def test_a_tile_is_divided_by_an_argument(dtype, device):
         assert torch.equal(out.cpu(), torch.cat([x.div(n, rounding_mode="trunc"), x.fmod(n)]))
 
 
+@triton.jit
+def updated(x, BACK: tl.constexpr):
+    i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(x + i, tl.load(x + (i + 8 * BACK)) + 1)
+
+
+@pytest.mark.backends("emulator")
+def test_threads_meet_before_a_store_only_if_others_have_loaded_its_places(compiled):
+    for back in (0, 1):
+        updated[(1,)](torch.zeros(1032), back)
+    assert ["hk::sync<" in each.cuda.partition("hocket_updated")[2] for each in compiled] == [False, True]
+
+
+@triton.jit
+def by_address(addresses, out):
+    x = tl.load(addresses).to(tl.pointer_type(tl.float16))
+    at, total = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :], tl.zeros((64, 64), tl.float32)
+    for step in range(2):
+        total += tl.dot(tl.load(x + at), tl.load(x + step * 4096 + at))
+    tl.store(out + at, total)
+
+
+@pytest.mark.parametrize("skipped", [0, 1])
+def test_tiles_at_a_loaded_address_are_copied_whether_it_is_aligned_or_not(skipped, device):
+    x = torch.randint(4, (8200,), device=device).half()[skipped:][:8192].view(2, 64, 64)
+    by_address[(1,)](torch.tensor([x.data_ptr()], device=device), out := torch.zeros(64, 64, device=device))
+    assert torch.equal(out, x[0].float() @ x.float().sum(0))
+
+
 @pytest.mark.backends("emulator", "gpu")
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_kernel_agrees_with_the_interpreter(seed, backend):

@@ -260,18 +260,19 @@ HK_FN void copy_run(u32 to, const void* from, int live_bytes) {
 template <int kCount, int kBytes, bool kIsChecked, int kUnroll, class T, class Offset, class Source, class Live>
 HK_FN void copy_async(u32 slot, Offset offset, const T* base, Source source, Live live) {
   constexpr int kWidth = kBytes / sizeof(T);
+  const auto start = [&](int run) { return reinterpret_cast<const T*>(reinterpret_cast<u64>(base) + source(run)); };
   if constexpr (kIsChecked && kUnroll == 0) {  // one branch for all runs, where all are aligned and live
     u32 bits = 0;
     bool are_live = true;
-    HK_FOR(run, kCount) bits |= u32(u64(base + source(run)));
+    HK_FOR(run, kCount) bits |= u32(u64(start(run)));
     HK_FOR(i, kCount * kWidth) are_live &= live(i);
     if (__builtin_expect(are_live && bits % kBytes == 0, true)) {
-      HK_FOR(run, kCount) copy_run<kBytes>(slot + offset(run), base + source(run), kBytes);
+      HK_FOR(run, kCount) copy_run<kBytes>(slot + offset(run), start(run), kBytes);
       return;
     }
   }
   HK_FOR_BY(kUnroll, run, kCount) {
-    const T* from = reinterpret_cast<const T*>(reinterpret_cast<u64>(base) + source(run));
+    const T* from = start(run);
     if constexpr (!kIsChecked) {
       copy_run<kBytes>(slot + offset(run), from, live(run));
     } else if (moves_at_once<kWidth, kChecked>(from, live, run)) {
