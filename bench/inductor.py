@@ -17,7 +17,7 @@ from itertools import chain
 from pathlib import Path
 from random import Random
 from threading import Barrier
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import timing
@@ -30,6 +30,7 @@ from triton_race import Lock, Record, conclude, enable_with_no_fallback
 TOLERANCE = 1e-2
 MOST_WORKERS = 16  # each has a context on the GPU
 
+T = TypeVar("T")
 Calls = dict[str, Callable[..., None]]  # by configuration
 
 
@@ -91,7 +92,10 @@ class Launch:
         unequal = [[x.float().nan_to_num(0, 0, 0) for x in pair] for pair in pairs if not torch.equal(*pair)]
         return max((timing.relative_error(*pair) for pair in unequal), default=0)
 
-    def race(self, entrants: dict[str, Calls]) -> Record:
+    def race(self, theirs: Calls, ours: Calls) -> Record:
+        if (error := self.difference(theirs, ours)) > TOLERANCE:
+            raise ArithmeticError(f"the relative error is {error:.2e}")
+        entrants = {"Triton": theirs, "Hocket": ours}
         size = sum(x.size * x.dtype.itemsize for x in self.arguments if isinstance(x, Memory))
         sets = timing.input_sets(self.inputs, size)
         bursts = {
@@ -99,10 +103,11 @@ class Launch:
             for who, calls in entrants.items()
             for config, call in calls.items()
         }
-        times = timing.race(bursts, rounds=3)
+        has_products = "tl.dot(" in self.source  # which heat the chip, so that it has to rest
+        times = timing.race(bursts, rounds=3) if has_products else timing.unrested_race(bursts)
         trials = {who: {config: times[who, config] for config in calls} for who, calls in entrants.items()}
         seconds = {who: min(each.values()) for who, each in trials.items()}
-        group = "products" if "tl.dot(" in self.source else "others"
+        group = "products" if has_products else "others"
         record = {"name": self.name, "group": group, "ratio": seconds["Triton"] / seconds["Hocket"]}
         return record | {"seconds": seconds, "trials": trials}
 
@@ -137,29 +142,38 @@ def launches_of(model: str, seed: int) -> list[Launch]:
     return list(launches.values())
 
 
-def measure(launches: list[Launch], gpu: Lock, all_compiled: Barrier) -> list[Record]:
-    """Needs a process in which Hocket has not been enabled."""
+def attempt(name: str, work: Callable[[], T]) -> T | None:
+    """One failure is a result, and the others are still worth having."""
     try:
-        stock = [launch.calls("Triton") for launch in launches]
-        enable_with_no_fallback()
-        own = [launch.calls("Hocket") for launch in launches]
-    finally:
-        torch.cuda.empty_cache()
-        all_compiled.wait()
-    records = []
-    for launch, theirs, ours in zip(launches, stock, own, strict=True):
-        with gpu:
-            if (error := launch.difference(theirs, ours)) > TOLERANCE:
-                raise ArithmeticError(f"in {launch.name}, the relative error is {error:.2e}")
-            records.append(launch.race({"Triton": theirs, "Hocket": ours}))
-    return records
+        return work()
+    except Exception as problem:
+        print(f"fails {name}: {repr(problem)[:300]}", flush=True)
+        return None
+
+
+def capture(model: str, seed: int) -> list[Launch] | None:
+    return attempt(model, functools.partial(launches_of, model, seed))
+
+
+def measure(launches: list[Launch], gpu: Lock, all_compiled: Barrier) -> list[Record | None]:
+    """Needs a process in which Hocket has not been enabled."""
+    stock = [attempt(launch.name, functools.partial(launch.calls, "Triton")) for launch in launches]
+    enable_with_no_fallback()
+    own = [attempt(launch.name, functools.partial(launch.calls, "Hocket")) for launch in launches]
+    torch.cuda.empty_cache()
+    all_compiled.wait()
+    with gpu:
+        return [
+            attempt(launch.name, functools.partial(launch.race, theirs, ours)) if theirs and ours else None
+            for launch, theirs, ours in zip(launches, stock, own, strict=True)
+        ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(MODELS)}")
     parser.add_argument("--kept-back", action="store_true", help="the models that Hocket was not tuned on")
-    parser.add_argument("--seed", type=int, default=0, help="draws the sizes; Hocket was tuned on 0 and 1")
+    parser.add_argument("--seed", type=int, default=0, help="draws the sizes; Hocket was tuned on 0")
     parser.add_argument("--out", type=Path, default=Path("build/inductor.jsonl"), help="gets a line for each kernel")
     options = parser.parse_args()
     if unknown := set(options.names) - set(MODELS):
@@ -170,10 +184,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache, context.Manager() as manager:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TORCHINDUCTOR_COMPILE_THREADS="1")
         with context.Pool(workers) as pool:
-            found = pool.starmap(launches_of, [(name, options.seed) for name in names], chunksize=1)
-            launches, shared = list(chain(*found)), (manager.Lock(), manager.Barrier(workers))
+            found = pool.starmap(capture, [(name, options.seed) for name in names], chunksize=1)
+            launches, shared = list(chain(*filter(None, found))), (manager.Lock(), manager.Barrier(workers))
             shares = pool.starmap(measure, [(launches[i::workers], *shared) for i in range(workers)], chunksize=1)
-    sys.exit(not conclude(list(chain(*shares)), options.out))
+    records = list(filter(None, chain(*shares)))
+    sys.exit(not conclude(records, options.out) or None in found or len(records) < len(launches))
 
 
 if __name__ == "__main__":

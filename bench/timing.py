@@ -51,6 +51,12 @@ def race(bursts: dict[str, Burst], rounds: int | None = None, sustained: bool = 
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def unrested_race(bursts: dict[str, Burst], rounds: int = 5) -> dict[str, float]:
+    """The same for calls that memory bounds, which leave the chip cool."""
+    samples = [{name: burst() for name, burst in bursts.items()} for _ in range(rounds)]
+    return {name: statistics.median(sample[name] for sample in samples) for name in bursts}
+
+
 def host_seconds(call: Callable[[], object], calls: int = 200, rounds: int = 15) -> float:
     """The median time that the host spends in a call. Rounds are too short to fill the driver's queue."""
     times = []
