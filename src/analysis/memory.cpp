@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <map>
-#include <ranges>
 
 #include "analysis/index.hpp"
 #include "analysis/lists.hpp"
+#include "analysis/offsets.hpp"
 #include "ir/access.hpp"
 #include "ir/rewrite.hpp"
 
@@ -73,14 +73,16 @@ std::optional<Affine> offsets_of(const Access& access, Indices& indices) {
 }
 
 // Whether both go to one line of neighbouring places, in the same order.
-bool go_to_one_line(const Access& a, const Access& b, Indices& indices) {
-  if (a.view.base() != b.view.base() || a.tile().shape != b.tile().shape) return false;
-  const std::optional<Affine> offsets = offsets_of(a, indices);
-  if (!offsets || offsets != offsets_of(b, indices) || offsets->axes().size() != 1) return false;
-  const int axis = static_cast<int>(offsets->axes()[0]);
-  const auto is_same = [&](int k) { return a.index(k) == b.index(k); };  // and not only in their low bits
-  return offsets->stride(axis).constant() == 1 && a.tile().shape[axis] == a.tile().size() &&
-         a.view.op->operands == b.view.op->operands && std::ranges::all_of(std::views::iota(0, a.rank()), is_same);
+bool go_to_one_line(const Access& a, const Access& b, const Facts& facts) {
+  const Shape shape = a.tile().shape;
+  if (a.rank() != 1 || a.view.op->operands != b.view.op->operands || a.index(0) != b.index(0) ||
+      a.tile_axis(0) != b.tile_axis(0) || shape != b.tile().shape || constant_integer(a.view.stride(0)) != 1)
+    return false;
+  if (a.tile_axis(0) >= 0) return a.index(0)->type.is_scalar() && shape[a.tile_axis(0)] == product(shape);
+  const std::optional<Offsets> offsets = Offsets::of(a.index(0), facts);
+  if (!offsets || !offsets->unclamped.empty() || offsets->index.axes().size() != 1) return false;
+  const int axis = static_cast<int>(offsets->index.axes()[0]);
+  return offsets->index.stride(axis).constant() == 1 && shape[axis] == product(shape);
 }
 
 // Whether two accesses keep to different parts of each period of some power of two, as the parts of one record do.
@@ -199,7 +201,7 @@ class Memory::Pending {
 
   [[nodiscard]] bool overwrites_own(const Op* load, const Op& op) const {
     return load != nullptr && load->is(Opcode::Load) && op.is(Opcode::Store) && load->parent == op.parent &&
-           *share_owners_ && go_to_one_line(Access(*load), Access(op), *indices_) && (*share_owners_)(*load, op);
+           *share_owners_ && go_to_one_line(Access(*load), Access(op), *facts_) && (*share_owners_)(*load, op);
   }
 
   void meet(const Op& op) {
