@@ -66,8 +66,9 @@ class Product:
 
     def work(self) -> Work:
         right, out = self.rights[0], self.outs[0]
+        is_least = right.encoding is not None and self.left.rows <= narrow_plans.FEWEST_ROWS
         return Work(
-            left=_side(self.left, self.token_axis == -2),
+            left=_side(self.left, self.token_axis == -2 and not is_least),
             right=_side(right, self.token_axis == -1),
             depth=self.left.depth,
             itemsize=self.left.values.itemsize,
@@ -78,6 +79,7 @@ class Product:
             has_factors=self.has_factors,
             epilogue_arrays=None if self.function in (None, rescale, rescale_span) else sum(map(is_array, self.extras)),
             is_result_transposed=strides_of(out)[-2] == 1 != strides_of(out)[-1],
+            is_settled=right.is_settled,
             gpu=self.gpu,
         )
 

@@ -6,6 +6,7 @@ group. Otherwise tensor cores take both as they are.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from hocket.ops._products.planning import Plan, Work
 from hocket.tune import Transfer
 
 MOST_ROWS_TO_STREAM = 512  # past this, the right operand would be decoded many times over
+FEWEST_ROWS = 8  # of a tile of the left operand. TMA is slow to pad one that is taller than it need be
 _GROUP_ROWS = 64
 _STEP = 256
 
@@ -37,11 +39,14 @@ def _least_holding(rows: int, sides: tuple[int, ...]) -> int:
 
 
 def _streaming(work: Work) -> Iterator[Plan]:
-    rows = _least_holding(work.left.rows, (8, 16, 32, 64, 128))
+    rows = _least_holding(work.left.rows, (FEWEST_ROWS, 16, 32, 64, 128))
     limits = ct.tune.limits(work.gpu)
     is_roomy = limits.is_asynchronous and rows <= 64
     most_groups = (4 if is_roomy else 2) // work.rights
-    for groups, ranks in itertools.product(range(1, most_groups + 1), (1, 2, 4, 8) if limits.has_clusters else (1,)):
+    clusters = (1,) if not limits.has_clusters else (1, 2) if work.is_grouped else (1, 2, 4, 8)
+    for groups, ranks in itertools.product(range(1, most_groups + 1), clusters):
+        if groups == 3 and work.is_grouped:  # it gains only by filling a wave exactly
+            continue
         depth = _STEP if is_roomy and work.right.size < 1 else _STEP // 2
         if is_roomy and rows <= 16 and groups * work.rights == 1 and ranks <= 2 and work.depth % (2 * depth) == 0:
             depth *= 2
@@ -60,7 +65,8 @@ def _seconds_to_stream(work: Work, plan: Plan, sms: int) -> float:
     step = waves * _WAITS[T.depth] + turns * (groups * (_TO_DECODE + T.rows * _TO_MULTIPLY) + T.rows * _TO_LOAD)
     decoding = step * ct.cdiv(work.depth, T.depth * ranks) * T.depth / _STEP
     both = float((decoding**4 + (work.operand_bytes[1] / _BYTES) ** 4) ** 0.25)
-    return (both + waves * _TO_FILL + turns * (ranks > 1) * groups * T.rows * _TO_MEET) / 1e9
+    tail = decoding / waves / 2 if work.is_grouped else 0  # only the device knows how full the last wave is
+    return (both + tail + waves * _TO_FILL + turns * (ranks > 1) * groups * T.rows * _TO_MEET) / 1e9
 
 
 def _scaled(work: Work) -> Iterator[Plan]:
@@ -106,4 +112,14 @@ def choose(work: Work, sms: int) -> Plan:
 @functools.lru_cache(maxsize=4096)
 def _choose(work: Work, sms: int, limits: ct.tune.Limits) -> Plan:
     """The limits are part of the key."""
-    return planning.completed(work, min(candidates(work), key=lambda plan: seconds(work, plan, sms)), sms)
+    plan = min(candidates(work), key=lambda plan: seconds(work, plan, sms))
+    # Blocks that start early would pair up on the first SMs to come free, and leave others idle.
+    if work.is_settled and planning.count_blocks(work, plan) * (plan.schedule.split_k or 1) <= sms:
+        plan = dataclasses.replace(plan, schedule=dataclasses.replace(plan.schedule, blocks_per_sm=1))
+    plan = planning.completed(work, plan, sms)
+    if work.is_grouped and work.itemsize == 2 and work.left.rows <= plan.tiles.rows:  # most experts are read once
+        left, _, out = plan.tiles.evictions
+        plan = dataclasses.replace(
+            plan, tiles=dataclasses.replace(plan.tiles, evictions=(left, ct.Eviction.FIRST, out))
+        )
+    return plan

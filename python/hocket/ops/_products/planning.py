@@ -63,6 +63,7 @@ class Work:
         epilogue_arrays: How many its epilogue reads, if that does more than to scale the sums and add a bias.
         is_grouped: The rows or the depth are a mean over groups, whose operands are taken as they are.
         is_result_transposed: The result is contiguous along the rows of the left operand.
+        is_settled: The right operand is fetched while the kernel before this one runs.
         gpu: The ordinal of the device, if there is one.
     """
 
@@ -78,6 +79,7 @@ class Work:
     epilogue_arrays: int | None = None
     is_grouped: bool = False
     is_result_transposed: bool = False
+    is_settled: bool = False
     gpu: int | None = None
 
     @property
