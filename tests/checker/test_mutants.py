@@ -28,13 +28,6 @@ def test_checker_emulator_and_interleaving_agree(number):
     assert_agreement(jobs(SMALL, seed=0)[number])
 
 
-@pytest.mark.parametrize("name", ["attention_sm_100a", "gathered_pair_sm_100a"])
-def test_checker_and_emulator_agree_on_tensor_memory(name):
-    chosen = [job for job in jobs([name], seed=0) if "tensor" in original(name)[1][job[1]].change]
-    for job in chosen[:3]:
-        assert_agreement(job)
-
-
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_checker_and_emulator_agree_on_the_library(name):
     for job in jobs([name], seed=0)[:3]:

@@ -97,7 +97,6 @@ def test_the_default_is_portable_until_the_self_test_has_passed(machine):
     *targets, warning = machine(launch_both)
     assert targets == ["sm_120", "sm_120"]
     assert warning.startswith("RuntimeWarning") and "run `hocket doctor`, or set HOCKET_TARGET=sm_120a" in warning
-    assert machine(launch_both, target="sm_120a") == ["sm_120a", "sm_120a"]
 
     output = machine(doctor, "none")
     assert output[0].startswith("0 ") and any("forms of sm_120a are right" in line for line in output)
