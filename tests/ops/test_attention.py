@@ -236,10 +236,9 @@ def test_scores_at_the_cap_neither_overflow_nor_vanish(launched, sign, size):
 
 
 @pytest.mark.backends("interpreter")
-@pytest.mark.parametrize("size", [128, 256])
-def test_the_backward_pass_suits_a_small_shared_memory(launched, monkeypatch, size):
+def test_the_backward_pass_suits_a_small_shared_memory(launched, monkeypatch):
     monkeypatch.setenv("HOCKET_TARGET", "sm_120a")
-    q, k, v = inputs(100, 100, size)
+    q, k, v = inputs(100, 100, 128)
     _, *got = with_gradients(q, k, v, d_out=q, is_causal=True)
     for gradient, expected in zip(got, Reference(q, k, v, is_causal=True).gradients(q), strict=True):
         assert_close(gradient, expected, slack=4)

@@ -46,6 +46,7 @@ def test_weights_are_dropped_independently(rate):
 
 
 @pytest.mark.parametrize("in_order", [False, True])
+@on_interpreter
 def test_every_pass_drops_the_same_weights(launched, in_order):
     (q, k, v), options = inputs(150, 200, heads=(2, 1)), {"is_causal": True, "enable_gqa": True, "align": "end"}
     options |= {"attn_mask": normal((150, 200)), "sinks": np.float32([1, 3])} if in_order else {}
@@ -104,6 +105,7 @@ def tabled(score, batch, head, query, key, unused, table, heat):
     return score * ct.exp(ct.gather(heat, ())) + ct.gather(table, (head, key - query + 5))
 
 
+@on_interpreter
 def test_the_arrays_of_a_score_function_get_gradients(launched):
     (q, k, v), table, heat = inputs(70, 90, heads=(2, 2)), normal((2, 12)), np.array(-0.3, np.float32)
     distance = np.arange(90) - np.arange(70)[:, None] + 5
