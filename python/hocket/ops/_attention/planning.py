@@ -35,6 +35,7 @@ _ADDING = 2.5
 
 _MOST_KEYS_TO_HOLD = 96  # beside more, the compiler leaves the queries in their slot
 _WORTH_JOINING = 0.98  # of the time; where heads gain less by sharing a tile, they do better apart
+_AWAITED = 0.3  # of the queries that a block has to wait for, which count as bytes that it stores
 _MOST_BANDS = 3
 _MANY_WAVES = 8  # of uneven blocks, which then even out in a fixed order too
 
@@ -183,7 +184,12 @@ def _forward_tiles(sizes: Sizes) -> Iterator[Tiles]:
     tiles = [sizes.padded(*shape) for shape in shapes]
     tiles += [T for T in map(sizes.joined, tiles) if T.heads > 1]
     tiles = [T for T in tiles if T.queries - FEWEST_ROWS < max(sizes.queries * T.heads, 1) and _fits_forward(sizes, T)]
-    yield from tiles or [sizes.padded(FEWEST_ROWS, 64 if sizes.limits.is_asynchronous else 32)]
+    # One warp group alone overlaps little, and loads each key twice as often. It serves only where SMs would idle.
+    tall = [T for T in tiles if T.queries > FEWEST_ROWS]
+    is_full = sizes.queries > 128 and sizes.query_rows >= 2 * 128 * sizes.sms
+    yield from (tall if tall and is_full else tiles) or [
+        sizes.padded(FEWEST_ROWS, 64 if sizes.limits.is_asynchronous else 32)
+    ]
 
 
 def _forward_choice(sizes: Sizes, T: Tiles) -> tuple[float, Plan]:
@@ -197,7 +203,7 @@ def _forward_choice(sizes: Sizes, T: Tiles) -> tuple[float, Plan]:
     # The next block's queries are loaded ahead into a second slot, or into one that these have left for registers.
     is_held = T.keys <= _MOST_KEYS_TO_HOLD and _fits_forward(sizes, T, more_registers=T.depth / 4)
     is_ahead = is_held or _fits_forward(sizes, T, query_slots=2)
-    awaited = 0 if is_ahead else 1.2 * T.depth * sizes.itemsize  # as bytes that are stored
+    awaited = 0 if is_ahead else _AWAITED * T.depth * sizes.itemsize
     seconds = _seconds(
         sizes,
         blocks * splits,
