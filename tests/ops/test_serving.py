@@ -92,7 +92,7 @@ on_host = pytest.mark.backends("interpreter", "gpu")  # each form that is emulat
 @pytest.mark.parametrize(
     ("batch", "options", "kernels"),
     [
-        (lambda: Batch(*MIXED, padding=3), {}, 3),
+        (lambda: Batch(*MIXED, size=128, padding=3), {}, 3),
         (lambda: Batch((1, 1), (300, 3), page=128, padding=1), {}, 1),
         (lambda: Batch((1, 2), (400, 30), cache_dtype=e4m3, page=1, room=1 << 16), SCALES, 2),
     ],

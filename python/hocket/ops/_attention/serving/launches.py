@@ -70,6 +70,7 @@ def _sizes(q: Any, k: Any, v: Any, is_latent: bool, problem: Problem) -> plannin
         depth=k.shape[-1],
         width=v.shape[-1],
         is_latent=is_latent,
+        page=problem.key_batch.page_size,
         itemsize=q.itemsize,
         key_itemsize=k.itemsize,
         in_order=_is_in_order(q),

@@ -31,7 +31,7 @@ class Partials:
     def store(self, tile: QueryTile, slot: Any, found: Partial) -> None:
         for array, x in ct.static_iter(((self.sums, found.sums), (self.bases, found.base), (self.totals, found.total))):
             own = array.slice(2, 0, tile.live_rows)
-            ct.store(own, (slot, tile.band, 0, 0), x[None, None], allow_tma=tile.call.T.is_tall)
+            ct.store(own, (slot, tile.band, 0, 0), x[None, None], allow_tma=tile.call.T.is_staged)
 
     def load(self, tile: QueryTile, slots: tuple[Any, Any], row: Any, shape: tuple[int, int]) -> Partial:
         """So many rows, from so many slots of a span, which are joined."""

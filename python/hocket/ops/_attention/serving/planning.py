@@ -27,6 +27,7 @@ class Sizes:
         heads: Of queries. `group` of them read one head of keys.
         queries, keys: Guesses at the most that a sequence has, and that a query sees.
         depth, width, is_latent: As in `Tiling`.
+        page: Its positions, or 0 with no pages.
         in_order: A sequence's results may depend on nothing but its own arrays.
         fits_line: `runs` can hold the batch, whatever its lengths.
     """
@@ -39,6 +40,7 @@ class Sizes:
     depth: int
     width: int
     is_latent: bool
+    page: int
     itemsize: int
     key_itemsize: int
     in_order: bool
@@ -72,7 +74,9 @@ def _tiling(sizes: Sizes) -> Tiling:
     else:
         rows, keys = _TALL, 128 if size <= 128 else 64
     heads = max(n for n in range(1, rows + 1) if sizes.group % n == 0)
-    return Tiling(rows, heads, keys, depth, width, sizes.is_latent)
+    # Keys that threads gather take longer to come, and need the room for a third slot.
+    needs_room = rows == _TALL and size >= 128 and sizes.key_itemsize == 2 and sizes.page % keys != 0
+    return Tiling(rows, heads, keys, depth, width, sizes.is_latent, rows >= MIDDLING and not needs_room)
 
 
 def _ranks(sizes: Sizes, T: Tiling, blocks: int) -> int | None:

@@ -52,6 +52,7 @@ class Tiling:
     rows: Of a tile of queries. They go through a *band* of `heads` neighbouring heads, for one position after another.
     depth, width: Of keys and of values.
     is_latent: The values are the first columns of the keys, and `depth` counts only the others.
+    is_staged: Results may leave by TMA, through shared memory.
     """
 
     rows: int
@@ -60,6 +61,7 @@ class Tiling:
     depth: int
     width: int
     is_latent: bool
+    is_staged: bool
 
     @property
     def positions(self) -> int:
@@ -215,7 +217,7 @@ class _Rows:
     def store(self, _: Any, values: ct.Tile) -> None:
         box, values = self._box, values.astype(self.array.dtype)
         if box is not None and values.ndim == 2:
-            ct.store_at(self.array, (*box[0], 0), values.reshape((*box[1], -1)))
+            ct.store_at(self.array, (*box[0], 0), values.reshape((*box[1], -1)), allow_tma=self.tile.call.T.is_staged)
         else:
             index, mask = self._scattered()
             columns = () if values.ndim == 1 else (ct.arange(values.shape[1], dtype=ct.int32)[None, :],)
