@@ -77,6 +77,7 @@ def test_projections_reach_the_cache_in_one_kernel(launched):
     assert names(launched) == ["thin_product"]
 
 
+@quick
 @pytest.mark.usefixtures("launched")
 def test_projections_of_more_tokens_with_a_norm_of_each_head():
     check_qkv((2, 9), 24, False, np.arange(20, 2, -1, dtype=np.int32).reshape(2, 9), has_head_norms=True)
@@ -174,6 +175,7 @@ def test_tokens_are_drawn_in_proportion(options, kept):
     assert (abs(counts - draws * shares) <= 4 * np.sqrt(draws * shares * (1 - shares))).all(), counts
 
 
+@quick
 @pytest.mark.usefixtures("launched")
 def test_each_row_has_its_own_options_and_seed():
     logits = normal(3, 5000, dtype=np.float32)
