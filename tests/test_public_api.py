@@ -23,7 +23,7 @@ from hocket._runtime import compiler, emulator, hints
 
 ROOT = Path(__file__).parents[1]
 RECORD = Path(__file__).with_name("public_api.txt")
-MODULES = ["hocket", "hocket.compilation", "hocket.gpu", "hocket.ops", "hocket.torch", "hocket.triton", "hocket.tune"]
+MODULES = ["hocket", *(f"hocket.{name}" for name in ("compilation", "gpu", "ops", "torch", "triton", "tune", "vllm"))]
 
 # Users are given these. Their members are promised, but not their names.
 RESULTS = {
