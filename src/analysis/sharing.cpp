@@ -16,9 +16,9 @@ enum class Manner : std::uint8_t { Reads, AddsUp, Stores, Updates };
 Manner manner_of(const Op& op, const Uses& uses) {
   if (!writes_global(op)) return Manner::Reads;
   if (op.is(Opcode::TmaStore) && op.attributes.has("add")) return Manner::AddsUp;
-  if (op.results.size() == 0) return Manner::Stores;
+  if (!op.is(Opcode::Atomic) && !op.is(Opcode::AtomicGlobal)) return Manner::Stores;
   const bool adds_up = op.attributes.text("op") == "add" && op.attributes.text("order") == "relaxed";
-  return adds_up && uses.of(op.result()).empty() ? Manner::AddsUp : Manner::Updates;
+  return adds_up && (op.results.size() == 0 || uses.of(op.result()).empty()) ? Manner::AddsUp : Manner::Updates;
 }
 
 // The remainder, if the condition is that the round of a block loop is even, or that it is odd.

@@ -2,24 +2,46 @@
 
 #include <algorithm>
 #include <bit>
+#include <set>
+#include <span>
+
+#include "ir/access.hpp"
 
 namespace hocket::checker {
 namespace {
 
 constexpr int kFarAhead = 4;  // slots
 
-bool match(const Step& a, const Step& b) {
-  return b.action == Action::Branch && a.shape == b.shape && a.repeats == b.repeats;
+// A branch of one team, which a step of another may match.
+struct Fork {
+  const Team& team;
+  const Step& branch;
+
+  [[nodiscard]] bool matches(const Team& other, const Step& step) const {
+    const auto concerns = [](const Step& loop, const Team& partner) {
+      return std::ranges::find_first_of(loop.rings, partner.rings) != loop.rings.end();
+    };
+    return step.action == Action::Branch && step.shape == branch.shape && step.repeats == branch.repeats &&
+           concerns(branch, other) == concerns(step, team);
+  }
+};
+
+std::vector<int> rings_in(std::span<const Step> steps) {
+  std::set<int> rings;
+  for (const Step& step : steps) {
+    if (step.action == Action::Arrive || step.action == Action::Await) rings.insert(step.barrier.ring);
+  }
+  return {rings.begin(), rings.end()};
 }
 
 // Whether the team can come to a branch like this one from step `next`, without starting another trip of a loop.
-bool has_ahead(const Team& team, int next, const Step& branch) {
+bool has_ahead(const Team& team, int next, const Fork& fork) {
   std::vector<char> reached(team.steps.size() + 1);
   reached[next] = 1;
   for (int i = next; i < std::ssize(team.steps); ++i) {
     const Step& step = team.steps[i];
     if (reached[i] == 0) continue;
-    if (match(branch, step)) return true;
+    if (fork.matches(team, step)) return true;
     if (step.action != Action::Jump) reached[i + 1] = 1;
     if (step.action == Action::Jump || step.action == Action::Branch) reached[step.target] = 1;
   }
@@ -32,6 +54,21 @@ Event as(Event::Kind kind, Event event) {
 }
 
 }  // namespace
+
+void tell_loops_apart(Protocol& protocol) {
+  for (Team& team : protocol.teams) {
+    team.rings = rings_in(team.steps);
+    for (int entry = 0; entry < std::ssize(team.steps); ++entry) {
+      const Step& first = team.steps[entry];
+      if (first.action != Action::Branch || first.repeats || !Loop::matches(*first.op)) continue;
+      const std::span loop = std::span(team.steps).subspan(entry, first.target - entry);
+      const std::vector<int> rings = rings_in(loop);
+      for (Step& step : loop) {
+        if (step.action == Action::Branch && step.op == first.op) step.rings = rings;
+      }
+    }
+  }
+}
 
 State Machine::start() const {
   return {{.next = std::vector<int>(protocol_.teams.size()),
@@ -211,15 +248,16 @@ std::vector<int> Machine::choosers(const Control& control) const {
   for (int team = 0; team < std::ssize(protocol_.teams); ++team) {
     const Step* branch = step_of(control, team);
     if (branch == nullptr || branch->action != Action::Branch) continue;
-    const auto matches = [&](const Step& other) { return match(*branch, other); };
+    const Fork fork{protocol_.teams[team], *branch};
     std::vector<int> present;
     int freedom = 2;
     for (int other = 0; other < std::ssize(protocol_.teams); ++other) {
       const Step* at = step_of(control, other);
+      const auto matches = [&](const Step& step) { return fork.matches(protocol_.teams[other], step); };
       if (at != nullptr && matches(*at)) {
         present.push_back(other);
       } else if (at != nullptr && std::ranges::any_of(protocol_.teams[other].steps, matches)) {
-        freedom = freedom > 0 && !has_ahead(protocol_.teams[other], control.next[other], *branch) ? 1 : 0;
+        freedom = freedom > 0 && !has_ahead(protocol_.teams[other], control.next[other], fork) ? 1 : 0;
       }
     }
     const std::tuple rank(freedom, !is_far_ahead(control, team), branch->depth);

@@ -143,15 +143,17 @@ struct Step {
   bool stays_in_role = false;  // a commit that no other role waits for, and that so hands nothing over
 
   // Of a branch:
-  bool repeats = false;  // it ends a trip of a loop
-  int depth = 0;         // how many loops and branches enclose it
-  Term shape = nullptr;  // its claim with the team's own variables blotted out, by which other teams' are matched
+  bool repeats = false;    // it ends a trip of a loop
+  int depth = 0;           // how many loops and branches enclose it
+  Term shape = nullptr;    // its claim with the team's own variables blotted out, by which other teams' are matched
+  std::vector<int> rings;  // of the barriers in its loop. Only `tell_loops_apart` fills it
 };
 
 struct Team {
   std::string role;
   std::vector<int> warps;
   std::vector<Step> steps;
+  std::vector<int> rings;  // as a Step's
 };
 
 struct Variable {

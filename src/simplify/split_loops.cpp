@@ -88,6 +88,8 @@ void guard_masks(Kernel& kernel) {
 
 void split_loops(Kernel& kernel, Remarks& remarks) {
   for (Op* loop : hot_loops(kernel)) {
+    // Ranks might split at different steps, and each copy of an exchange has an inbox of its own.
+    if (contains(*loop, exchanges_across_cluster)) continue;
     if (std::ranges::any_of(loop->body().ops, is_product)) split(*loop, remarks);
   }
   simplify(kernel);
