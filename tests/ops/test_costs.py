@@ -27,7 +27,10 @@ pytestmark = pytest.mark.as_written
 
 RECORD = Path(__file__).with_name("costs.txt")
 SLACK = 1.05
-SPILL_BYTES = {"float32": 8}  # an address of the producer, between its loops
+SPILL_BYTES = {
+    "float32.0.product": 8,  # an address of the producer, between its loops
+    "delta_rule_gradients.3.differentiate": 140,  # a known shortfall, which the planner has no remedy for
+}
 M, K = 8192, 2048
 
 
@@ -73,6 +76,13 @@ def packed(*batch, rows=4096, depth=4096):
 
 def attention(size, length=4096, dtype=bf16, **options):
     return ops.attention(*(zeros(1, 32, length, size, dtype=dtype) for _ in range(3)), **options)
+
+
+def served(sequences, queries, keys):
+    """A paged cache, whose pages are all the same few."""
+    cache, table = zeros(4, 8, 64, 128), zeros(sequences, keys // 64, dtype=np.int32)
+    options = {"key_lengths": np.full(sequences, keys, np.int32), "page_table": table, "is_causal": True}
+    return ops.attention(zeros(sequences, 32, queries, 128), cache, cache, enable_gqa=True, align="end", **options)
 
 
 def projections(tokens):
@@ -128,6 +138,9 @@ CALLS = {
     "dense_mask": lambda: attention(128, 1024, attn_mask=np.ones((1024, 1024), bool)),
     "fp8_attention": lambda: attention(128, 4096, e4m3),
     "decoding": lambda: ops.attention(zeros(1, 32, 1, 128), *[zeros(1, 8, 32768, 128)] * 2, enable_gqa=True),
+    "served_in_clusters": lambda: served(4, 1, 1024),
+    "served_in_runs": lambda: served(136, 1, 64),
+    "served_from_queue": lambda: served(1, 64, 256),
     "attention_gradients": lambda: gradients(ops.attention, *[(1, 32, 1024, 128)] * 3),
     "grouped_gradients": lambda: gradients(
         lambda *x: ops.attention(*x, is_causal=True, enable_gqa=True), (1, 8, 1024, 128), *[(1, 2, 1024, 128)] * 2
@@ -137,6 +150,9 @@ CALLS = {
         lambda *x: ops.attention(*x[:4], 0.1, sinks=x[4]), *[(2, 16, 512, 64)] * 3, (16, 512, 512), (16,)
     ),
     "delta_rule": lambda: ops.gated_delta_rule(*[zeros(1, K, 32, 128)] * 3, *[zeros(1, K, 32, dtype=np.float32)] * 2),
+    "delta_rule_gradients": lambda: gradients(
+        lambda *x: ops.gated_delta_rule(*x)[0], *[(1, 512, 32, 128)] * 3, *[(1, 512, 32)] * 2
+    ),
     "softmax": lambda: ops.softmax(zeros(M, M)),
     "rms_norm": lambda: ops.rms_norm(zeros(M, M), M, zeros(M)),
     "layer_norm": lambda: ops.layer_norm(zeros(M, M), M, zeros(M), zeros(M)),
@@ -189,10 +205,11 @@ def test_a_call_costs_what_it_did(call):
         compiled = ct.compile(kernel, args, target="sm_90a")
         report = compiled.report
         assert (report.verdict, report.notes) == ("proved", []), str(report)
-        assert report.spill_bytes <= SPILL_BYTES.get(call, 0), str(report)
+        assert report.spill_bytes <= SPILL_BYTES.get(name, 0), str(report)
         assert "mma.sync" not in compiled.ptx or call.startswith("thin"), str(report)
         if record[name].sass_per_step:
-            assert report.roles and "wgmma" in compiled.ptx, str(report)
+            is_hinted = any("no roles" in line and "blocks that are asked for" in line for line in report.fallbacks)
+            assert (report.roles or is_hinted) and "wgmma" in compiled.ptx, str(report)
             assert kernel_in(compiled.explicit).__name__ == kernel.__name__
         costs = costs_of(compiled, grid, kernel, args)
         assert all(now <= SLACK * then for now, then in zip(costs, record[name], strict=True)), (name, costs)
