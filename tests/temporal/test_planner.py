@@ -54,30 +54,21 @@ def test_ping_pong_is_given_up_where_its_sums_would_spill():
     assert says(report.fallbacks, "8 warps compute together: otherwise a thread needs about"), str(report)
 
 
-@ct.kernel
-def unpacked(x, packed, zeros, scales, out):
-    shifts = ct.astile((0, 16, 4, 20, 8, 24, 12, 28), dtype=ct.int32)[None, None, :]
-
-    def nibbles(array, k, rows):
-        return ((ct.load(array, (k, 0), (rows, 32))[:, :, None] >> shifts) & 15).reshape((rows, 256))
-
-    acc = ct.zeros((128, 256), ct.float32)
-    for k in range(x.shape[1] // 64):
-        w = (nibbles(packed, k, 64) - nibbles(zeros, k, 1)).astype(x.dtype) * ct.load(scales, (k, 0), (1, 256))
-        acc = ct.mma(ct.load(x, (0, k), (128, 64)), w, acc)
-    ct.store(out, (0, 0), acc)
+@ct.kernel(occupancy=2)
+def powers(x, out):
+    """The planner does not count the registers that a float64 power takes inside."""
+    ct.store(out, (0,), ct.load(x, (0,), (8192,)) ** ct.load(x, (1,), (8192,)))
 
 
 def test_a_spill_that_only_ptxas_sees_costs_one_more_build_and_none_when_warm(monkeypatch, tmp_path):
     monkeypatch.setenv("HOCKET_CACHE_DIR", str(tmp_path))
-    x, packed = integers((128, 256), np.float16), integers((256, 32), np.int32)
-    args = x, packed, packed, x, np.zeros((128, 256), np.float32)
-    cold = compiled_for(unpacked.replace_hints(), *args)
+    args = np.ones(2 * 8192), np.zeros(8192)
+    cold = compiled_for(powers.replace_hints(), *args)
     assert cold.report.spill_bytes == 0 and "otherwise each thread spills" in str(cold.report), str(cold.report)
     files = {file: file.stat().st_ino for file in tmp_path.iterdir()}
     assert len(files) == 2
 
-    warm = compiled_for(unpacked.replace_hints(), *args)
+    warm = compiled_for(powers.replace_hints(), *args)
     assert (warm.cubin, str(warm.report)) == (cold.cubin, str(cold.report))
     assert {file: file.stat().st_ino for file in tmp_path.iterdir()} == files
 
