@@ -135,6 +135,7 @@ def test_results_go_where_they_are_asked_to():
         (lambda x: ops.matmul(x, x, out=x[:4].copy()), ValueError, r"has the shape \(4, 8\)"),
         (lambda x: ops.matmul(x, x, out=wide(x)), TypeError, "out must be bfloat16"),
         (lambda x: ops.matmul(x, x, out=np.broadcast_to(x[0].copy(), (8, 8))), ValueError, "is broadcast"),
+        (lambda x: ops.matmul(x, x, out=np.ndarray((8, 8), bf16, bytearray(128), 0, (8, 2))), ValueError, "itself"),
         (lambda x: ops.softmax(x, out=x.copy().T), ValueError, "contiguous"),
         (lambda x: ops.linear(x, x, rms_norm=x[0]), TypeError, "must be a pair"),
         (lambda x: ops.linear(x, x, rms_norm=(x, 0.1)), ValueError, r"must have the shape \(8,\)"),
@@ -147,6 +148,23 @@ def test_results_go_where_they_are_asked_to():
 def test_bad_arguments(call, error, words):
     with pytest.raises(error, match=words):
         call(normal(8, 8))
+
+
+def test_qkv_refuses_to_write_twice_to_one_place_or_over_what_it_reads():
+    x, weight, bias, (keys, values) = normal(3, 8), normal(24, 8), normal(24), normal(2, 1, 1, 4, 8)
+    for options, words in [
+        ({"values": keys}, "the same memory"),
+        ({"keys": np.broadcast_to(keys[:, :, :1], keys.shape)}, "keys is broadcast"),
+        ({"out": bias.reshape(3, 1, 8)}, "may overlap another"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            ops.qkv(x, weight, bias, cos=x, sin=x, **{"keys": keys, "values": values} | options)
+
+
+def test_swiglu_refuses_one_packed_weight_beside_a_plain_one():
+    packed = ops.pack_weight(np.zeros((4, 8), np.int32), normal(1, 8), format="gptq")
+    with pytest.raises(TypeError, match="gate and up must both be packed"):
+        ops.swiglu(normal(1, 32), packed, normal(8, 32))
 
 
 # ---- sample

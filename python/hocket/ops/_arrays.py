@@ -98,14 +98,23 @@ def output(
     require(op, "out", out, (dtype or dtype_name(like.dtype),))
     if tuple(out.shape) != tuple(shape):
         raise ValueError(f"{op}: out has the shape {tuple(out.shape)}, but the result has {tuple(shape)}")
-    if 0 not in shape and 0 in _layout(out)[-1]:
-        raise ValueError(f"{op}: out is broadcast, so several of its elements lie in one place")
+    require_writable(op, "out", out)
     if rows is not None and not merges(out, rows):
         raise ValueError(f"{op}: the rows of out must be evenly spaced, but it has the strides {strides_of(out)}")
     others = [x for x in alike if is_array(x) and _layout(x) != _layout(out)]
     if any(_may_overlap(out, x) for x in (*apart, *others) if is_array(x)):
         raise ValueError(f"{op}: out may overlap another argument; give it memory of its own")
     return out
+
+
+def require_writable(op: str, name: str, x: Any) -> None:
+    """Each axis must step past all that those of smaller strides reach."""
+    reach = 0
+    for stride, extent in sorted(zip(map(abs, strides_of(x)), x.shape, strict=True)):
+        if extent > 1 and stride <= reach and 0 not in x.shape:
+            how = "may overlap itself" if stride else "is broadcast"
+            raise ValueError(f"{op}: {name} {how}, but each of its elements needs a place of its own")
+        reach += (extent - 1) * stride
 
 
 def _layout(x: Any) -> tuple[Any, ...]:

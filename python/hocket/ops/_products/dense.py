@@ -133,6 +133,8 @@ def _require_alike(op: str, **arrays: Any) -> None:
 
 def require_weights(op: str, x: Any, **weights: Any) -> None:
     are_packed = all(isinstance(weight, PackedWeight) for weight in weights.values())
+    if not are_packed and any(isinstance(weight, PackedWeight) for weight in weights.values()):
+        raise TypeError(f"{op}: {' and '.join(weights)} must both be packed, or neither")
     _require_alike(op, x=x, **({} if are_packed else weights))
     for name, weight in weights.items():
         if x.ndim == 0 or weight.ndim != 2 or weight.shape[1] != x.shape[-1]:

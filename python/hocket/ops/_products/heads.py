@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import hocket as ct
-from hocket.ops._arrays import FLOATS, broadcast_to, dtype_name, launch, output, require
+from hocket.ops._arrays import FLOATS, address_of, broadcast_to, dtype_name, launch, output, require, require_writable
 from hocket.ops._elementwise import widened
 from hocket.ops._products import epilogues, thin
 from hocket.ops._products.dense import dense, norm_of, normalized, require_weights
@@ -228,13 +228,18 @@ def qkv(
     slots = None if slots is None else _for_each_token("slots", slots, tokens, (), ("int32", "int64"))
     norm = norm_of("qkv", "rms_norm", rms_norm, x.shape[-1])
     norms = norm_of("qkv", "query_norm", query_norm, size), norm_of("qkv", "key_norm", key_norm, size), None
+    gains = [each.gain for each in (norm, *norms) if each]
+    require_writable("qkv", "keys", keys)
+    require_writable("qkv", "values", values)
+    if len(keys) and address_of(keys) == address_of(values):
+        raise ValueError("qkv: keys and values are the same memory; give each its own")
 
     queries = output(
         "qkv",
         out,
         x,
         (*tokens, counts[0] // size, size),
-        apart=(x, *arrays_of(weights), cos, sin, keys, values),
+        apart=(x, *arrays_of(weights), *biases, *gains, cos, sin, keys, values, slots),
         rows=len(tokens),
     )
     slots = math.prod(tokens) if slots is None else slots
