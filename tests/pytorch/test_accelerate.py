@@ -130,6 +130,24 @@ def test_a_clamp_that_no_probe_reaches_is_seen(device, capsys):
     assert_close([model(x)], [expected], 1e-5)
 
 
+def test_a_bias_that_the_gate_gains_later_is_added(device):
+    theirs, inputs = build("llama", device), batch(device, "none")
+    ours = accelerate(copy.deepcopy(theirs))
+    for model in ours, theirs:
+        gate = model.model.layers[0].mlp.gate_proj
+        gate.bias = torch.nn.Parameter(gate.weight.new_full((gate.out_features,), 8))
+    with torch.no_grad():
+        assert_close([ours(**inputs).logits], [theirs(**inputs).logits], 1e-4)
+
+
+def test_a_model_in_float64_keeps_its_attention(device, capsys):
+    theirs, inputs = build("llama", device).double(), batch(device, "none")
+    ours = accelerate(copy.deepcopy(theirs))
+    assert "left alone the attention: it is in float64" in capsys.readouterr().err
+    with torch.no_grad():
+        assert_close([ours(**inputs).logits], [theirs(**inputs).logits], 1e-4)
+
+
 def test_a_part_that_is_hooked_or_exchanged_later_is_called(device, projections):
     theirs, inputs = build("llama", device), batch(device, "none")
     ours = accelerate(copy.deepcopy(theirs))

@@ -128,8 +128,12 @@ class GatedMlp(Composite):
         super().__init__(module, found)
         self.inner, self.down = inner, down
 
+    @property
+    def has_gained_bias(self) -> bool:
+        return any(each.bias is not None for each in self.inner)
+
     def suits(self, x: Any) -> bool:
-        return self.is_intact() and all(each.suits(x) for each in (*self.inner, self.down))
+        return self.is_intact() and not self.has_gained_bias and all(each.suits(x) for each in (*self.inner, self.down))
 
     def gated(self, x: Any, **options: Any) -> Any:
         weights = [each.weight for each in self.inner]

@@ -73,6 +73,7 @@ class Layer(Composite):
             [table.shape[-1] for table in tables] == [self.attention.size] * 2
             and self.attention.module.config._attn_implementation in ALL_ATTENTION_FUNCTIONS
             and self.is_intact()
+            and not self.mlp.has_gained_bias
             and are_like(x, *self.module.parameters())
         )
 
@@ -221,5 +222,7 @@ def move_attention(model: Any, found: Found) -> str | None:
         used = sorted(name for name, value in own.options.items() if value and name not in _HARMLESS_OPTIONS)
         if used or own.size > _WIDEST_HEAD:
             return f"it has {', '.join(used) or 'wide heads'}"
+        if own.out.weight.dtype == torch.float64:
+            return "it is in float64"
     model.set_attn_implementation("hocket")
     return None
