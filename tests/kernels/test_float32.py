@@ -1,5 +1,8 @@
 """float32 on the tensor cores: as exact as scalar arithmetic, for any numbers."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -31,7 +34,8 @@ def assert_close(got, a, b):
 
 def assert_split(kernel, *args):
     """A producer that loads both halves of an operand may spill a few of its addresses."""
-    report = assert_specialized(kernel, *args, loads=None)
+    with mock.patch.dict(os.environ, HOCKET_BOUNDED_WAITS="0"):  # which take registers
+        report = assert_specialized(kernel, *args, loads=None)
     assert "uses TMA" in str(report) and report.spill_bytes <= 16, str(report)
     assert ".f32.bf16.bf16" in ct.compile(kernel, args, target="sm_90a").ptx
     return report

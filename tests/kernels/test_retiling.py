@@ -154,18 +154,18 @@ def digits_of(words):
 @ct.kernel
 def packed_product(x, packed, zeros, scales, out):
     total = ct.zeros((128, 256), ct.float32)
-    for k in range(x.shape[1] // 64):
-        digits = digits_of(ct.load(packed, (k, 0), (64, 32))) - digits_of(ct.load(zeros, (k, 0), (1, 32)))
+    for k in range(x.shape[1] // 128):
+        digits = digits_of(ct.load(packed, (k, 0), (128, 32))) - digits_of(ct.load(zeros, (k, 0), (1, 32)))
         weights = digits.astype(x.dtype) * ct.load(scales, (k, 0), (1, 256))
-        total = ct.mma(ct.load(x, (0, k), (128, 64)), weights, total)
+        total = ct.mma(ct.load(x, (0, k), (128, 128)), weights, total)
     ct.store(out, (0, 0), total)
 
 
 def test_a_computed_right_operand_becomes_the_left_where_a_relay_would_spill(launch):
-    x, scales, out = integers((128, 128), np.float16), integers((2, 256), np.float16), Output((128, 256))
-    packed, zeros = (integers((rows, 32), np.int32, low=-(2**31), high=2**31) for rows in (128, 2))
+    x, scales, out = integers((128, 256), np.float16), integers((2, 256), np.float16), Output((128, 256))
+    packed, zeros = (integers((rows, 32), np.int32, low=-(2**31), high=2**31) for rows in (256, 2))
     launch((1,), packed_product, x, packed, zeros, scales, out.array)
     digits, offsets = ((words[:, :, None] >> 4 * np.arange(8) & 15).reshape(-1, 256) for words in (packed, zeros))
-    out.check(product(x, (digits - offsets.repeat(64, 0)) * scales.repeat(64, 0)))
+    out.check(product(x, (digits - offsets.repeat(128, 0)) * scales.repeat(128, 0)))
     report = assert_specialized(packed_product, x, packed, zeros, scales, out.array)
     assert "is computed transposed" in str(report) and len(report.roles) == 2

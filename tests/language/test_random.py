@@ -90,4 +90,4 @@ def test_four_neighbours_share_their_rounds():
     x = np.zeros((4, 128), np.float32)
     ptx = ct.compile(dropout, (x, x.copy(), 1), target="sm_90a").ptx
     products = re.findall(r"mul\.(?:wide|hi|lo)\.\w+\s.*(?:3528531795|3449720151|766435501|845247145)", ptx)
-    assert 4 * 16 <= len(products) <= 4 * 24  # about 20 for each counter, and a thread has 16 elements
+    assert 16 <= len(products) <= 24  # about 20 for each counter, and a thread has 4 elements

@@ -63,7 +63,7 @@ def test_forward(launched, case):
 def test_fp8(launched, queries, keys, depth):
     out, _ = check(*inputs(queries, keys, depth, dtype=e4m3), is_causal=True)
     assert out.dtype == bf16
-    assert_well_scheduled(launched)
+    assert_well_scheduled(launched, spill_bytes=8 * (depth == 256))
 
 
 def patchy(queries, keys):

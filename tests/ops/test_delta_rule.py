@@ -1,27 +1,12 @@
 """The gated delta rule, against its recurrence in float64."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
 
 from hocket import ops
 
-
-def recurrence(q, k, v, g, beta, initial_state, cu_seqlens=None):
-    q, k = (x.repeat_interleave(v.shape[2] // q.shape[2], 2) for x in (q, k))
-    runs = itertools.pairwise([0, q.shape[1]] if cu_seqlens is None else cu_seqlens.tolist())
-    outs, states = [], []
-    for number, (start, stop) in enumerate(runs):
-        state = initial_state if cu_seqlens is None else initial_state[number : number + 1]
-        for t in range(start, stop):
-            state = state * g[:, t, :, None, None].exp()
-            error = beta[:, t, :, None] * (v[:, t] - (k[:, t, :, :, None] * state).sum(-2))
-            state = state + k[:, t, :, :, None] * error[:, :, None]
-            outs.append((q[:, t, :, :, None] * state).sum(-2) * q.shape[3] ** -0.5)
-        states.append(state)
-    return torch.stack(outs, 1), torch.cat(states)
+from ..pytorch.cases import recurrence
 
 
 def draw(batch, length, groups, heads, keys, values, sequences=None):

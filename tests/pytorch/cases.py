@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import itertools
 import math
 from collections.abc import Callable
 
@@ -10,8 +11,6 @@ import torch.nn.functional as F
 
 import hocket as ct
 from hocket import ops
-
-from ..ops.test_delta_rule import recurrence
 
 
 @dataclasses.dataclass
@@ -136,9 +135,25 @@ def packed_in_torch(q, k, v):
     return attend(*(x.transpose(0, 1) for x in (q, k, v)), sequence == sequence[:, None])[0].transpose(0, 1)
 
 
+def recurrence(q, k, v, g, beta, initial_state, cu_seqlens=None):
+    """The gated delta rule, a token at a time."""
+    q, k = (x.repeat_interleave(v.shape[2] // q.shape[2], 2) for x in (q, k))
+    runs = itertools.pairwise([0, q.shape[1]] if cu_seqlens is None else cu_seqlens.tolist())
+    outs, states = [], []
+    for number, (start, stop) in enumerate(runs):
+        state = initial_state if cu_seqlens is None else initial_state[number : number + 1]
+        for t in range(start, stop):
+            state = state * g[:, t, :, None, None].exp()
+            error = beta[:, t, :, None] * (v[:, t] - (k[:, t, :, :, None] * state).sum(-2))
+            state = state + k[:, t, :, :, None] * error[:, :, None]
+            outs.append((q[:, t, :, :, None] * state).sum(-2) * q.shape[3] ** -0.5)
+        states.append(state)
+    return torch.stack(outs, 1), torch.cat(states)
+
+
 def delta_rule_by(function):
     def call(q, k, v, g, beta, state):
-        return function(q, k.tanh() / 3, v, F.logsigmoid(g), beta.sigmoid(), initial_state=state)[0]
+        return function(q, k.tanh() / 3, v, -g.sigmoid(), beta.sigmoid(), initial_state=state)[0]
 
     return call
 
@@ -187,7 +202,7 @@ CASES = {
     "gated_delta_rule": Case(
         delta_rule_by(ops.gated_delta_rule),
         delta_rule_by(recurrence),
-        [(2, 5, 2, 8)] * 3 + [(2, 5, 2)] * 2 + [(2, 2, 8, 8)],
+        [(1, 5, 4, 8)] * 3 + [(1, 5, 4)] * 2 + [(1, 4, 8, 8)],
     ),
     "cross_entropy": Case(
         lambda x: ops.cross_entropy(x, classes_of(x), reduction="none").to(x.dtype),

@@ -249,7 +249,7 @@ def test_both_routes_take_the_same_arguments():
     def parameters(function):
         return [(x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()]
 
-    for name in set(ops.__all__) - {"Extra", "attention"}:
+    for name in set(ops.__all__) - {"Extra", "PackedWeight", "pack_weight", "unpack_weight", "attention"}:
         assert parameters(getattr(ops, name)) == parameters(getattr(_ops, name))
     taken = {name for name, *_ in parameters(_ops.attention)} | {"score_args", *_ops.attending.OPTIONS}
     assert {name for name, *_ in parameters(ops.attention)} <= taken

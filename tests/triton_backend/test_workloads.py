@@ -25,12 +25,12 @@ def test_a_workload_is_right(each, backend, device):
 
 @pytest.mark.backends("interpreter")
 @pytest.mark.parametrize(
-    ("name", "by_tma", "is_persistent"),
-    [("linear", 3, True), ("weight_gradient", 3, True), ("key_gradients", 6, True), ("paged_attention", 2, False)],
+    ("name", "by_tma"),
+    [("linear", 3), ("weight_gradient", 3), ("key_gradients", 6), ("paged_attention", 2)],
 )
-def test_pointers_go_by_tma(name, by_tma, is_persistent, device):
+def test_pointers_go_by_tma(name, by_tma, device):
     each = next(each for each in WORKLOADS if each.name == name)
     each.run(*each.make(*each.sizes[0][:-1], 128), **each.configs[0])
     report = hocket.triton.report(each.kernel)[-1]
     assert sum(choice.endswith("uses TMA") for choice in report.choices) >= by_tma, str(report)
-    assert report.persistent == is_persistent
+    assert report.persistent
