@@ -146,7 +146,7 @@ VALUES, SCALES, ZEROS = stored("gptq")[0]
         (lambda: ops.linear(normal(1, K, dtype=np.float32), packed("gptq")[0]), TypeError, "float16 or bfloat16"),
         (lambda: ops.linear(normal(1, 32), packed("gptq")[0]), ValueError, r"\(72, 384\)"),
         (lambda: ops.linear(normal(1, K), ops.PackedWeight(VALUES.T, SCALES)), ValueError, "do not belong together"),
-        (lambda: ops.swiglu(normal(1, K), packed("gptq")[0], normal(N, K)), TypeError, "gate must be"),
+        (lambda: ops.swiglu(normal(1, K), packed("gptq")[0], normal(N, K)), TypeError, "must both be packed"),
     ],
 )
 def test_what_is_refused_is_named(call, error, words):
