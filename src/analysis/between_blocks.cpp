@@ -25,6 +25,15 @@ std::optional<std::int64_t> grid_axis_of(const Value* value) {
   return loop != nullptr && loop->is(Opcode::Blocks) && value->index < 3 ? std::optional(value->index) : std::nullopt;
 }
 
+// The same for a counter of `range(bid(k), n, num_blocks(k))`, whose remainder by the step is that coordinate.
+std::optional<std::int64_t> grid_axis_sharing_out(const Value* counter) {
+  const Op* loop = counter->op == nullptr && counter->index == 0 ? counter->region->parent : nullptr;
+  if (loop == nullptr || !loop->is(Opcode::For)) return std::nullopt;
+  const std::optional<std::int64_t> axis = grid_axis_of(loop->operands[0]);
+  const Op* step = loop->operands[2]->made_by(Opcode::NumBlocks);
+  return step != nullptr && step->attributes.integer("axis") == axis ? axis : std::nullopt;
+}
+
 GridAxes grid_axes_behind(const Values& values) {
   GridAxes axes;
   for (const Value* value : backward_slice(values).values) {
@@ -178,6 +187,7 @@ class Agreement {
   void agree_on(Value* scalar) {
     if (!equal_.insert(scalar).second) return;
     if (const std::optional<std::int64_t> axis = grid_axis_of(scalar)) axes_.insert(*axis);
+    if (const std::optional<std::int64_t> axis = grid_axis_sharing_out(scalar)) axes_.insert(*axis);
     const Op* op = scalar->op;
     if (op == nullptr) return;
     if (op->is(Opcode::Assume)) agree_on(op->operands[0]);

@@ -34,6 +34,16 @@ def by_quotient_and_remainder(x, y, i, j):
     ct.store(y, (i // columns, i % columns), tile_at(x, i, 0))
 
 
+def shared_out(x, y, i, j):
+    for t in range(i, 8, ct.num_blocks(0)):
+        own_tile(x, y, t // 4, t % 4)
+
+
+def shared_out_by_the_other_axis(x, y, i, j):
+    for t in range(i, 8, ct.num_blocks(1)):
+        own_tile(x, y, t, j)
+
+
 def scattered(x, y, i, j):
     for half in range(2):
         ct.scatter(y, (j, 8 * i + 4 * half + lanes(4)), i.astype(ct.float32))
@@ -125,6 +135,7 @@ def arrays():
         (own_tile, {0, 1}),
         (own_rows, {0}),
         (by_quotient_and_remainder, {0}),
+        (shared_out, {0}),
         (scattered, {0, 1}),
         (flat, {0}),
         (by_the_first_column, {0, 1}),
@@ -156,6 +167,7 @@ def test_blocks_collide(body):
         overlapping_tiles,
         reading_a_neighbour,
         by_quotient_alone,
+        shared_out_by_the_other_axis,
         overlapping_windows,
         by_a_loaded_index,
         cleared_and_summed,
