@@ -8,7 +8,7 @@
 namespace hocket::checker {
 namespace {
 
-// An arrival that expects bytes speaks only for its own lanes, and one that waits for copies only for those.
+// An arrival that expects bytes or products speaks only for its lanes, and one that waits for copies only for those.
 bool speaks_for_warp(const Step& arrival) { return arrival.amount == 0 && arrival.queue == Queue::None; }
 
 }  // namespace
@@ -62,7 +62,7 @@ std::optional<Fault> find_absentee(const Protocol& protocol) {
     for (const Step& step : team.steps) {
       for (const Step::Part& part : step.parts) {
         if (step.action == Action::Share) sharers[{team.role, protocol.block_of(part.warp)}][part.warp] |= part.lanes;
-        if (step.queue != Queue::None) continue;
+        if (step.queue != Queue::None && step.queue != Queue::Pipeline) continue;  // a commit speaks for its lane
         covered[{step.action, step.barrier.ring, part.warp}] |=
             step.action == Action::Arrive && speaks_for_warp(step) ? kEveryLane : part.lanes;
       }

@@ -86,6 +86,15 @@ def kernel(a, b, c, n):
             ct.store(c, (k, 0), ct.load(a, (k, 0), (64, 64)).transpose() + ct.sum(ct.load(b, (k, 0), (64, 64))))
 """
 
+A_RELEASE_AFTER_A_LOADED_BOUND = """
+@ct.kernel(schedule=ct.Schedule(blocks_per_sm=1))
+def kernel(a, b, c, n):
+    total = ct.zeros((128, 128), ct.float32)
+    for k in range(abs(ct.load(b, (0, 0), ())), n):
+        total = ct.mma(ct.load(a, (0, k), (128, 64)), ct.load(a, (k, 0), (64, 128)), total)
+    ct.store(c, (0, ct.bid(0)), total, memory_order=ct.MemoryOrder.RELEASE, memory_scope=ct.MemoryScope.DEVICE)
+"""
+
 EVERY = "cut", "pad", "swap"
 PROGRAMS = {
     "a role's own loops": (A_ROLES_OWN_LOOPS, ("float32",) * 3, ("cut", "pad")),
@@ -101,6 +110,11 @@ PROGRAMS = {
 def test_the_schedule_is_proved(name):
     body, dtypes, retilings = PROGRAMS[name]
     assert compare(HEAD.format(dtypes) + body, "checker", "sm_90a", False, retilings).failure is None
+
+
+def test_a_multiplier_hands_on_its_loads_by_its_commits():
+    source = HEAD.format(("float16", "int32", "float32")) + A_RELEASE_AFTER_A_LOADED_BOUND
+    assert compare(source, "checker", "sm_100a").failure is None
 
 
 def test_a_store_is_deferred_past_one_that_fills_the_staging_ring():
