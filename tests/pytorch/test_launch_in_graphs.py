@@ -58,6 +58,34 @@ def test_floats_and_constants_may_change(compiled, device):
         assert torch.equal(layer(x, factor, tile), factor * x)
 
 
+def test_floats_may_come_from_sizes_and_values(compiled, device):
+    def layer(x):
+        return scaled(scaled(x, x.shape[0] ** -0.5), x.max().item())
+
+    graph = compiled(layer, dynamic=True)
+    for size in 100, 333:
+        x = ramp(device, size)
+        assert torch.equal(graph(x), layer(x))
+    assert compiled.graphs.frame_count == 1
+    with pytest.raises(Exception, match="depends on a tensor's values"):
+        compiled(lambda x: scaled(x, tile=x.argmax().item()))(x)
+
+
+def test_hints_may_be_replaced(compiled, device, monkeypatch):
+    def layer(x, depth):
+        hinted = scale.replace_hints(occupancy=2).replace_hints(schedule=ct.Schedule(depth=depth))
+        ct.launch(None, (1,), hinted, (x, x, 2.0, 8))
+
+    graph, x, seen = compiled(layer), ramp(device, 8), []
+    monkeypatch.setattr("hocket._runtime.kernel.interceptor", lambda *launch: seen.append(launch[2]._hints))
+    for depth in 2, 3:
+        graph(x, depth)
+    assert seen == [{"occupancy": 2, "schedule": ct.Schedule(depth=depth)} for depth in (2, 3)]
+    assert torch.equal(x, 4 * ramp(device, 8))
+    with pytest.raises(Exception, match="depth must be from 1"):
+        graph(x, -1)
+
+
 def test_a_constant_may_be_a_shape(compiled, device):
     def layer(x):
         ct.launch(None, (1,), scale, (x, y := torch.empty_like(x), 2, x.shape))
@@ -93,6 +121,29 @@ def test_arguments_that_overlap_still_do(compiled, device):
     def layer(x):
         y = x * 1
         ct.launch(None, (1,), twice, (y[:32], y[16:48]))
+        return y
+
+    assert torch.equal(compiled(layer)(x := ramp(device, 64)), layer(x))
+
+
+@ct.kernel
+def count_in_both(a, b):
+    ct.store(a, 0, ct.load(a, 0, 16) + 1)
+    ct.store(b, 0, ct.load(b, 0, 16) + 2)
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda y: (y.view(torch.int16)[:16], y[32:]),
+        lambda y: (y.view(torch.int32)[4:40:2], y[8:]),
+        lambda y: (y.detach()[:16], y[8:]),
+    ],
+    ids=["apart", "overlapping", "detached"],
+)
+def test_views_with_bases_of_their_own_keep_their_writes(compiled, device, views):
+    def layer(x):
+        ct.launch(None, (1,), count_in_both, views(y := x + 1))
         return y
 
     assert torch.equal(compiled(layer)(x := ramp(device, 64)), layer(x))

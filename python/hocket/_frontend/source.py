@@ -24,7 +24,9 @@ from hocket._paths import as_text
 FunctionNode: TypeAlias = ast.FunctionDef | ast.Lambda
 
 _OWN_SCOPE = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
-_SOURCE_HELP = "kernels and the functions that they call must be in a file or a notebook cell"
+_SOURCE_HELP = (
+    "kernels and the functions that they call must be defined in a file, or in a notebook cell without %%timeit"
+)
 _MAGIC_CALL = "get_ipython().run_cell_magic"
 _IMPORT_TIME = time.time()
 

@@ -9,6 +9,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,9 +17,10 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from hocket import _frontend
-from hocket._errors import TileError
+from hocket._errors import TileError, TileTypeError
 from hocket._frontend.signature import (
     Argument,
     ArrayArgument,
@@ -27,13 +29,16 @@ from hocket._frontend.signature import (
     TupleArgument,
 )
 from hocket._runtime.arguments import field_names, is_array
+from hocket._runtime.hints import Schedule
 from hocket._runtime.kernel import dispatcher_of, kernel, launch
 from hocket._runtime.stand_ins import StandIns, assembled, mapped, parts_of
+from hocket.torch._aliases import Piece, moved_together, stay_together
 from hocket.torch._library import constant, define_mutating
 from hocket.torch._ops import dynamo
 from hocket.tune._autotune import TunedKernel
 
 _UNKNOWN_SIZE = 64  # stands for one that depends on a tensor's values
+_PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 _Operands = Sequence[Iterator[Any]]  # of the op, for each kind of slot
 
@@ -97,6 +102,38 @@ def launch_in_graph(stream: object, grids: list[Any], target: Any, args: Any, is
         _launch_spelled(spelled, bool(is_dependent))
 
 
+def replace_hints_in_graph(target: kernel, hints: dict[str, Any]) -> Any:
+    nameless: list[object] = []
+    spelled = _spelled((target, list(hints.items())), nameless)  # noqa: F841, since _add_hinted reads it
+    return _hinted_outside_graphs(target, hints) if nameless else getattr(_HintedKernels, _add_hinted())
+
+
+def _hinted(target: kernel, hints: dict[str, Any]) -> kernel:
+    """A schedule that traced code has made is made again, since that checks it."""
+    checked: dict[str, Any] = {
+        name: dataclasses.replace(hint) if isinstance(hint, Schedule) else hint for name, hint in hints.items()
+    }
+    return target.replace_hints(**checked)
+
+
+_hinted_outside_graphs = torch.compiler.disable(
+    _hinted, reason="a graph takes hints that are numbers or schedules; make a ByTarget before the compiled code"
+)
+
+
+class _HintedKernels:
+    """Holds them as attributes. The compiler reads those one at a time, and would read a dict only once."""
+
+
+@constant
+def _add_hinted() -> str:
+    """For the `spelled` of its caller."""
+    target, hints = _read(dynamo.specialized("spelled"))
+    name = f"kernel_{len(vars(_HintedKernels))}"
+    setattr(_HintedKernels, name, _hinted(target, dict(hints)))
+    return name
+
+
 # ---- What it runs on fake tensors
 
 
@@ -126,16 +163,22 @@ def _leaves(value: Any) -> list[Any]:
     return leaves
 
 
-def _example(size: Any) -> int:
-    """Of a symbolic size, without a guard on it."""
-    hint = size.node.hint if isinstance(size, torch.SymInt) else size
-    return _UNKNOWN_SIZE if hint is None else int(hint)
+def _example(number: Any) -> Any:
+    """Of a symbolic number, without a guard on it."""
+    if (plain := _PLAIN.get(type(number))) is None:
+        return number
+    return plain(_UNKNOWN_SIZE if number.node.hint is None else number.node.hint)
 
 
 def _fixed(number: Any) -> Any:
     """A symbolic number as a plain one. The graph then serves that value alone."""
-    plain = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(number))
-    return plain(number) if plain else number
+    try:
+        return plain(number) if (plain := _PLAIN.get(type(number))) else number
+    except GuardOnDataDependentSymNode:
+        raise TileTypeError(
+            "a bool, a constant or a static extent depends on a tensor's values, which the graph does not know",
+            "pass it as an ordinary integer or in a tensor, or launch outside the compiled code",
+        ) from None
 
 
 def _fix_constants(described: Argument, value: Any) -> None:
@@ -159,7 +202,7 @@ def _written(target: kernel | TunedKernel, args: Any) -> set[int]:
     stand_ins = StandIns(_example)
 
     def example(x: Any) -> object:
-        return stand_ins.of(x) if isinstance(x, torch.Tensor) else _example(x) if isinstance(x, torch.SymInt) else x
+        return stand_ins.of(x) if isinstance(x, torch.Tensor) else _example(x)
 
     written, errors, variants = set(), [], list(_variants(target, args))
     for each, arguments in variants:
@@ -188,34 +231,52 @@ def _storage(tensor: Any) -> int:
 class _Slot(enum.Enum):
     """Where an argument is found among those of the op."""
 
-    WRITTEN, READ, INTEGER = range(3)
+    WRITTEN, READ, INTEGER, FLOAT = range(4)
 
 
 def _launch_spelled(spelled: Any, is_dependent: bool) -> None:
     target, grids, args = _read(spelled)
     if not any(map(is_fake, _tensors(args))) and not torch.compiler.is_compiling():
         return _launch(None, grids, target, args, is_dependent)  # a back end runs the graph as it stands
-    grids, args = mapped(lambda x: x if isinstance(x, torch.SymInt) else _fixed(x), (grids, args))
-    # If a written tensor is replaced by a copy, so must be the others that show its memory.
-    written = {_storage(_tensors(args)[place]) for place in _written(target, args)}
+    tensors, written = _tensors(args), _written(target, args)
+    with torch.no_grad():
+        pieces = _pieces(tensors, written)
+        passed = (pieces.get(place, tensor) for place, tensor in enumerate(tensors))
+        args = mapped(lambda x: next(passed) if isinstance(x, torch.Tensor) else x, args)
+        _call_op(target, grids, args, is_dependent, {_storage(_tensors(args)[place]) for place in written})
+        for place in sorted(written & pieces.keys()):
+            tensors[place].copy_(pieces[place].tensor())
+    return None
+
+
+def _pieces(tensors: list[Any], written: set[int]) -> dict[int, Piece]:
+    """By place, what the op gets instead of the tensors that it cannot take as they are."""
+    pieces: dict[int, Piece] = {}
+    for storage in dict.fromkeys(_storage(tensors[place]) for place in sorted(written)):
+        sharing = {place: tensor for place, tensor in enumerate(tensors) if _storage(tensor) == storage}
+        if not stay_together(views := list(sharing.values())):
+            pieces.update(zip(sharing, moved_together(views), strict=True))
+    return pieces
+
+
+def _call_op(target: kernel | TunedKernel, grids: Any, args: Any, is_dependent: bool, written: set[int]) -> None:
+    """`written` has storages: if a written tensor is replaced by a copy, so must be the others that show its memory."""
     operands: dict[_Slot, list[Any]] = {slot: [] for slot in _Slot}
 
     def taken_out(x: Any) -> object:
         if isinstance(x, torch.Tensor):
             slot = _Slot.WRITTEN if _storage(x) in written else _Slot.READ
-        elif isinstance(x, torch.SymInt):
-            slot = _Slot.INTEGER
+        elif isinstance(x, torch.SymInt | torch.SymFloat):
+            slot = _Slot.INTEGER if isinstance(x, torch.SymInt) else _Slot.FLOAT
         else:
-            return x
+            return _fixed(x)
         operands[slot].append(x)
         return slot
 
     grids, args = mapped(taken_out, (grids, args))
     name = f"{target!r} {hashlib.blake2b(repr((grids, args)).encode(), digest_size=8).hexdigest()} {len(_sites)}"
     _sites[name] = _Site(target, grids, args, is_dependent)
-    with torch.no_grad():
-        _op(name, *operands.values())
-    return None
+    _op(name, *operands.values())
 
 
 torch.compiler.allow_in_graph(torch.fx.node.has_side_effect(_launch_spelled))
@@ -232,6 +293,8 @@ def _filler(template: Any) -> Callable[[_Operands], Any]:
     if not any(type(x) is _Slot for x in _leaves(template)):
         return lambda _: template
     cls, fillers = type(template), [_filler(part) for part in parts_of(template) or ()]
+    if cls is Piece:
+        return lambda operands: Piece(*[fill(operands) for fill in fillers]).tensor()
     return lambda operands: assembled(cls, [fill(operands) for fill in fillers])
 
 
@@ -275,4 +338,6 @@ def _run(name: str, *operands: list[Any]) -> None:
     _sites[name].run([iter(each) for each in operands])
 
 
-_op = define_mutating("launch(str name, Tensor(a!)[] written, Tensor[] read, SymInt[] integers) -> ()", _run)
+_op = define_mutating(
+    "launch(str name, Tensor(a!)[] written, Tensor[] read, SymInt[] integers, Scalar[] floats) -> ()", _run
+)

@@ -44,6 +44,17 @@ def pinned(local: str) -> Any:
     return variable.as_python_constant() if variable.is_python_constant() else None
 
 
+def specialized(local: str) -> Any:
+    """Nested tuples of constants and symbolic numbers. The graph then serves only the values that those have now."""
+
+    def value_of(variable: Any) -> Any:
+        if isinstance(variable, variables.TupleVariable):
+            return tuple(value_of(item.realize()) for item in variable.items)
+        return specialize_symnode(variable).as_python_constant()
+
+    return value_of(_variable(local))
+
+
 def has_assigned(words: set[str], objects: Container[int]) -> bool:
     """Whether the traced code has changed a global or attribute of such a name, or a cell or container of such an id.
 
