@@ -117,10 +117,14 @@ def test_timed_cells(tmp_path):
         f"%%time\n\n{HELPER}%env SOME=thing\n{KERNEL}first = scale",
         f"%%time\n{KERNEL.replace('+ 1', '+ 4')}ct.launch(None, (1,), scale, (x,))",
         "ct.launch(None, (1,), first, (x,))\nprint('gives', x)",
+        f"%%timeit -n1 -r 1 offset = 5\n{KERNEL.replace('+ 1', '+ offset')}ct.launch(None, (1,), scale, (x,))",
+        "%time ct.launch(None, (1,), ct.kernel(lambda x: ct.store(x, 0, 7.0)), (x,))",
+        "%timeit -q -n 1 ct.launch(None, (1,), ct.kernel(lambda x: ct.store(x, 1, 8.0)), (x,))\nprint('and then', x)",
         f"%%time\n{KERNEL.replace('ct.load', 'ct.lode')}ct.launch(None, (1,), scale, (x,))",
     ]
     program = f"from IPython import InteractiveShell\nfor cell in {cells}: InteractiveShell.instance().run_cell(cell)"
     environment = os.environ | {"IPYTHONDIR": str(tmp_path)}
     output = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True).stdout
     assert "gives [13. 13. 13. 13.]" in output
+    assert "and then [ 7.  8. 31. 31.]" in output
     assert "<timed exec>:4:" in output and "lode" in output

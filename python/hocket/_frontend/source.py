@@ -7,7 +7,6 @@ import contextlib
 import functools
 import linecache
 import os
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -18,16 +17,14 @@ from typing import TypeAlias
 
 from hocket._errors import TileSyntaxError
 from hocket._frontend.bytecode import find_twin
+from hocket._frontend.magics import bodies_of_magics
 from hocket._frontend.mangling import mangle_private_names
 from hocket._paths import as_text
 
 FunctionNode: TypeAlias = ast.FunctionDef | ast.Lambda
 
 _OWN_SCOPE = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
-_SOURCE_HELP = (
-    "kernels and the functions that they call must be defined in a file, or in a notebook cell without %%timeit"
-)
-_MAGIC_CALL = "get_ipython().run_cell_magic"
+_SOURCE_HELP = "kernels and the functions that they call must be in a file or a notebook cell"
 _IMPORT_TIME = time.time()
 
 _versions = defaultdict[str, dict[str, None]](dict)  # the texts that each file has been seen to have, in order
@@ -164,17 +161,7 @@ def _texts_of(file: str, is_on_disk: bool) -> Iterator[str]:
         _remember(file, lines := linecache.updatecache(file))
         yield "".join(lines)
     else:
-        yield from _bodies_of_magic_cells()
-
-
-def _bodies_of_magic_cells() -> Iterator[str]:
-    """IPython keeps a cell such as `%%time` only as a call with its body in a string. The latest comes first."""
-    if "IPython" not in sys.modules or (shell := sys.modules["IPython"].get_ipython()) is None:
-        return
-    for entry in reversed(list(linecache.cache.values())):
-        if len(entry) > 1 and entry[2] and entry[2][0].startswith(_MAGIC_CALL):
-            with contextlib.suppress(SyntaxError, ValueError):
-                yield shell.transform_cell(ast.literal_eval(entry[2][0].removeprefix(_MAGIC_CALL))[-1])
+        yield from bodies_of_magics()
 
 
 def _node_of(code: CodeType, source: str) -> FunctionNode | None:
