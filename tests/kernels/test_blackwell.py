@@ -8,6 +8,7 @@ import pytest
 
 import hocket as ct
 
+from ..ops import sass
 from .support import ZERO, Int, Output, aligned, bf16, check_matmul, integers, matmul
 
 E4M3, E5M2, E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float8_e8m0fnu
@@ -108,3 +109,20 @@ def test_scales_of_too_few_rows_for_tensor_memory_are_applied_by_threads(launch,
     monkeypatch.setenv("HOCKET_TARGET", "sm_100a")
     compiled = ct.compile(scaled_matmul, check_scaled(launch, E4M3, (128, 32, 64)))
     assert "kind::f16" in compiled.ptx and "decoded to bfloat16" in str(compiled.report)
+
+
+@pytest.mark.as_written
+@pytest.mark.parametrize(("capability", "m", "n"), [(100, 128, 256), (120, 128, 64)])
+def test_a_step_is_no_longer_than_one_of_tritons(capability, m, n):
+    triton = pytest.importorskip("triton")
+    from .triton_product import product_with_roles
+
+    constants = {"TM": m, "TN": n, "TK": 64}
+    maps = {name: f"tensordesc<bf16[{x},{y}]>" for name, x, y in (("a", m, 64), ("b", n, 64), ("c", m, n))}
+    signature = {**maps, "steps": "i32", **dict.fromkeys(constants, "constexpr")}
+    source = triton.compiler.ASTSource(product_with_roles, signature, constants)
+    theirs = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", capability, 32)).asm["cubin"]
+    a = integers((256, 256))
+    ours = ct.compile(matmul, (a, a.T, a.copy(), *constants.values()), target=f"sm_{capability}a").cubin
+    lengths = [sass.step_length(*sass.disassembled(cubin), product="MMA") for cubin in (ours, theirs)]
+    assert 0 < lengths[0] <= lengths[1]

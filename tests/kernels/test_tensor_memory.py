@@ -6,7 +6,6 @@ import pytest
 
 import hocket as ct
 
-from ..ops import sass
 from ..through_explicit import kernel_in
 from .support import Int, Output, aligned, bf16, check_matmul, integers, matmul, product
 
@@ -197,17 +196,3 @@ def test_an_sm_holds_no_block_that_would_wait_for_columns():
     a, shallow = integers((256, 256)), matmul.replace_hints(schedule=ct.Schedule(depth=2))
     report = native(shallow, (a, a, a.copy(), 128, 256, 16)).report  # whose sums take all the columns
     assert 2 * (report.shared_bytes + 1024) > 228 * 1024
-
-
-def test_a_step_is_no_longer_than_one_of_tritons():
-    triton = pytest.importorskip("triton")
-    from .triton_product import product_with_roles
-
-    constants = {"TM": 128, "TN": 256, "TK": 64}
-    maps = {name: f"tensordesc<bf16[{x}]>" for name, x in zip("abc", ("128,64", "256,64", "128,256"), strict=True)}
-    signature = {**maps, "steps": "i32", **dict.fromkeys(constants, "constexpr")}
-    source = triton.compiler.ASTSource(product_with_roles, signature, constants)
-    theirs = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 100, 32)).asm["cubin"]
-    a = integers((256, 256))
-    ours = native(matmul, (a, a.T, a.copy(), *constants.values())).cubin
-    assert 0 < sass.step_length(*sass.disassembled(ours)) <= sass.step_length(*sass.disassembled(theirs))

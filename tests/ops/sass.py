@@ -23,14 +23,14 @@ def disassembled(cubin):
     return code, labels
 
 
-def step_length(code, labels):
-    """The instructions in the shortest step of any innermost loop that uses wgmma or tcgen05, or 0 if there is none.
+def step_length(code, labels, product=r"GMMA|UTC.MMA"):
+    """The instructions in the shortest step of any innermost loop with such products, or 0 if there is none.
 
     A step branches past whatever it can, except for products. That leaves out what only some steps do, such as masking
     or a deferred store, and the retries of waits.
     """
     jumps = {at: labels[found[1]] for at, text in enumerate(code) if (found := re.search(r"BRA\b.*`\((.+)\)", text))}
-    is_product = [bool(re.search(r"GMMA|UTC.MMA", text)) for text in code]
+    is_product = [bool(re.search(product, text)) for text in code]
     is_conditional = {at: code[at].startswith("@") or "," in code[at] for at in jumps}
     end = max(at for at, text in enumerate(code) if text.endswith("EXIT"))  # retries lie beyond, and jump back
     loops = [(head, at) for at, head in jumps.items() if head < at < end and any(is_product[head:at])]
