@@ -120,9 +120,9 @@ def fused() -> Iterator[Case]:
         )
 
 
-def _experts(groups: int, rows: int, n: int, k: int) -> Iterator[Case]:
-    cuts = torch.randint(0, rows // 16, (groups - 1,), generator=torch.Generator().manual_seed(0))
-    ends = [*(cuts.sort().values * 16).tolist(), rows]
+def _experts(groups: int, rows: int, n: int, k: int, multiple: int = 16) -> Iterator[Case]:
+    cuts = torch.randint(0, rows // multiple, (groups - 1,), generator=torch.Generator().manual_seed(0))
+    ends = [*(cuts.sort().values * multiple).tolist(), rows]
     spans = [slice(*span) for span in itertools.pairwise([0, *ends])]
     offs = torch.tensor(ends, device="cuda", dtype=torch.int32)
     calls = partial(ops.grouped_mm, offs=offs), {"PyTorch": [partial(torch._grouped_mm, offs=offs)]}
@@ -146,6 +146,45 @@ def grouped() -> Iterator[Case]:
     """The forward pass of a mixture of experts, and the gradient of its weights, on uneven groups."""
     for experts in EXPERTS:
         yield from _experts(*experts)
+
+
+def _quantized(x: Tensor, kind: Any, groups: int) -> tuple[Tensor, ...]:
+    """Along its last axis. For NVFP4, a third result has a float32 for each group."""
+    values, scales, *whole = ops.quantize(x.flatten(0, -2).contiguous(), kind)
+    wholes = (each.expand(groups).contiguous() for each in whole)
+    return values.unflatten(0, x.shape[:-1]), scales.unflatten(0, x.shape[:-1]), *wholes
+
+
+def _microscaled_experts(case: Case, kind: str, groups: int) -> Case:
+    assert isinstance(case.hocket, partial)
+    (peer,), offs = case.peers["PyTorch"], case.hocket.keywords["offs"]
+
+    def make() -> tuple[Tensor, ...]:
+        a, b = case.make()
+        return a, b, *_quantized(a, kind, groups), *_quantized(b.mT, kind, groups)
+
+    def scaled(_a: Tensor, _b: Tensor, *both: Tensor) -> Tensor:
+        (a, *of_a), (b, *of_b) = both[: len(both) // 2], both[len(both) // 2 :]
+        return ops.scaled_grouped_mm(a, b.mT, of_a, [of_b[0].mT, *of_b[1:]], offs)
+
+    peers: dict[str, Iterable[Call]] = {"PyTorch in bf16": [lambda a, b, *_: peer(a, b)]}
+    tolerance = 0.05 if kind == "mxfp8" else 0.2
+    return Case(
+        f"{kind} {case.name}",
+        case.work,
+        make,
+        lambda a, b, *_: case.reference(a, b),
+        scaled,
+        peers,
+        tolerance=tolerance,
+    )
+
+
+def microscaled_groups() -> Iterator[Case]:
+    """The grouped products, as `microscaled` times single ones."""
+    for kind, experts in itertools.product(("mxfp8", "mxfp4", "nvfp4"), [(8, 16384, 4096, 4096), EXPERTS[2]]):
+        for case in _experts(*experts, multiple=32):
+            yield _microscaled_experts(case, kind, experts[0])
 
 
 def _last_head(x: Tensor) -> Tensor:
@@ -301,5 +340,5 @@ def layer_norm() -> Iterator[Case]:
 
 _CHARTED = gemm, fp8, blockwise, fused, grouped, attention, training, variants, decode, rows
 CHARTED = [family.__name__ for family in _CHARTED]
-_OTHERS = microscaled, fp8_attention, backward, deterministic, layer_norm
+_OTHERS = microscaled, microscaled_groups, fp8_attention, backward, deterministic, layer_norm
 FAMILIES = {family.__name__: family for family in (*_CHARTED, *_OTHERS)}
