@@ -97,4 +97,6 @@ def test_the_self_test_passes_and_has_only_forms_that_an_anchor_holds(target):
         _, fields = dispatcher_of(trial.kernel).emulate(trial.kernel, trial.grid, arguments, target, 2, 0)
         np.testing.assert_array_equal(arguments[len(trial.arrays) - 1], trial.expected, name)
         emitted |= fields | forms_in(ct.compile(trial.kernel, arguments, target=target).ptx)
+    if target == "sm_100a":
+        assert {f"{width}-byte operands in tensor memory" for width in (1, 2, 4)} <= seen
     assert len(emitted) >= 4 and emitted - held_by([None, "3.6"]) - LATER - OF_CUTLASS == set()

@@ -1,11 +1,13 @@
 """Holds the library to a target that no GPU here has: python -m tests.ops.targets sm_120a sm_100a
 
-Each call of test_costs.py is planned for the target at full size. Its kernels must be proved, spill nothing, and
-multiply on the target's own units. With --emulate, the library's tests then run on the emulator for that target.
+Each call of test_costs.py is planned for the target at full size. Its kernels must be proved, spill nothing,
+multiply on the target's own units, and need only forms that the self-test tries.
+With --emulate, the library's tests then run on the emulator for that target.
 """
 
 import argparse
 import fnmatch
+import functools
 import os
 import re
 import subprocess
@@ -14,7 +16,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import hocket as ct
+from hocket._tools.trials import TRIALS
 
+from ..checker.support import generate_code
+from ..emulator.harness import aligned
 from .test_costs import CALLS, launches_of
 
 # By the generation: the instruction that a product should use, and one that it should not.
@@ -24,6 +29,13 @@ UNITS["sm_11"] = UNITS["sm_10"]
 BLOCK_SCALED = "mxfp8", "mxfp6", "nvfp4", "mxfp8_groups", "mxfp4_depth_groups"
 # There, six products of bfloat16 take longer than one of fmas, and float64 is slower still.
 NOT_ON_TENSOR_CORES = {"sm_12": ("float32",)}
+
+
+@functools.cache
+def tried_forms(target):
+    trials = (make(2) for make in TRIALS.values())
+    codes = (generate_code(x.kernel, (*map(aligned, x.arrays), *x.constants), target) for x in trials)
+    return {form for code in codes for form in code.forms}
 
 
 def faults_of(call, compiled, generation):
@@ -50,6 +62,8 @@ def check(target, call, verbose=False):
         try:
             compiled = ct.compile(kernel, args)
             faults = list(faults_of(call, compiled, target[:-2]))
+            untried = set(generate_code(kernel, args, target).forms) - tried_forms(target)
+            faults += [f"the self-test lacks {form}" for form in sorted(untried)]
         except ct.TileError as error:
             compiled, faults = None, [str(error).splitlines()[0]]
         lines.append(f"{target} {name}: {'; '.join(faults) or 'ok'}")

@@ -47,10 +47,12 @@ def _factor(x: ct.Array, i: Any, k: Any, side: int, depth: int, is_across: bool)
 
 
 @ct.kernel
-def _product(a: ct.Array, b: ct.Array, c: ct.Array, m: Int, n: Int, k: Int, across: Int, adds: Flag) -> None:
+def _product(a: ct.Array, b: ct.Array, c: ct.Array, m: Int, n: Int, k: Int, across: Int, adds: Flag, gain: Int) -> None:
     i, j, total = ct.bid(0), ct.bid(1), ct.zeros((m, n), c.dtype)
     for step in range(ct.cdiv(a.shape[1 - across % 2], k)):
         left, right = _factor(a, i, step, m, k, across % 2 == 1), _factor(b, j, step, n, k, across >= 2)
+        if gain != 1:
+            left = (left.astype(ct.float32) * gain).astype(left.dtype)
         total = ct.mma(left, right.transpose(), total)
     if adds:
         c.tiled_view((m, n)).atomic_store_add((i, j), total)
@@ -59,13 +61,13 @@ def _product(a: ct.Array, b: ct.Array, c: ct.Array, m: Int, n: Int, k: Int, acro
 
 
 @ct.kernel
-def _chain(a: ct.Array, b: ct.Array, c: ct.Array, m: Int) -> None:
+def _chain(a: ct.Array, b: ct.Array, c: ct.Array) -> None:
     """As in attention, one product gives the left operand of another, whose sum is changed between steps."""
-    i, total = ct.bid(0), ct.zeros((m, 64), ct.float32)
-    left = _factor(a, i, 0, m, 64, False)
+    i, total = ct.bid(0), ct.zeros((128, 64), ct.float32)
+    left = _factor(a, i, 0, 128, 64, False)
     for step in range(ct.cdiv(b.shape[0], 64)):
         right = _factor(b, step, 0, 64, 64, False).transpose()
-        scores = ct.mma(left, right, ct.zeros((m, 64), ct.float32))
+        scores = ct.mma(left, right, ct.zeros((128, 64), ct.float32))
         total = ct.mma(ct.minimum(ct.abs(scores), 8).astype(right.dtype), right, -total)
     ct.store(c, (i, 0), total)
 
@@ -92,25 +94,34 @@ def _integers(rows: int, columns: int, seed: int) -> Host:
 
 
 def product(
-    types: tuple[Any, Any], tile: tuple[int, int, int], across: str, tiles: int, adds: bool = False, **hints: Any
+    types: tuple[Any, Any],
+    tile: tuple[int, int, int],
+    across: str,
+    tiles: int,
+    adds: bool = False,
+    gain: int = 1,
+    **hints: Any,
 ) -> Trial:
-    """`across` names the operands that lie across the depth in memory: "a", "b", both or neither."""
+    """`across` names the operands that lie across the depth in memory: "a", "b", both or neither.
+
+    A `gain` multiplies the left operand, which then comes from registers.
+    """
     m, n, k = tile
     sides = [_integers(rows, _STEPS * k - 16, seed) for seed, rows in enumerate((tiles * m - 16, max(n - 16, 8)))]
     arrays = [
         (x.T if name in across else x).astype(dtype, "C") for x, name, dtype in zip(sides, "ab", types, strict=True)
     ]
-    expected = (sides[0] @ sides[1].T).astype(np.int32 if np.issubdtype(types[0], np.integer) else np.float32)
-    constants = *tile, ("a" in across) + 2 * ("b" in across), adds
+    expected = (gain * sides[0] @ sides[1].T).astype(np.int32 if np.issubdtype(types[0], np.integer) else np.float32)
+    constants = *tile, ("a" in across) + 2 * ("b" in across), adds, gain
     return Trial(_product.replace_hints(**hints), (tiles, 1), (*arrays, np.zeros_like(expected)), constants, expected)
 
 
-def chain(dtype: Any, rows: int, tiles: int) -> Trial:
-    a, b = _integers(tiles * rows - 16, 64, 0), _integers(_STEPS * 64, 64, 1)
+def chain(tiles: int) -> Trial:
+    a, b = _integers(tiles * 128 - 16, 64, 0), _integers(_STEPS * 64, 64, 1)
     expected = np.zeros(a.shape, np.float32)
     for right in b.reshape(_STEPS, 64, 64):
         expected = (np.minimum(np.abs(a @ right.T), 8) @ right.T - expected).astype(np.float32)
-    return Trial(_chain, (tiles, 1), (a.astype(dtype), b.astype(dtype), np.zeros_like(expected)), (rows,), expected)
+    return Trial(_chain, (tiles, 1), (a.astype(_BF16), b.astype(_BF16), np.zeros_like(expected)), (), expected)
 
 
 def scaled(types: tuple[Any, Any], block: int, tiles: int) -> Trial:
@@ -139,9 +150,9 @@ TRIALS: dict[str, Callable[[int], Trial]] = {
     "int8": functools.partial(product, (np.int8, np.int8), (128, 128, 128), ""),
     "shared loads": functools.partial(product, (_BF16, _BF16), (64, 64, 64), "", schedule=_SHARING),
     "divided sums": functools.partial(product, (_BF16, _BF16), (128, 64, 64), "", schedule=ct.Schedule(split_k=2)),
-    "bfloat16 chain": functools.partial(chain, _BF16, 128),
-    "fp8 chain": functools.partial(chain, _E4M3, 128),
-    "tfloat32 chain": functools.partial(chain, np.float32, 64),
+    "chain": chain,
+    "computed fp8": functools.partial(product, (_E4M3, _E4M3), (128, 64, 64), "", gain=2),
+    "computed tfloat32": functools.partial(product, (np.float32, np.float32), (64, 64, 32), "", gain=2),
     "mxfp8": functools.partial(scaled, (_E4M3, _E5M2), 32),
     "other mxfp8": functools.partial(scaled, (_E5M2, _E4M3), 32),
     "mxfp6": functools.partial(scaled, (_E2M3, _E3M2), 32),
