@@ -1,7 +1,8 @@
 """Times each kernel that torch.compile generates for some models, through Hocket and through Triton's own back end.
 Each side gets the best of Inductor's configurations. Needs a GPU, PyTorch, Triton and Transformers.
 
-It fails if the two disagree, or the kernels are below their floor.
+It fails if the two disagree, or the kernels are below their floor. The `Launch` of each slow one is pickled beside
+the records, so that it can be profiled without its model.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import inspect
 import json
 import multiprocessing
 import os
+import pickle
 import sys
 import tempfile
 from collections.abc import Callable
@@ -27,7 +29,7 @@ import torch
 from inductor_models import KEPT_BACK, MODELS, TUNED_ON
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from triton_race import Lock, Record, conclude, enable_with_no_fallback
+from triton_race import FLOORS, Lock, Record, conclude, enable_with_no_fallback
 
 TOLERANCE = 1e-2
 MOST_ERROR_RATIO = 4  # of the two sides' distances from float64
@@ -192,6 +194,8 @@ def measure(launches: list[Launch], gpu: Lock, all_compiled: Barrier, referee: P
                 records.append(record)
                 with out.open("a") as file:
                     print(json.dumps(record), file=file)
+                if record["ratio"] < FLOORS[record["group"]][1]:
+                    out.with_name("-".join(launch.name.split()[:2]) + ".pickle").write_bytes(pickle.dumps(launch))
     return records
 
 
@@ -204,7 +208,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - set(MODELS):
         parser.error(f"no such model: {', '.join(unknown)}")
-    names = options.names or list(KEPT_BACK if options.kept_back else TUNED_ON)
+    names = options.names or (KEPT_BACK if options.kept_back else TUNED_ON)
 
     options.out.parent.mkdir(parents=True, exist_ok=True)
     options.out.write_text("")

@@ -18,7 +18,7 @@ def _training(model: torch.nn.Module, **inputs: Tensor) -> Step:
     return lambda: compiled(**inputs).loss.backward()
 
 
-def _of_text(kind: str, family: str, draw: Random, **further: Any) -> Step:
+def _of_text(kind: str, family: str, draw: Random) -> Step:
     import transformers
 
     heads, width = draw.choice([8, 12, 16, 24]), draw.choice([64, 80, 96, 128])
@@ -32,7 +32,6 @@ def _of_text(kind: str, family: str, draw: Random, **further: Any) -> Step:
         vocab_size=draw.choice([32000, 30522, 50257, 49152]),
         pad_token_id=0,
         use_cache=False,
-        **further,
     )
     tokens = torch.randint(30000, (draw.choice([2, 4, 8]), draw.choice([384, 500, 512])))
     return _training(getattr(transformers, f"AutoModelFor{kind}").from_config(config), input_ids=tokens, labels=tokens)
@@ -109,39 +108,27 @@ def _flex_attention(draw: Random) -> Step:
     return step
 
 
-_causal = functools.partial(_of_text, "CausalLM")
-_masked = functools.partial(_of_text, "MaskedLM")
+_CAUSAL = "llama qwen3 gpt_neox gemma2 olmo2 gpt2 phi3 starcoder2 cohere stablelm opt nemotron bloom gptj persimmon"
+_MASKED = "bert electra albert roformer mpnet"
+_OF_IMAGES: dict[str, dict[str, Any]] = {  # with what cuts each down to a layer or two
+    "resnet": {"depths": [1], "hidden_sizes": [256]},
+    "regnet": {"depths": [1], "hidden_sizes": [256]},
+    "vit": {"num_hidden_layers": 1},
+    "dinov2": {"num_hidden_layers": 1},
+    "beit": {"num_hidden_layers": 1},
+    "convnext": {"num_stages": 1, "depths": [1], "hidden_sizes": [96]},
+    "poolformer": {"num_encoder_blocks": 1, "depths": [1], "hidden_sizes": [96]},
+    "segformer": {"num_encoder_blocks": 1, "depths": [1], "hidden_sizes": [64]},
+    "swin": {"depths": [2], "num_heads": [3]},
+}
 
-Models = dict[str, Callable[[Random], Step]]
-
-TUNED_ON: Models = {
-    "llama": functools.partial(_causal, "llama"),
-    "bert": functools.partial(_masked, "bert"),
-    "qwen3": functools.partial(_causal, "qwen3"),
-    "neox": functools.partial(_causal, "gpt_neox"),
-    "resnet": functools.partial(_of_images, "resnet", depths=[1], hidden_sizes=[256]),
+MODELS: dict[str, Callable[[Random], Step]] = {
+    **{family: functools.partial(_of_text, "CausalLM", family) for family in _CAUSAL.split()},
+    **{family: functools.partial(_of_text, "MaskedLM", family) for family in _MASKED.split()},
+    **{family: functools.partial(_of_images, family, **config) for family, config in _OF_IMAGES.items()},
     "functions": functools.partial(_functions, dynamic=False),
     "dynamic": functools.partial(_functions, dynamic=True),
     "flex": _flex_attention,
-    "gemma2": functools.partial(_causal, "gemma2"),
-    "olmo2": functools.partial(_causal, "olmo2"),
-    "gpt2": functools.partial(_causal, "gpt2"),
-    "electra": functools.partial(_masked, "electra"),
-    "vit": functools.partial(_of_images, "vit", num_hidden_layers=1),
-    "convnext": functools.partial(_of_images, "convnext", num_stages=1, depths=[1], hidden_sizes=[96]),
-    "phi3": functools.partial(_causal, "phi3"),
-    "starcoder2": functools.partial(_causal, "starcoder2"),
-    "cohere": functools.partial(_causal, "cohere"),
-    "albert": functools.partial(_masked, "albert"),
-    "dinov2": functools.partial(_of_images, "dinov2", num_hidden_layers=1),
-    "regnet": functools.partial(_of_images, "regnet", depths=[1], hidden_sizes=[256]),
 }
-KEPT_BACK: Models = {
-    "stablelm": functools.partial(_causal, "stablelm"),
-    "opt": functools.partial(_causal, "opt"),
-    "nemotron": functools.partial(_causal, "nemotron"),
-    "roformer": functools.partial(_masked, "roformer"),
-    "beit": functools.partial(_of_images, "beit", num_hidden_layers=1),
-    "poolformer": functools.partial(_of_images, "poolformer", num_encoder_blocks=1, depths=[1], hidden_sizes=[96]),
-}
-MODELS = TUNED_ON | KEPT_BACK
+KEPT_BACK = ["bloom", "gptj", "persimmon", "mpnet", "segformer", "swin"]  # whoever tunes on one puts another here
+TUNED_ON = [name for name in MODELS if name not in KEPT_BACK]
