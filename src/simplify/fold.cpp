@@ -48,9 +48,49 @@ Value* truth_of(const Value* x) {
   return is_flag ? select->operands[0] : nullptr;
 }
 
+// An integer that counts only where it wins a comparison with a rival, as x does in `x * (y < x)`.
+struct Contender {
+  Value* own;
+  Value* rival;
+  Opcode winner;  // Min or Max
+  bool wins_ties;
+};
+
+bool is_same_integer(const Value* x, const Value* y) {
+  return x == y || (constant_integer(x) && constant_integer(x) == constant_integer(y));
+}
+
+std::optional<Contender> contender_in(const Op* product) {
+  if (product == nullptr || !product->is(Opcode::Mul) || !is_integer(product->result()->dtype())) return {};
+  for (const int side : {0, 1}) {
+    Value* own = product->operands[side];
+    const Value* truth = truth_of(product->operands[1 - side]);
+    const Op* test = truth != nullptr && product->operands[1 - side]->made_by(Opcode::Cast) ? truth->op : nullptr;
+    if (test == nullptr || !(test->is(Opcode::Lt) || test->is(Opcode::Le))) continue;
+    for (const int place : {0, 1}) {
+      if (test->operands[place]->dtype() != own->dtype() || !is_same_integer(test->operands[place], own)) continue;
+      return Contender{own, test->operands[1 - place], place == 0 ? Opcode::Min : Opcode::Max, test->is(Opcode::Le)};
+    }
+  }
+  return {};
+}
+
+// Inductor spells a maximum as `x * (x >= y) + y * (y > x)`, of which one term is left if the other integer is 0.
+Value* fold_extreme(const Op& op, Inserter& at) {
+  if (const auto alone = contender_in(&op))
+    return is_zero(alone->rival) ? at.apply(alone->winner, {alone->own, alone->rival}) : nullptr;
+  if (!op.is(Opcode::Add)) return nullptr;
+  const auto x = contender_in(op.operands[0]->op);
+  const auto y = contender_in(op.operands[1]->op);
+  const bool one_counts = x && y && x->winner == y->winner && x->wins_ties != y->wins_ties &&
+                          is_same_integer(x->rival, y->own) && is_same_integer(y->rival, x->own);
+  return one_counts ? at.apply(x->winner, {x->own, y->own}) : nullptr;
+}
+
 // Of integers and bools. The result may be a scalar that stands for a tile.
 Value* fold_binary(Op& op, Inserter& at) {
   if (commutes(op.opcode) && constant_integer(op.operands[0])) std::swap(op.operands[0], op.operands[1]);
+  if (Value* extreme = fold_extreme(op, at)) return extreme;
   Value* x = op.operands[0];
   Value* y = op.operands[1];
   const auto left = constant_integer(x);

@@ -30,6 +30,11 @@ struct Addressing {
       offsets.push_back(Access(*op).index(0));
       masks.push_back(Access(*op).mask());
     }
+    // Other quotients of indices are worth the same care as those in masks, unless products dwarf them.
+    for (const Op* op : all_mmas(*kernel.body).empty() ? all_ops(*kernel.body) : std::vector<Op*>{}) {
+      if (is_division(*op) && op->result()->type.rank() > 0 && is_index(op->result()->dtype()))
+        masks.push_back(op->result());
+    }
     Values roots = offsets;
     roots.insert(roots.end(), masks.begin(), masks.end());
     arithmetic = arithmetic_behind(kernel, roots);
