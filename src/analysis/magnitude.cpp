@@ -10,6 +10,7 @@ namespace hocket {
 namespace {
 
 constexpr int kDeepestMagnitude = 8;
+constexpr double kLeastFloor = 0x1p-100;
 constexpr double kUnbounded = std::numeric_limits<double>::infinity();
 
 // Of the elements that are not NaN.
@@ -59,11 +60,35 @@ RealInterval interval_of(const Value* value, int depth) {
   }
 }
 
+// About the least that the elements of f32 can be, NaN apart, if that is at least kLeastFloor. Else 0.
+double positive_floor(const Value* value, int depth) {
+  const Op* op = value->op;
+  if (op == nullptr || depth == 0 || value->dtype() != DType::F32) return 0;
+  const auto of = [&](int operand) { return positive_floor(op->operands[operand], depth - 1); };
+  const auto number = [&](int operand) { return splat_constant(op->operands[operand]) != nullptr ? of(operand) : 0; };
+  const auto has_no_sign = [&](int operand) { return interval_of(op->operands[operand], depth - 1).low >= 0; };
+  double floor = 0;
+  if (is_rearrangement(*op)) floor = of(0);
+  if (op->is(Opcode::Constant)) floor = op->attributes.real("value");
+  if (op->is(Opcode::Add)) floor = std::max(has_no_sign(1) ? of(0) : 0, has_no_sign(0) ? of(1) : 0);
+  if (op->is(Opcode::Max)) floor = std::max(number(0), number(1));  // any other operand may be a NaN, and lose
+  if (op->is(Opcode::Mul)) floor = of(0) * of(1);
+  if (op->is(Opcode::Div) && number(1) > 0) floor = of(0) / number(1);
+  return floor >= kLeastFloor && floor <= 1 / kLeastFloor ? floor : 0;
+}
+
 }  // namespace
 
 bool is_at_most_one(const Value* value) {
   const RealInterval interval = interval_of(value, kDeepestMagnitude);
   return interval.low >= -1 && interval.high <= 1;
+}
+
+bool is_far_from_zero(const Value* value) { return positive_floor(value, kDeepestMagnitude) > 0; }
+
+bool is_from_integer(const Value* value) {
+  while (value->op != nullptr && is_rearrangement(*value->op)) value = value->op->operands[0];
+  return value->made_by(Opcode::Cast) != nullptr && is_integer(value->op->operands[0]->dtype());
 }
 
 }  // namespace hocket

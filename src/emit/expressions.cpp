@@ -90,6 +90,13 @@ bool computes_pairs(const Op& op) {
          op.attributes.empty() && (type.dtype == DType::F16 || type.dtype == DType::BF16) && type.size() % 2 == 0;
 }
 
+bool is_rough_reciprocal(const Op& op) {
+  const Op* dividend =
+      op.is(Opcode::Div) && op.result()->dtype() == DType::F32 ? splat_constant(op.operands[0]) : nullptr;
+  return dividend != nullptr && dividend->attributes.real("value") == 1 && op.attributes.text("rounding") == "approx" &&
+         op.attributes.has("ftz");
+}
+
 // Many correctly rounded divisions by a few numbers. Other divisions gain too little to repay the longer code.
 bool divides_in_runs(const Op& op) {
   const Type& type = op.result()->type;
@@ -319,6 +326,7 @@ std::string Expressions::computed(const Op& op, const std::string& index) const 
     return fmt::format("hk::and_or({}, {}, {})", element(masking->operands[0], index),
                        element(masking->operands[1], index), element(op.operands[1], index));
   }
+  if (is_rough_reciprocal(op)) return fmt::format("hk::reciprocal({})", element(op.operands[1], index));
   std::vector<std::string> operands;
   for (const Value* operand : op.operands) operands.push_back(element(operand, index));
   if (is_foreign(op.opcode)) return foreign_call(op, operands);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lower/casts.hpp"
+#include "lower/quotients.hpp"
 #include "lower/ramps.hpp"
 
 namespace hocket {
@@ -134,6 +135,7 @@ Value* RoleContext::compute_elementwise(const Op& op, Values operands) {
     if (Value* halves = cast_integers_to_halves(thread, op, operands[0], kernel.facts.of(op.operands[0])))
       return halves;
   }
+  if (Value* quotient = divide_untested(thread, op, operands)) return quotient;
 
   // Rounding toward minus infinity costs instructions that unsigned division does without.
   const bool divides = op.is(Opcode::FloorDiv) || op.is(Opcode::Mod) || op.is(Opcode::CeilDiv);

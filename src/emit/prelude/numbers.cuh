@@ -330,6 +330,12 @@ HK_FN T div(T x, T y) {
   return x;
 }
 
+// One instruction, where a division of 1 would take two.
+HK_FN f32 reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 template <int F = 0, class T>
 HK_FN T sqrt(T x) {
   if constexpr (sizeof(T) == 2) x = narrow<T, F>(sqrt<F>(widen(x)));

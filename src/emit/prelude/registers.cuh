@@ -162,8 +162,7 @@ HK_FN Tile<T, kCount> narrowed(F element) {
 }
 
 HK_FN f32 usual_quotient(f32 x, f32 y) {
-  f32 inverse;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(y));
+  f32 inverse = reciprocal(y);
   inverse = fma(inverse, fma(-y, inverse, 1.f), inverse);
   const f32 guess = x * inverse;
   return ::copysignf(fma(inverse, fma(-y, guess, x), guess), guess);
