@@ -60,7 +60,8 @@ Generated describe(const Kernel& machine) {
                                .shared_bytes = number(machine.attributes, "shared_bytes"),
                                .persistent = machine.attributes.has("persistent"),
                                .cluster = static_cast<int>(machine.attributes.integer("cluster", 1)),
-                               .cluster_axis = number(machine.attributes, "cluster_axis")},
+                               .cluster_axis = number(machine.attributes, "cluster_axis"),
+                               .starts_early = machine.attributes.has("starts_early")},
                       .entry_registers = number(machine.attributes, "entry_registers")};
   const Uses uses(*machine.body);
   for (const Op& op : machine.body->ops) {

@@ -59,7 +59,7 @@ constexpr std::array kOptionalPasses{"roll-loops",          "normalize-loops",
                                      "reverse-sweeps",      "hoist-loads",
                                      "repeat-waits",        "permit-padding",
                                      "add-senders",         "hoist-updates",
-                                     "regroup-rows"};
+                                     "regroup-rows",        "start-early"};
 
 // These fuse or regroup arithmetic, which a Triton kernel may forbid.
 constexpr std::array kFusingPasses{"accumulate-products", "defer-sums", "fold-scales", "fuse-multiplies",
@@ -107,6 +107,7 @@ class Pipeline {
 
   // From there to machine IR, as the schedule says.
   Outcome lower() && {
+    run("start-early");
     run("split-float32");
     run("widen-sums");
     run("adapt-products");
@@ -199,6 +200,7 @@ class Pipeline {
          [&] { std::ranges::move(permit_splits(kernel, target_, policy, remarks), std::back_inserter(guards)); }},
         {"permit-padding",
          [&] { std::ranges::move(permit_padding(kernel, target_, policy), std::back_inserter(guards)); }},
+        {"start-early", [&] { start_early(kernel); }},
         {"split-float32", [&] { split_float32(kernel, schedule, target_, remarks); }},
         {"widen-sums", [&] { widen_sums(kernel); }},
         {"fit-tiles", [&] { fit_tiles(kernel, target_, remarks); }},

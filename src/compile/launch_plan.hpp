@@ -54,10 +54,11 @@ struct RolePlan {
 struct LaunchPlan {
   std::string entry;  // the kernel's symbol
   int threads = 0;
-  int shared_bytes = 0;     // dynamic
-  bool persistent = false;  // then the launch has min(logical blocks, resident blocks) blocks
-  int cluster = 1;          // so many blocks run side by side
-  int cluster_axis = 0;     // along which they are neighbours; if it is negative, they run one logical block
+  int shared_bytes = 0;       // dynamic
+  bool persistent = false;    // then the launch has min(logical blocks, resident blocks) blocks
+  int cluster = 1;            // so many blocks run side by side
+  int cluster_axis = 0;       // along which they are neighbours; if it is negative, they run one logical block
+  bool starts_early = false;  // it awaits the previous grid before all else, so each launch may be a dependent one
   std::vector<RolePlan> roles;
   std::vector<TensorMapPlan> tensor_maps;
   Guards guards;

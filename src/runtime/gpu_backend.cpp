@@ -172,7 +172,7 @@ class Loaded final : public Executable {
     CUlaunchAttribute overlap{};
     overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     overlap.value.programmaticStreamSerializationAllowed = 1;
-    const bool dependent = launch.dependent && can_overlap_launches_;
+    const bool dependent = (launch.dependent || plan_.starts_early) && can_overlap_launches_;
     CUlaunchConfig config = config_for(grid);
     config.hStream = handle_of(launch.stream);
     config.attrs = dependent ? &overlap : nullptr;

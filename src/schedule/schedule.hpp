@@ -219,4 +219,10 @@ void add_ping_pong(Kernel& kernel, Remarks& remarks);
 // Needs: the same.
 void add_clusters(Kernel& kernel, const Schedule& schedule);
 
+// A kernel that its front end marks `may_start_early`, and that says nothing of its neighbours, awaits the previous one
+// before all else. Each of its launches is then a dependent one, and overlaps that kernel's end. It does not let the
+// next one start early, whose waiting blocks would keep other streams from the SMs. Only Triton's kernels are marked:
+// `ct.launch` leaves that choice to its caller, and an export to its own.
+void start_early(Kernel& kernel);
+
 }  // namespace hocket

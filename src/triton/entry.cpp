@@ -105,6 +105,7 @@ Kernel read(const mlir::Module& module, const std::vector<Argument>& arguments) 
   kernel.attributes.set_flag("stores_keep_owners", !r.has_barrier);  // or they would race in Triton's own code
   kernel.attributes.set_flag(
       "evicts_from_l1");  // Inductor gives every load a hint, which as a policy for L2 only costs
+  kernel.attributes.set_flag("may_start_early");
   settle_aliases(kernel);
   relax_unread_sums(kernel);
   verify(kernel);
