@@ -144,10 +144,10 @@ void deal_shared_memory(Kernel& kernel, const Kernel& trial, const Schedule& sch
   std::int64_t bytes = 0;
   for (const Op* ring : schedule.specialize ? ring_buffers(trial) : std::vector<Op*>{})
     bytes += slots.emplace_back(Room{bytes_for_slot(*ring), ring->attributes.integer("columns")}).bytes;
-  const bool has_room = spare(schedule.blocks_per_sm).bytes >= bytes;
   const bool prefills = has_role(kernel, kPrefillerName);
   const bool has_third_role = schedule.specialize && all_ops(*kernel.body, Opcode::Role).size() > (prefills ? 3U : 2U);
-  int blocks = (has_room || schedule.fills_sm) && !has_third_role ? schedule.blocks_per_sm : 1;
+  int blocks = has_third_role ? 1 : schedule.blocks_per_sm;
+  while (!schedule.fills_sm && blocks > 1 && spare(blocks).bytes < bytes) --blocks;
   while (schedule.fills_sm && blocks > 1 && (spare(blocks).bytes < 0 || !has_lean_registers(trial, blocks))) --blocks;
   const bool is_crowded = schedule.crowds_sm && has_lone_producer(trial) && spare(blocks + 1).bytes >= bytes;
   if (is_crowded) ++blocks;

@@ -16,8 +16,9 @@
 namespace hocket {
 namespace {
 
-constexpr std::int64_t kMostAccumulators = 192;   // for each thread, with room for the rest of a step
-constexpr std::int64_t kMostCrowdedResults = 96;  // of a thread that has 168 registers
+constexpr std::int64_t kMostAccumulators = 192;           // for each thread, with room for the rest of a step
+constexpr std::int64_t kMostCrowdedResults = 96;          // of a thread that has 168 registers
+constexpr std::int64_t kMostResultsOfThinStep = 64 * 64;  // which one warp group makes as soon as two
 constexpr std::int64_t kMostResultsOfHalfSm = 64 * 128;
 
 // A rank that waits for the others loads nothing. So an SM should hold as many elements as it can, in several blocks,
@@ -82,7 +83,8 @@ std::optional<int> blocks_for_short_steps(const Kernel& kernel, const Op& larges
     return (2 * bytes) + (results * byte_width(DType::F16)) <= target.shared_bytes_each(blocks);  // and staging
   };
   if (has_registers(4) && has_two_slots(loaded, 4)) return 4;
-  const bool is_one_group = warp_groups_for(ProductShape(largest), results, target) == 1;
+  const bool is_one_group =
+      warp_groups_for(ProductShape(largest), results, target) == 1 || results <= kMostResultsOfThinStep;
   if (is_one_group && has_registers(2) && has_two_slots(loaded, 2) && !has_two_slots(gathered, 4)) return 2;
   return {};
 }

@@ -33,4 +33,7 @@ def test_pointers_go_by_tma(name, by_tma, device):
     each.run(*each.make(*each.sizes[0][:-1], 128), **each.configs[0])
     report = hocket.triton.report(each.kernel)[-1]
     assert sum(choice.endswith("uses TMA") for choice in report.choices) >= by_tma, str(report)
-    assert report.persistent
+    if name == "paged_attention":  # its products are thin, so blocks share an SM, and the GPU deals them out
+        assert not report.persistent and 2 * report.shared_bytes <= 227 * 1024
+    else:
+        assert report.persistent
