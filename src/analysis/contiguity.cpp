@@ -15,10 +15,11 @@ namespace {
 constexpr double kFar = 1 << 20;
 constexpr double kFarthestNeighbour = 4;
 
-// How far a tile of integers moves with a step along an axis, in most places. It is a guess, for choosing layouts.
+// How far a tile of integers moves with a step along an axis: in most places, or on average. It is a guess, for
+// choosing layouts.
 class UsualSteps {
  public:
-  explicit UsualSteps(const Facts& facts) : facts_(facts) {}
+  UsualSteps(const Facts& facts, bool on_average) : facts_(facts), rarity_(on_average ? 1 : kRarely) {}
 
   double of(const Value* tile, int axis) {
     if (axis < 0 || facts_.of(tile).along(axis).constant == kAnyDivisor) return 0;
@@ -35,7 +36,7 @@ class UsualSteps {
     if (is_rearrangement(*op)) return source_axis(*op, axis) < 0 ? kFar : of(op->operands[0], source_axis(*op, axis));
     if (op->is(Opcode::Mod) || op->is(Opcode::TruncMod)) return of(op->operands[0], axis);
     if (op->is(Opcode::FloorDiv) || op->is(Opcode::TruncDiv))
-      return of(op->operands[0], axis) / std::max(size_of(op->operands[1]), 1.0) / kRarely;
+      return of(op->operands[0], axis) / std::max(size_of(op->operands[1]), 1.0) / rarity_;
     if (op->is(Opcode::Mul)) {
       return (of(op->operands[0], axis) * size_of(op->operands[1])) +
              (of(op->operands[1], axis) * size_of(op->operands[0]));
@@ -55,11 +56,12 @@ class UsualSteps {
   static constexpr double kRarely = kFar * kFar;  // a quotient stays as it is, whatever it is then multiplied by
 
   const Facts& facts_;
+  double rarity_;
   std::map<std::pair<const Value*, int>, double> steps_;
 };
 
-int nearest_axis(const Access& access, const Facts& facts) {
-  UsualSteps steps(facts);
+int nearest_axis(const Access& access, const Facts& facts, bool on_average) {
+  UsualSteps steps(facts, on_average);
   int nearest = -1;
   double least = kFarthestNeighbour;
   for (int axis = 0; axis < access.tile().rank(); ++axis) {
@@ -141,7 +143,8 @@ Contiguity contiguity_of(const Access& access, const Facts& facts) {
       return found;
     }
   }
-  return {.nearest = nearest_axis(access, facts)};
+  const int usual = nearest_axis(access, facts, false);
+  return {.nearest = usual >= 0 ? usual : nearest_axis(access, facts, true)};  // as `i // 2 * 2` is near
 }
 
 }  // namespace hocket

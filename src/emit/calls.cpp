@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "emit/tensor_memory.hpp"
 #include "ir/inserter.hpp"
 #include "ir/print_format.hpp"
@@ -20,6 +22,18 @@ bool toggles(const Op& cursor) {
          !has(Opcode::StoreGlobal);
 }
 
+// Whether the kernel has a use for a warp's number that ptxas knows to be uniform: roles branch on it, and products and
+// copies take operands from it. Any other kernel would only wait for that number before its first load.
+bool needs_uniform_warp(const Op& warp) {
+  const Region* body = warp.parent;
+  while (body->parent != nullptr) body = body->parent->parent;
+  const auto needs_it = [](const Op& op) {
+    return op.is(Opcode::Barriers) || op.is(Opcode::Wgmma) || op.is(Opcode::TmaStore);
+  };
+  return std::ranges::count_if(body->ops, [](const Op& op) { return op.is(Opcode::Role); }) > 1 ||
+         std::ranges::any_of(body->ops, [&](const Op& op) { return contains(op, needs_it); });
+}
+
 class Call {
  public:
   Call(const Op& op, const Expressions& expressions) : op_(op), expressions_(expressions) {}
@@ -34,7 +48,8 @@ class Call {
       case Opcode::ResidentId: return in_clusters("blockIdx.x", '/');
       case Opcode::ResidentCount: return in_clusters("gridDim.x", '/');
       case Opcode::ClusterRank: return in_clusters("blockIdx.x", '%');
-      case Opcode::Warp: return fmt::format("hk::warp({})", number("first"));
+      case Opcode::Warp:
+        return needs_uniform_warp(op_) ? fmt::format("hk::warp({})", number("first")) : "hk::own_warp()";
       case Opcode::ToPointer: return fmt::format("reinterpret_cast<{}>({})", cpp_type(op_.result()->type), scalar(0));
       case Opcode::ToAddress: return fmt::format("reinterpret_cast<i64>({})", scalar(0));
       case Opcode::SetRegisters: return call(numbers({"count", "grow"}), {});

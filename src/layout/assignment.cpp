@@ -1,6 +1,7 @@
 #include "layout/assignment.hpp"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "analysis/contiguity.hpp"
@@ -68,14 +69,16 @@ double access_cost(const Op& op, bool in_runs, const Facts& facts, int axis, std
 
 // A thread finds each row of a gather once, so it takes few: lanes share only so much of a row as fills the banks of
 // shared memory. Where an index is the same for a run of rows, as a page's number is, it takes those rows.
-Layout with_few_rows(const Access& copy, const Facts& facts, const Layout& plain, std::int64_t run, int warps) {
+// `plain` has the rows first, which lie along this axis of the copy's tile.
+Layout with_few_rows(const Access& copy, const Facts& facts, const Layout& plain, int row_axis, std::int64_t run,
+                     int warps) {
   Shape shape = plain.shape();
   const std::int64_t line = 8 * kBankBytes / bit_width(copy.tile().dtype);
-  if (shape.size() != 2 || plain.thread_run(1) != run || plain.warp_run(1) < line) return plain;
+  if (plain.thread_run(1) != run || plain.warp_run(1) < line) return plain;
   std::int64_t same = 0;
   for (int k = 0; k < copy.rank(); ++k) {
     if (copy.index(k)->type.rank() != 2) continue;
-    const std::int64_t own = facts.of(copy.index(k)).along(0).constant;
+    const std::int64_t own = facts.of(copy.index(k)).along(row_axis).constant;
     if (own < shape[0]) same = std::max(same, own);
   }
   if (same == 0) return plain;
@@ -90,6 +93,36 @@ Layout with_few_rows(const Access& copy, const Facts& facts, const Layout& plain
   layout.axes[0].insert(layout.axes[0].begin(), within.axes[0].begin(), within.axes[0].end());
   layout.append(1, lines, Owner::Register, layout.registers());
   return layout.thread_run(1) == run && layout.registers() == plain.registers() ? layout : plain;
+}
+
+// Each doubling of the lanes that share a row costs its reduction a shuffle. So a thread takes more of fewer rows, for
+// as long as lanes still read a line together.
+Layout with_whole_rows(const Layout& plain, int axis, std::int64_t line, int warps) {
+  const std::int64_t run = plain.thread_run(axis);
+  Layout best = plain;
+  for (Shape part = plain.shape(); part[axis] % 2 == 0 && (part[axis] /= 2) >= line;) {
+    Layout layout = Layout::blocked(part, axis, run, warps);
+    layout.append(axis, plain.shape()[axis] / part[axis], Owner::Register, layout.registers());
+    const bool has_fewer_rows = layout.collapsed(axis).registers() < best.collapsed(axis).registers();
+    if (has_fewer_rows && layout.thread_run(axis) == run && layout.registers() == plain.registers()) best = layout;
+  }
+  return best;
+}
+
+// Where tiles of one shape lie along different axes in memory, those of the rarer axes should be the ones to convert.
+void put_commonest_axes_first(std::vector<Op*>& ops, const Facts& facts) {
+  const auto way_of = [&](const Op* op) {
+    return std::pair(main_tile(*op).shape, Access::matches(*op) ? contiguity_of(Access(*op), facts).nearest : -1);
+  };
+  std::map<std::pair<Shape, int>, int> votes;
+  for (const Op* op : ops) ++votes[way_of(op)];
+  std::ranges::stable_partition(ops, [&](const Op* op) {
+    const auto [shape, axis] = way_of(op);
+    for (int other = 0; other < std::ssize(shape) && axis >= 0; ++other) {
+      if (votes[{shape, other}] > votes[{shape, axis}]) return false;
+    }
+    return true;
+  });
 }
 
 int warps_beside(const Region& role) {
@@ -123,7 +156,10 @@ Layout coalesced_layout(const Op& access, const Facts& facts, int warps) {
                            : Access(access).is_weak()                         ? found.widest
                                                                               : 1;
   const Layout plain = Layout::blocked(shape, found.nearest, run, warps);
-  return access.is(Opcode::LoadAsync) ? with_few_rows(Access(access), facts, plain, run, warps) : plain;
+  if (!access.is(Opcode::LoadAsync) || shape.size() != 2) return plain;
+  const Ints order = found.nearest == 0 ? Ints{1, 0} : Ints{0, 1};
+  return with_few_rows(Access(access), facts, plain.permuted(order), static_cast<int>(order[0]), run, warps)
+      .permuted(order);
 }
 
 bool is_plain_sum(const Op& op, const Uses& uses) {
@@ -145,6 +181,11 @@ LayoutAssignment::LayoutAssignment(Region& role, int warps, const Target& target
       continue;
     }
     classify(*op, depths);
+    if (op->is(Opcode::Reduce)) {
+      const int axis = static_cast<int>(op->attributes.integer("axis"));
+      if (int& known = reduced_axes_.try_emplace(op->operands[0]->shape(), axis).first->second; known != axis)
+        known = -1;
+    }
     if (is_product(*op)) left_operands.push_back(op->operands[0]);
     if (op->results.size() == 0 && !is_consumer(*op)) continue;
     (is_product(*op) ? products : Access::matches(*op) ? accesses : others).push_back(op);
@@ -272,6 +313,7 @@ void LayoutAssignment::classify(const Op& op, std::unordered_map<const Value*, i
 }
 
 void LayoutAssignment::seed(std::vector<Op*> ops) {
+  if (!has_products_) put_commonest_axes_first(ops, facts_);
   std::ranges::stable_sort(ops, std::greater{}, [](const Op* op) { return main_tile(*op).size(); });
   for (const Op* op : ops) {
     if (Access::matches(*op)) {
@@ -312,7 +354,9 @@ Layout LayoutAssignment::coalesced_with(const Op& access, const std::vector<Op*>
     Layout other = Layout::blocked(shape, axis, run, warps_);
     if (cost(other) < least) std::tie(least, best) = std::pair(cost(other), other);
   }
-  return best;
+  const auto reduced = reduced_axes_.find(shape);
+  if (reduced == reduced_axes_.end() || reduced->second != axis) return best;
+  return with_whole_rows(best, axis, kLineBytes / byte_width(Access(access).tile().dtype), warps_);
 }
 
 void LayoutAssignment::spread() {

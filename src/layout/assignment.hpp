@@ -7,6 +7,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -71,6 +72,7 @@ class LayoutAssignment {
   bool products_feed_products_ = false;
   std::unordered_set<const Value*> recomputable_;
   std::unordered_set<const Value*> borrowed_;
+  std::map<Shape, int> reduced_axes_;  // -1 where tiles of a shape are reduced along several
   Layouts values_;
   std::unordered_map<const Op*, Layout> consumers_;         // reductions and stores
   std::vector<std::pair<const Value*, Layout>> fragments_;  // the left operands of warp groups, as they are taken

@@ -21,7 +21,8 @@ constexpr double kFewInstructions = 16;    // for each element
 constexpr std::int64_t kLightRegisters = 48;
 constexpr std::int64_t kWarpsOfIdleGpu = 1024;  // about an eighth of what a large one holds
 constexpr std::int64_t kWordBytes = 4;
-constexpr int kBatched = 32;  // registers
+constexpr std::int64_t kTwoLoads = 32;  // bytes
+constexpr int kBatched = 32;            // registers
 
 bool is_function(const Op& op) {
   return (op.opcode >= Opcode::Sqrt && op.opcode <= Opcode::Libdevice) || op.is(Opcode::Div);
@@ -144,6 +145,10 @@ std::int64_t elements_of_thread(const HotWork& work, std::int64_t elements) {
   // A lone warp would take long over these, and an SM holds at most 32 blocks.
   if ((work.loops || work.scans) && elements <= kUsualElements * kLanes) return kFewestElements;
   std::int64_t held = work.transposes && !work.loops && !work.scans ? kUsualElements / 2 : kUsualElements;
+  // A thread of fewer elements is through its functions sooner, and serves as well if it still has two wide loads.
+  const bool has_loads_to_spare = work.loaded_bytes * (kUsualElements / 2) >= elements * kTwoLoads;
+  const bool is_short = !work.loops && !work.scans && work.instructions < kFewInstructions;
+  if (is_short && work.has_functions && has_loads_to_spare) held = kUsualElements / 2;
   const double most = (work.loops ? 2 : 1) * kManyInstructions;
   while (held > kFewestElements && static_cast<double>(held) * work.instructions >= most) held /= 2;
   return held;

@@ -73,6 +73,97 @@ def test_a_warp_stores_whole_lines_of_a_transpose(compiled):
 
 
 @triton.jit
+def turned_beside_pairs(x, table, out):
+    i, j = (tl.program_id(0) * 32 + tl.arange(0, 32))[:, None], tl.arange(0, 32)[None, :]
+    pairs = tl.load(table + (i * 128 + j // 2 * 2), j % 2 == 0, 1.0)
+    tl.store(out + i * 32 + j, tl.load(x + i + j * 1024) * pairs * tl.load(table + i * 128 + j))
+
+
+@pytest.mark.backends("emulator")
+def test_only_the_tile_that_lies_along_the_rarer_axis_is_converted(compiled):
+    turned_beside_pairs[(1,)](torch.zeros(8), torch.zeros(8), torch.zeros(8))
+    assert compiled[0].cuda.partition("hocket_turned")[2].count("hk::sync<") == 1
+    assert accesses(compiled[0])["ld", 16] >= 2
+
+
+@triton.jit
+def row_maxima(x, out):
+    row = tl.program_id(0) * 16 + tl.arange(0, 16)
+    tl.store(out + row, tl.max(tl.load(x + row[:, None] * 128 + tl.arange(0, 128)[None, :]), 1))
+
+
+def test_only_the_lanes_of_one_line_share_a_row_that_is_reduced(device):
+    x = torch.randn(32, 128, device=device)
+    row_maxima[(2,)](x, out := torch.zeros(32, device=device))
+    assert torch.equal(out, x.amax(1))
+
+
+@pytest.mark.backends("emulator")
+def test_short_rows_take_few_shuffles(compiled):
+    row_maxima[(2,)](torch.zeros(8), torch.zeros(8))
+    assert compiled[0].ptx.count("shfl.sync") == 3 and accesses(compiled[0])["ld", 16] == 4
+
+
+@triton.jit
+def triangle(out):
+    i = tl.program_id(0) * 512 + tl.arange(0, 512)
+    tl.store(out + i, i % 400 <= i // 400)
+
+
+@pytest.mark.backends("emulator")
+def test_a_quotient_that_no_address_needs_is_found_once_for_each_run(compiled):
+    triangle[(1,)](torch.zeros(512, dtype=torch.int8))
+    assert "trunc" not in compiled[0].cuda.partition("hocket_triangle")[2]
+
+
+@triton.jit
+def quotients(x, counts, out):
+    i = tl.arange(0, 128)
+    tl.store(out + i, tl.sigmoid(tl.load(x + i)))
+    tl.store(out + 128 + i, tl.load(x + i) / tl.load(counts + i))
+
+
+def test_divisors_that_are_not_tested_may_be_as_extreme_as_they_can(device):
+    x = torch.tensor([-88.5, -87.0, -torch.inf, torch.nan, 0.0, 1e-40, 3.0, 3e38] * 16)
+    counts = torch.tensor([0, 1, -(2**63), 49]).repeat_interleave(32)
+    quotients[(1,)](x.to(device), counts.to(device), out := torch.zeros(256, device=device))
+    expected = torch.cat([x.double().sigmoid(), x.double() / counts]).float()
+    torch.testing.assert_close(out.cpu(), expected, atol=1e-44, rtol=2e-5, equal_nan=True)
+
+
+@triton.jit
+def reversed_plus_one(x, out, n):
+    i = tl.program_id(0) * 256 + tl.arange(0, 256)
+    tl.store(out + i, tl.load(x + n - 1 - i) + 1)
+
+
+@pytest.mark.backends("emulator")
+def test_a_kernel_awaits_the_previous_one_before_it_loads(compiled):
+    reversed_plus_one[(1,)](torch.zeros(8), torch.zeros(8), 256)
+    assert compiled[0].ptx.index("griddepcontrol.wait") < compiled[0].ptx.index("ld.global")
+    assert ".nc" not in compiled[0].ptx
+
+
+@pytest.mark.backends("gpu")
+@pytest.mark.parametrize("blocks", [1, 100, 5000])
+def test_kernels_that_start_early_keep_their_order(blocks, device):
+    start = torch.arange(256 * blocks, dtype=torch.int32, device=device)
+    x, y = start.clone(), torch.zeros_like(start)
+
+    def chain():
+        for _ in range(100):
+            reversed_plus_one[(blocks,)](x, y, len(x))
+            reversed_plus_one[(blocks,)](y, x, len(x))
+            x.sub_(1)
+
+    chain()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        chain()
+    graph.replay()
+    assert torch.equal(x, start + 200)
+
+
+@triton.jit
 def column_sums(x, out, rows, COLUMNS: tl.constexpr):
     i, j, total = tl.arange(0, 16)[:, None], tl.program_id(0) * 64 + tl.arange(0, 64), tl.full((64,), 1.0, tl.float32)
     for row in range(0, rows, 16):

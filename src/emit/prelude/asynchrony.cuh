@@ -16,6 +16,7 @@ extern __shared__ __align__(1024) u8 shared_memory[];
 HK_FN u32 shared(u32 offset) { return u32(__cvta_generic_to_shared(shared_memory)) + offset; }
 
 HK_FN i32 lane() { return threadIdx.x % 32; }
+HK_FN i32 own_warp() { return threadIdx.x / 32; }
 // The shuffle tells ptxas that the value is uniform, so that descriptors stay in uniform registers.
 HK_FN i32 warp(int first) {
   const i32 number = __shfl_sync(0xffffffff, threadIdx.x / 32, 0) - first;
