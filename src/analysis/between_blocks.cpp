@@ -18,13 +18,6 @@ namespace {
 using GridAxes = std::set<std::int64_t>;
 using Accesses = std::vector<const Op*>;
 
-// The axis of the grid whose coordinate this is.
-std::optional<std::int64_t> grid_axis_of(const Value* value) {
-  if (const Op* id = value->made_by(Opcode::BlockId)) return id->attributes.integer("axis");
-  const Op* loop = value->op == nullptr ? value->region->parent : nullptr;
-  return loop != nullptr && loop->is(Opcode::Blocks) && value->index < 3 ? std::optional(value->index) : std::nullopt;
-}
-
 // The same for a counter of `range(bid(k), n, num_blocks(k))`, whose remainder by the step is that coordinate.
 std::optional<std::int64_t> grid_axis_sharing_out(const Value* counter) {
   const Op* loop = counter->op == nullptr && counter->index == 0 ? counter->region->parent : nullptr;
@@ -32,14 +25,6 @@ std::optional<std::int64_t> grid_axis_sharing_out(const Value* counter) {
   const std::optional<std::int64_t> axis = grid_axis_of(loop->operands[0]);
   const Op* step = loop->operands[2]->made_by(Opcode::NumBlocks);
   return step != nullptr && step->attributes.integer("axis") == axis ? axis : std::nullopt;
-}
-
-GridAxes grid_axes_behind(const Values& values) {
-  GridAxes axes;
-  for (const Value* value : backward_slice(values).values) {
-    if (const std::optional<std::int64_t> axis = grid_axis_of(value)) axes.insert(*axis);
-  }
-  return axes;
 }
 
 bool is_atomic_between_blocks(const Op* op) {

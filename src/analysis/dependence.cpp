@@ -34,11 +34,19 @@ Slice backward_slice(const Values& roots, const std::function<bool(const Op&)>& 
 
 std::set<std::int64_t> grid_axes(const Slice& slice) {
   std::set<std::int64_t> axes;
-  for (const Op* op : slice.ops) {
-    if (op->is(Opcode::BlockId)) axes.insert(op->attributes.integer("axis"));
+  for (const Value* value : slice.values) {
+    if (const std::optional<std::int64_t> axis = grid_axis_of(value)) axes.insert(*axis);
   }
   return axes;
 }
+
+std::optional<std::int64_t> grid_axis_of(const Value* value) {
+  if (const Op* id = value->made_by(Opcode::BlockId)) return id->attributes.integer("axis");
+  const Op* loop = value->op == nullptr ? value->region->parent : nullptr;
+  return loop != nullptr && loop->is(Opcode::Blocks) && value->index < 3 ? std::optional(value->index) : std::nullopt;
+}
+
+std::set<std::int64_t> grid_axes_behind(const Values& values) { return grid_axes(backward_slice(values)); }
 
 Values controls_of(const Op& op) {
   Values controls;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <set>
 #include <unordered_set>
 
@@ -18,8 +19,11 @@ struct Slice {
 // of those. With `follows`, it keeps to the ops of which that holds.
 Slice backward_slice(const Values& roots, const std::function<bool(const Op&)>& follows = {});
 
-// The axes of the grid that the slice depends on.
+std::optional<std::int64_t> grid_axis_of(const Value* value);  // whose coordinate it is, also in a loop over blocks
+
+// The axes of the grid that the slice depends on, or that the values do.
 std::set<std::int64_t> grid_axes(const Slice& slice);
+std::set<std::int64_t> grid_axes_behind(const Values& values);
 
 // The bounds and conditions that decide whether, and how often, the op runs.
 Values controls_of(const Op& op);

@@ -535,6 +535,7 @@ class Rules {
     axis("band_axis", 3);
     axis("sweep_axis", 3);
     axis("cluster_axis", 3);
+    axis("layer_axis", 3);
     region(0, Types(4, Type::scalar(DType::I32)), {});
     gives({});
   }

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 
+#include "analysis/dependence.hpp"
 #include "analysis/neighbours.hpp"
+#include "analysis/ragged.hpp"
 #include "ir/bands.hpp"
+#include "ir/rewrite.hpp"
 
 namespace hocket {
 namespace {
@@ -13,6 +16,9 @@ constexpr std::int64_t kShortRow = 8;  // of blocks
 // In a band. A lone row may be one round long, and would turn with the rounds: the same blocks would draw all long
 // work.
 constexpr std::int64_t kFewestRows = 2;
+
+// A team goes through at least so many layers for each block that a layer may have, so that no layer can hold it up.
+constexpr std::int64_t kLayersForBlock = 8;
 
 // The grid as rows of blocks whose work grows along the row. A band has enough rows to give each resident block two of
 // its blocks, and is sorted by work. Rounds are dealt to and fro, so whoever draws a long block draws a short one next,
@@ -46,6 +52,34 @@ std::pair<Value*, Value*> place_by_work(Inserter& at, Value* number, Value* rows
   Value* turns = at.mul(at.apply(Opcode::Sub, {last, which}), at.apply(Opcode::Xor, halves, 1));
   Value* flip = is_odd(at, at.apply(Opcode::Add, turns, grows ? 1 : 0));
   return {at.add(top, row), mirrored(at, flip, column, columns)};
+}
+
+// Computes again, at another place, a scalar of this region. `copies` has what stands there for the values it needs.
+Value* recomputed(Inserter& at, Value* scalar, const Region& region, ValueMap& copies) {
+  if (copies(scalar) == scalar && scalar->scope() == &region) {
+    for (Value* operand : scalar->op->operands) recomputed(at, operand, region, copies);
+    clone(*scalar->op, at, copies);
+  }
+  return copies(scalar);
+}
+
+// One past the last place along an axis at which all conditions hold. They were computed for a block at `coordinate`.
+// A step of this search is a few instructions, since what it reads is the same at every place.
+Value* extent_of_work(Inserter at, Value* extent, const Values& conditions, const Value* coordinate) {
+  const Region& block = *coordinate->scope();
+  ValueMap copies;
+  for (const Op* op : backward_slice(conditions, [&](const Op& each) { return each.parent == &block; }).ops) {
+    if (op->has(kReads)) recomputed(at, op->result(), block, copies);
+  }
+  Value* zero = at.i32(0);
+  const auto step = [&](const Values& arguments) {
+    copies.set(coordinate, arguments[0]);
+    Value* works = at.boolean(true);
+    for (Value* condition : conditions)
+      works = at.apply(Opcode::And, {works, recomputed(at, condition, block, copies)});
+    return Values{at.apply(Opcode::Select, {works, at.apply(Opcode::Add, arguments[0], 1), arguments[1]})};
+  };
+  return at.cast(at.for_loop(zero, at.cast(extent, DType::I32), at.i32(1), {zero}, step).result(), DType::U32);
 }
 
 class BlockLoop {
@@ -90,6 +124,58 @@ class BlockLoop {
     });
   }
 
+  // The working parts of the layers lie end to end, and a resident block takes every so many. It carries its next
+  // number from one layer into the next, so the deal is even and needs no shared state. Many small layers would
+  // take long to go through, so those are first shared out among teams of resident blocks.
+  void run_in_layers(const RaggedGrid& grid, const std::function<void(const Values&)>& body,
+                     const std::function<Value*(const Value*)>& lowered) {
+    const std::int64_t down = order_.integer("band_axis", grid.layer_axis == 0 ? 1 : 0);
+    const std::int64_t across = 3 - grid.layer_axis - down;
+    const auto as_signed = [&](Value* x) { return at_.cast(x, DType::I32); };
+    const auto quotient = [&](Value* x, Value* y) { return at_.apply(Opcode::FloorDiv, {x, y}); };
+    const auto at_least_one = [&](Value* x) { return at_.apply(Opcode::Max, x, 1); };
+    Value* layers = extents_[grid.layer_axis];
+    Value* wanted = quotient(at_.apply(Opcode::FloorDiv, layers, kLayersForBlock),
+                             at_least_one(at_.mul(extents_[down], extents_[across])));
+    Value* teams = at_least_one(quotient(residents_, at_least_one(quotient(residents_, at_least_one(wanted)))));
+    Value* team = at_.apply(Opcode::Mod, {first_, teams});
+    Value* members =
+        as_signed(at_least_one(at_.apply(Opcode::CeilDiv, {at_.apply(Opcode::Sub, {residents_, team}), teams})));
+
+    const auto run_layer = [&](const Values& outer) {
+      outer[0]->name = "layer";
+      Op& count = *at_.mul(extents_[down], extents_[across])->op;
+      Op& rows = *at_.apply(Opcode::Max, extents_[down], 1)->op;
+      Op& columns = *at_.apply(Opcode::Max, extents_[across], 1)->op;
+      Values place(3, outer[0]);
+      Values conditions;
+      const auto run_block = [&](const Values& inner) {
+        inner[0]->name = "block";
+        const auto [row, column] = in_layer(at_.cast(inner[0], DType::U32), rows.result(), columns.result(), down);
+        std::tie(place[down], place[across]) = std::pair(as_signed(row), as_signed(column));
+        body({place[0], place[1], place[2], inner[2]});
+        for (const RaggedGrid::Test& test : grid.tests)
+          conditions.push_back(at_.apply(Opcode::Eq, {lowered(test.condition), at_.boolean(test.passes)}));
+        return Values{at_.add(inner[0], members), at_.apply(Opcode::Add, inner[2], 1)};
+      };
+      Value* stop = as_signed(count.result());
+      const Op& blocks = at_.for_loop(outer[1], stop, members, {outer[1], outer[2]}, run_block);
+
+      for (const std::int64_t axis : {down, across}) {  // only now are the tests lowered
+        Values own;
+        for (std::size_t i = 0; i < conditions.size(); ++i) {
+          if (grid.tests[i].axis == axis) own.push_back(conditions[i]);
+        }
+        if (own.empty()) continue;
+        Value* extent = extent_of_work(Inserter::before(count), extents_[axis], own, place[axis]);
+        count.operands[axis == down ? 0 : 1] = (axis == down ? rows : columns).operands[0] = extent;
+      }
+      return Values{at_.apply(Opcode::Sub, {blocks.results[0], stop}), blocks.results[1]};
+    };
+    at_.for_loop(as_signed(team), as_signed(layers), as_signed(teams), {as_signed(quotient(first_, teams)), at_.i32(0)},
+                 run_layer);
+  }
+
  private:
   Value* number(Opcode opcode, Attributes attributes = {}) {
     return at_.cast(at_.value(opcode, {}, Type::scalar(DType::I32), std::move(attributes)), DType::U32);
@@ -104,15 +190,18 @@ class BlockLoop {
     const std::int64_t across = order_.integer("sweep_axis", 1);
     const auto [layer, within] = divide(at_, block, at_.mul(extents_[down], extents_[across]));
     Values place(3, layer);
-    if (order_.has("band")) {
-      const std::int64_t band =
-          std::max<std::int64_t>(order_.integer("band") / (down == cluster_axis_ ? cluster_ : 1), 1);
-      std::tie(place[down], place[across]) = place_in_bands(at_, within, extents_[down], extents_[across], band);
-    } else {
-      const auto [column, row] = divide(at_, within, extents_[down]);
-      std::tie(place[down], place[across]) = std::pair(row, column);
-    }
+    std::tie(place[down], place[across]) = in_layer(within, extents_[down], extents_[across], down);
     return place;
+  }
+
+  // A row along the axis `down`, and a column.
+  std::pair<Value*, Value*> in_layer(Value* number, Value* rows, Value* columns, std::int64_t down) {
+    if (order_.has("band")) {
+      const std::int64_t band = order_.integer("band") / (down == cluster_axis_ ? cluster_ : 1);
+      return place_in_bands(at_, number, rows, columns, std::max<std::int64_t>(band, 1));
+    }
+    const auto [column, row] = divide(at_, number, rows);
+    return {row, column};
   }
 
   Values by_work(Value* block) {
@@ -141,8 +230,13 @@ class BlockLoop {
 }  // namespace
 
 void loop_over_blocks(Inserter& at, const Op& blocks, std::int64_t cluster,
-                      const std::function<void(const Values&)>& body) {
-  BlockLoop(at, blocks.attributes, cluster).run(body);
+                      const std::function<void(const Values&)>& body,
+                      const std::function<Value*(const Value*)>& lowered) {
+  BlockLoop loop(at, blocks.attributes, cluster);
+  if (!blocks.attributes.has("layer_axis")) return loop.run(body);
+  const std::optional<RaggedGrid> grid = ragged_grid(blocks.body());
+  if (!grid) internal_error("a role's blocks are not those of a ragged grid");
+  loop.run_in_layers(*grid, body, lowered);
 }
 
 }  // namespace hocket

@@ -114,11 +114,13 @@ class RoleLowering {
       case Opcode::While:
       case Opcode::If: return control_flow(op);
       case Opcode::Blocks:
-        return loop_over_blocks(thread_, op, role_.kernel.machine.attributes.integer("cluster", 1),
-                                [&](const Values& place) {
-                                  set(op.body().arguments.all(), place);
-                                  lower(op.body());
-                                });
+        return loop_over_blocks(
+            thread_, op, role_.kernel.machine.attributes.integer("cluster", 1),
+            [&](const Values& place) {
+              set(op.body().arguments.all(), place);
+              lower(op.body());
+            },
+            [&](const Value* scalar) { return role_.get(scalar); });
       case Opcode::BlockId: return role_.set(op.result(), block_id(op));
       case Opcode::Constant:
       case Opcode::ClusterRank:

@@ -4,6 +4,7 @@
 #include "allocate/registers.hpp"
 #include "analysis/dependence.hpp"
 #include "analysis/memory.hpp"
+#include "analysis/ragged.hpp"
 #include "analysis/recompute.hpp"
 #include "ir/access.hpp"
 #include "ir/rewrite.hpp"
@@ -131,8 +132,8 @@ bool computes_between_products(const Kernel& kernel, const Target& target) {
 
 // The test by which blocks skip their products, if memory decides it along several axes of the grid: a grid that is as
 // tall as the tallest of some groups has one. No fixed order deals the other blocks evenly, but the GPU's own does.
-const Op* ragged_test(const Kernel& kernel) {
-  for (const Op& branch : kernel.body->ops) {
+const Op* ragged_test(const Region& region) {
+  for (const Op& branch : region.ops) {
     if (!branch.is(Opcode::If) || !contains(branch, is_product)) continue;
     const auto multiplies = [](const auto& side) { return !all_mmas(*side).empty(); };
     const Slice test = backward_slice({branch.operands[0]});
@@ -141,6 +142,26 @@ const Op* ragged_test(const Kernel& kernel) {
       return &branch;
   }
   return nullptr;
+}
+
+// The same, unless a loop over the grid can leave out the idle blocks, and the others of a layer all take as long.
+// Blocks that chain products are long, and so have more to lose by a fixed order than to gain. With tensor memory,
+// blocks are paired instead.
+const Op* uneven_test(const Kernel& kernel, const Target& target) {
+  const std::optional<RaggedGrid> grid = ragged_grid(*kernel.body);
+  const auto is_even = [&](const Op* op) {
+    if (is_product(*op)) {
+      const Slice feeding = backward_slice({op->operands[0], op->operands[1]});
+      if (std::ranges::any_of(feeding.ops, [](const Op* source) { return is_product(*source); })) return false;
+    }
+    if (!op->is(Opcode::For)) return !op->is(Opcode::While);
+    std::set<std::int64_t> axes = grid_axes_behind({op->operands[0], op->operands[1]});
+    axes.erase(grid->layer_axis);
+    return axes.empty();
+  };
+  const bool is_dealt_evenly = grid && !target.has_tensor_memory() && ragged_test(*grid->work) == nullptr &&
+                               std::ranges::all_of(all_ops(*grid->work), is_even);
+  return is_dealt_evenly ? nullptr : ragged_test(*kernel.body);
 }
 
 // An atomic add of a matrix in each step of a loop of products. The blocks that add to the same ones find them in L2 if
@@ -253,7 +274,7 @@ Schedule schedule_for(const Kernel& kernel, const Target& target) {
   schedule.crowds_sm = groups == 1 && !is_chain && results_at_once(kernel) / threads <= kMostCrowdedResults &&
                        computes_between_products(kernel, target);
   schedule.blocks_per_sm = schedule.fills_sm ? 4 : groups == 1 && results / threads <= 64 ? 2 : 1;
-  const bool is_better_dealt = ragged_test(kernel) != nullptr || shared_sum(kernel) != nullptr;
+  const bool is_better_dealt = uneven_test(kernel, target) != nullptr || shared_sum(kernel) != nullptr;
   schedule.persistent =
       Memory(kernel).communication() == nullptr && (!is_better_dealt || has_hint_for_block_loop(kernel));
   schedule.ping_pong = schedule.persistent && gains_from_ping_pong(kernel, *kernel.body);
@@ -323,7 +344,7 @@ void explain_first_plan(const Kernel& kernel, const Target& target, Remarks& rem
       remarks.chose(product->location, "half of each SM is left for the next kernel to start in");
   } else if (const Op* access = Memory(kernel).communication()) {
     remarks.fell_back(access->location, "not persistent: blocks may communicate through this access");
-  } else if (const Op* test = ragged_test(kernel); test != nullptr && !has_hint_for_block_loop(kernel)) {
+  } else if (const Op* test = uneven_test(kernel, target); test != nullptr && !has_hint_for_block_loop(kernel)) {
     remarks.chose(test->location, "not persistent: this test leaves blocks idle, so the GPU deals out the others");
   } else if (const Op* add = shared_sum(kernel); add != nullptr && !has_hint_for_block_loop(kernel)) {
     remarks.chose(add->location, "not persistent: the blocks that add to these tiles should start together");

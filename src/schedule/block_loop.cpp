@@ -6,6 +6,8 @@
 #include <set>
 
 #include "analysis/dependence.hpp"
+#include "analysis/ragged.hpp"
+#include "analysis/recompute.hpp"
 #include "ir/rewrite.hpp"
 #include "schedule/futures.hpp"
 #include "schedule/schedule.hpp"
@@ -78,7 +80,7 @@ bool band_own_numbers(Kernel& kernel, const Schedule& schedule, const Target& ta
   if (traffic[0][1] == 0 || traffic[1][0] == 0) return false;
   const std::int64_t height = band_height(kernel, schedule, target, traffic[0][1], traffic[1][0]);
   remarks.chose(tiles->row->op->location, fmt::format("the tiles that are numbered here run in bands of {}", height));
-  renumber_in_bands(*tiles, height);
+  renumber_in_bands(kernel, *tiles, height);
   return true;
 }
 
@@ -115,12 +117,21 @@ Attributes work_order(Kernel& kernel, Remarks& remarks) {
   return {{grows ? "grows_along" : "shrinks_along", axis}};
 }
 
-// What a kernel does first about the kernels beside it, a resident block does once.
-auto end_of_prologue(Region& body) {
-  return std::ranges::find_if_not(body.ops, [](const Op& op) {
-    return op.is(Opcode::Constant) || op.is(Opcode::Channel) || op.is(Opcode::AwaitPreviousGrid) ||
-           op.is(Opcode::LaunchNextGrid);
-  });
+// Roles must agree on which blocks there are, so none may write what tells them.
+void leave_out_idle_blocks(const Kernel& kernel, Op& blocks, Remarks& remarks) {
+  Attributes& order = blocks.attributes;
+  const std::optional<RaggedGrid> grid = ragged_grid(blocks.body());
+  if (!grid || order.has("grows_along") || order.has("shrinks_along")) return;
+  const std::int64_t layers = grid->layer_axis;
+  if (order.integer("band_axis", -1) == layers || order.integer("sweep_axis", -1) == layers) return;
+  const Op& branch = *grid->work->parent;
+  const Memory memory(kernel);
+  const auto is_steady = [&](const Op* op) { return !op->has(kReads) || may_recompute(*op, memory); };
+  if (!std::ranges::all_of(backward_slice(branch.operands).ops, is_steady)) return;
+  order.set("layer_axis", layers);
+  remarks.chose(branch.location, fmt::format("only blocks that may pass this test are dealt, a layer along grid axis "
+                                             "{} at a time",
+                                             layers));
 }
 
 }  // namespace
@@ -147,6 +158,7 @@ void add_block_loop(Kernel& kernel, const Schedule& schedule, const Target& targ
     uses.replace(id->result(), coordinate);
   }
   remove_dead_code(kernel);
+  if (!schedule.ping_pong && schedule.cluster == 1 && !schedule.pair) leave_out_idle_blocks(kernel, loop, remarks);
 }
 
 }  // namespace hocket

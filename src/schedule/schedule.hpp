@@ -167,7 +167,8 @@ std::unordered_set<const Op*> delegated_products(Kernel& kernel);
 // Where some loads ignore one axis of the grid and others another, blocks share data along both. Then they are dealt
 // in bands, of the height at which the blocks that run together read least, or lower where L2 is the limit. Otherwise,
 // where a loop's length follows an axis of the grid, they are dealt by the work that they have. A kernel that divides
-// one number into a row and a column gets bands too: see tile_numbers.hpp.
+// one number into a row and a column gets bands too: see tile_numbers.hpp. Of a ragged grid, only the blocks that have
+// work are dealt, unless they run in pairs or by turns.
 void add_block_loop(Kernel& kernel, const Schedule& schedule, const Target& target, Remarks& remarks);
 
 // Turns each of the consumer's products that can run by itself into mma_async, and sinks its wait to where the result

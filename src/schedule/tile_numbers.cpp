@@ -34,28 +34,52 @@ bool is_shared_out(const Kernel& kernel, const Op& loop, const Memory& memory) {
          is_settled_before(loop.operands[1], loop, memory) && !contains(loop, has_order);
 }
 
-// Whether the whole of each array that the loop stores to is known before it.
+// Values that are known before the loop, and whose sizes add up to the length of an axis that holds all that a store's
+// view may reach. A slice that moves from step to step needs a stop that does not.
+std::optional<Values> reach_of(const ViewParts& view, int axis, const Op& loop, const Memory& memory) {
+  const auto is_known = [&](Value* x) { return is_settled_before(x, loop, memory); };
+  const auto starts_alike = [&](const Op* store) {
+    const ViewParts other = Access(*store).view;
+    return axis < other.rank() && other.origin(axis) == view.origin(axis);
+  };
+  if (is_known(view.origin(axis)) && is_known(view.extent(axis))) {
+    if (std::ranges::all_of(all_ops(loop.body(), Opcode::Store), starts_alike)) return Values{view.extent(axis)};
+    return Values{view.origin(axis), view.extent(axis)};
+  }
+  const Op* length = view.extent(axis)->made_by(Opcode::Sub);
+  if (length == nullptr || length->operands[1] != view.origin(axis)) return {};
+  Value* stop = length->operands[0];
+  for (Value* bound : stop->made_by(Opcode::Min) != nullptr ? stop->op->operands : Values{stop}) {
+    if (is_known(bound)) return Values{bound};
+  }
+  return {};
+}
+
+// Whether all that the loop may store to is known before it.
 bool knows_its_arrays(const Op& loop, const Memory& memory) {
   return std::ranges::all_of(all_ops(loop.body(), Opcode::Store), [&](const Op* store) {
     const ViewParts view = Access(*store).view;
     bool is_known = true;
-    for (int k = 0; k < view.rank(); ++k) {
-      is_known &= constant_integer(view.origin(k)) == 0 && is_settled_before(view.extent(k), loop, memory) &&
-                  is_settled_before(view.stride(k), loop, memory);
-    }
+    for (int k = 0; k < view.rank(); ++k)
+      is_known &= reach_of(view, k, loop, memory) && is_settled_before(view.stride(k), loop, memory);
     return is_known;
   });
 }
 
 // Whether no such array overlaps itself, which only a launch can tell. Of any two long axes, one must step past the
 // other.
-Value* are_arrays_apart(const Op& loop, Inserter& at) {
+Value* are_arrays_apart(const Op& loop, const Memory& memory, Inserter& at) {
   using enum Opcode;
   Value* all = at.boolean(true);
   for (const Op* store : all_ops(loop.body(), Store)) {
     const ViewParts view = Access(*store).view;
     const auto step = [&](int k) { return at.apply(Abs, {at.cast(view.stride(k), DType::I64)}); };
-    const auto extent = [&](int k) { return at.cast(view.extent(k), DType::I64); };
+    const auto extent = [&](int k) {
+      Value* sum = at.constant(DType::I64, 0);
+      for (Value* term : reach_of(view, k, loop, memory).value_or(Values{}))
+        sum = at.add(sum, at.apply(Abs, {at.cast(term, DType::I64)}));
+      return sum;
+    };
     const auto is_short = [&](int k) { return at.apply(Le, extent(k), 1); };
     const auto fits = [&](int k, int outer) {
       return at.apply(Or, {is_short(k), at.apply(Le, {at.mul(step(k), extent(k)), step(outer)})});
@@ -116,7 +140,7 @@ std::optional<TileNumber> find_tile_number(const Kernel& kernel) {
   return tiles;
 }
 
-void renumber_in_bands(const TileNumber& tiles, std::int64_t band) {
+void renumber_in_bands(const Kernel& kernel, const TileNumber& tiles, std::int64_t band) {
   Op& source = *tiles.source;
   const std::vector<Use> readers = Uses(*source.parent).of(tiles.number);
   const bool is_loop = source.is(Opcode::For);
@@ -124,7 +148,8 @@ void renumber_in_bands(const TileNumber& tiles, std::int64_t band) {
   Value* count = is_loop ? source.operands[1] : at.value(Opcode::NumBlocks, {}, tiles.number->type, {{"axis", 0}});
   if (is_loop) {
     Inserter before = Inserter::before(source);
-    count = before.apply(Opcode::Select, {are_arrays_apart(source, before), count, before.constant(count->dtype(), 0)});
+    count = before.apply(Opcode::Select,
+                         {are_arrays_apart(source, Memory(kernel), before), count, before.constant(count->dtype(), 0)});
   }
   Value* across = tiles.row->op->operands[1];
   Value* bounded = at.apply(Opcode::Min, at.apply(Opcode::Max, across, 1), kMostColumns);

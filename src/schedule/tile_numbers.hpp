@@ -24,6 +24,6 @@ struct TileNumber {
 std::optional<TileNumber> find_tile_number(const Kernel& kernel);
 
 // Makes the numbers of whole rows run down bands of this height.
-void renumber_in_bands(const TileNumber& tiles, std::int64_t band);
+void renumber_in_bands(const Kernel& kernel, const TileNumber& tiles, std::int64_t band);
 
 }  // namespace hocket

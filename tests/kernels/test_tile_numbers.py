@@ -37,10 +37,15 @@ def is_banded(kernel, *args):
 
 
 OWN_PLACES = numbered(lambda out, row, column, tile: ct.store(out, (row, column), tile))
+MOVING_SLICES = numbered(
+    lambda out, row, column, tile: ct.store(out.slice(0, row * 64, min(row * 64 + 64, out.shape[0])), (0, column), tile)
+)
 
 
 @pytest.mark.backends("emulator", "gpu")
-@pytest.mark.parametrize(("kernel", "blocks"), [(OWN_PLACES, 2), (flat, 19)], ids=["loop", "flat"])
+@pytest.mark.parametrize(
+    ("kernel", "blocks"), [(OWN_PLACES, 2), (MOVING_SLICES, 2), (flat, 19)], ids=["loop", "slices", "flat"]
+)
 def test_each_tile_is_made_and_no_other(launch, kernel, blocks):
     a, b, out = aligned(integers((640, 64))), aligned(integers((64, 128))), np.full((640, 128), 5, np.float32)
     launch((blocks,), kernel, a, b, out, 19, 2)
@@ -73,6 +78,18 @@ def test_steps_keep_their_order_where_the_array_overlaps_itself(launch):
     kernel = numbered(lambda out, row, column, tile: ct.store(out, (row, column, 0, 0), tile[None, None]))
     launch((1,), kernel, a, b, out, 40, 2)
     np.testing.assert_array_equal(memory.reshape(1280, 64), product(a, b)[:, 64:])
+
+
+@pytest.mark.backends("emulator")
+@pytest.mark.parametrize("pitch", [192, 0])
+def test_a_slice_with_an_origin_is_banded_unless_its_rows_overlap(launch, pitch):
+    a, b, memory = aligned(integers((640, 64))), aligned(integers((64, 128))), np.zeros((10, 64, 192), np.float32)
+    out = np.lib.stride_tricks.as_strided(memory, (10, 64, 192), (pitch * 256, *memory.strides[1:]))
+    kernel = numbered(lambda out, row, column, tile: ct.store(out.slice(2, 64, 192), (row, 0, column), tile[None]))
+    launch((1,), kernel, a, b, out, 20, 2)
+    expected = product(a, b).reshape(10, 64, 128)
+    np.testing.assert_array_equal(out[..., 64:], expected if pitch else expected[[-1] * 10])
+    assert is_banded(kernel, a, b, out, 20, 2)
 
 
 @ct.kernel

@@ -164,7 +164,7 @@ def test_roles_make_room_for_the_blocks_of_a_hint_where_there_is_no_loop(launch)
 @ct.kernel
 def products_of_some_rows(x, w, heights, out, IS_RAGGED: ct.Constant[bool]):
     i, group = ct.bid(0), ct.bid(1)
-    if i * 64 < (ct.load(heights, group, ()) if IS_RAGGED else x.shape[1]):
+    if i * 64 < (ct.load(heights, 2 * group + i, ()) if IS_RAGGED else x.shape[1]):
         total = ct.zeros((1, 64, 64), ct.float32)
         for k in range(x.shape[2] // 64):
             total = ct.mma(ct.load(x, (group, i, k), (1, 64, 64)), ct.load(w, (group, k, 0), (1, 64, 64)), total)
@@ -174,9 +174,9 @@ def products_of_some_rows(x, w, heights, out, IS_RAGGED: ct.Constant[bool]):
 @pytest.mark.parametrize(
     ("is_ragged", "hint", "is_persistent"), [(True, None, False), (True, True, True), (False, None, True)]
 )
-def test_the_gpu_deals_the_blocks_of_a_ragged_grid(is_ragged, hint, is_persistent):
+def test_the_gpu_deals_blocks_that_each_read_whether_they_have_work(is_ragged, hint, is_persistent):
     x, out = np.zeros((2, 128, 128), np.float16), np.zeros((2, 128, 64), np.float32)
     kernel = products_of_some_rows.replace_hints(schedule=ct.Schedule(persistent=hint))
-    report = ct.compile(kernel, (x, x, np.zeros(2, np.int32), out, is_ragged), target="sm_90a").report
+    report = ct.compile(kernel, (x, x, np.zeros(4, np.int32), out, is_ragged), target="sm_90a").report
     assert report.persistent == is_persistent
     assert any("leaves blocks idle" in choice for choice in report.choices) != is_persistent

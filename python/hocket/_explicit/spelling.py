@@ -21,6 +21,12 @@ def _function(op: Op) -> ast.expr:
     return call(f"ct.{op.name}", *op.operands, **op.attributes)
 
 
+def _blocks(op: Op) -> ast.expr:
+    """Only the compiler may leave out a ragged grid's idle blocks, which do nothing if they run."""
+    order = {name: value for name, value in op.attributes.items() if name != "layer_axis"}
+    return call("ct.blocks", order=call("ct.BlockOrder", **order) if order else None)
+
+
 def _role(op: Op) -> ast.expr:
     keywords = dict(op.attributes)
     name, warps = keywords.pop("name"), keywords.pop("warps")
@@ -41,7 +47,7 @@ _SPELLINGS: dict[str, Callable[[Op], ast.expr]] = {
     **dict.fromkeys(("channel", "copy", "take_turn", "pass_turn"), _function),
     **dict.fromkeys(("bid", "num_blocks"), lambda op: call(f"ct.{op.name}", op.attributes["axis"])),
     "role": _role,
-    "blocks": lambda op: call("ct.blocks", order=call("ct.BlockOrder", **op.attributes) if op.attributes else None),
+    "blocks": _blocks,
     "for": _range,
     "print": lambda op: call("ct.printf", op.attributes["format"], *op.operands),
     "assert": lambda op: call("ct.assert_", op.operands[0], op.attributes["message"]),
