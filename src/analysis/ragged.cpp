@@ -10,17 +10,6 @@ namespace {
 
 bool has_effects(const Op& op) { return contains(op, must_run); }
 
-// The side of the only op with effects, if that is a branch whose other side has none.
-Region* guarded_work(Region& block) {
-  const auto first = end_of_prologue(block);
-  const auto branch = std::find_if(first, block.ops.end(), has_effects);
-  if (branch == block.ops.end() || !branch->is(Opcode::If) ||
-      std::any_of(std::next(branch), block.ops.end(), has_effects))
-    return nullptr;
-  const auto works = [&](int side) { return std::ranges::any_of(branch->regions[side]->ops, has_effects); };
-  return works(0) == works(1) ? nullptr : branch->regions[works(0) ? 0 : 1].get();
-}
-
 void add_terms(Value* condition, bool passes, std::vector<RaggedGrid::Test>& tests) {
   if (const Op* negation = condition->made_by(Opcode::Not)) return add_terms(negation->operands[0], !passes, tests);
   if (const Op* both = condition->made_by(passes ? Opcode::And : Opcode::Or)) {
@@ -37,6 +26,16 @@ std::list<Op>::iterator end_of_prologue(Region& body) {
     return op.is(Opcode::Constant) || op.is(Opcode::Channel) || op.is(Opcode::AwaitPreviousGrid) ||
            op.is(Opcode::LaunchNextGrid);
   });
+}
+
+Region* guarded_work(Region& block) {
+  const auto first = end_of_prologue(block);
+  const auto branch = std::find_if(first, block.ops.end(), has_effects);
+  if (branch == block.ops.end() || !branch->is(Opcode::If) ||
+      std::any_of(std::next(branch), block.ops.end(), has_effects))
+    return nullptr;
+  const auto works = [&](int side) { return std::ranges::any_of(branch->regions[side]->ops, has_effects); };
+  return works(0) == works(1) ? nullptr : branch->regions[works(0) ? 0 : 1].get();
 }
 
 std::optional<RaggedGrid> ragged_grid(Region& block) {

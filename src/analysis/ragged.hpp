@@ -28,6 +28,9 @@ struct RaggedGrid {
 // What a kernel does first about the kernels beside it, a resident block does once.
 std::list<Op>::iterator end_of_prologue(Region& body);
 
+// The side of the only op with effects, if that is a branch whose other side has none.
+Region* guarded_work(Region& block);
+
 // For the body of a kernel past its prologue, or for that of its loop over blocks.
 std::optional<RaggedGrid> ragged_grid(Region& block);
 

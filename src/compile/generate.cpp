@@ -59,7 +59,8 @@ constexpr std::array kOptionalPasses{"roll-loops",          "normalize-loops",
                                      "reverse-sweeps",      "hoist-loads",
                                      "repeat-waits",        "permit-padding",
                                      "add-senders",         "hoist-updates",
-                                     "regroup-rows",        "start-early"};
+                                     "regroup-rows",        "start-early",
+                                     "merge-tests"};
 
 // These fuse or regroup arithmetic, which a Triton kernel may forbid.
 constexpr std::array kFusingPasses{"accumulate-products", "defer-sums", "fold-scales", "fuse-multiplies",
@@ -95,6 +96,7 @@ class Pipeline {
     if (!is_explicit_) {
       run("roll-loops");
       run("normalize-loops");
+      run("merge-tests");
       run("accumulate-products");
       run("recover-views");
       run("permit-splits");
@@ -191,6 +193,7 @@ class Pipeline {
         {"simplify", [&] { simplify(kernel); }},
         {"roll-loops", [&] { roll_loops(kernel, remarks); }},
         {"normalize-loops", [&] { normalize_loops(kernel); }},
+        {"merge-tests", [&] { merge_tests(kernel); }},
         {"accumulate-products", [&] { accumulate_products(kernel); }},
         {"recover-views", [&] { guards = recover_views(kernel, policy, remarks); }},
         {"fold-accesses", [&] { fold_accesses(kernel); }},

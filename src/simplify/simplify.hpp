@@ -24,6 +24,12 @@ void roll_loops(Kernel& kernel, Remarks& remarks);
 // Needs: tile IR, simplified.
 void normalize_loops(Kernel& kernel);
 
+// Where a block's products lie under several tests, joined by `and`, by `or` or by nesting, makes those one test of
+// scalars, if the grid is then ragged (analysis/ragged.hpp). A test that is harmless only under another stays there.
+//
+// Needs: tile IR, simplified.
+void merge_tests(Kernel& kernel);
+
 // Turns `sum + mma(x, y, 0)` into `mma(x, y, sum)`, where a loop carries the sum. That changes only its order.
 void accumulate_products(Kernel& kernel);
 

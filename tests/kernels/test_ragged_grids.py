@@ -34,6 +34,15 @@ def by_both(x, w, heights, widths, out):
 
 
 @ct.kernel
+def by_each_in_turn(x, w, heights, widths, out):
+    i, j, group = ct.bid(0), ct.bid(1), ct.bid(2)
+    if group == 0 or i * 128 >= ct.load(heights, group, ()):
+        return
+    if j * 128 < ct.load(widths, group, ()):
+        multiply(x, w, out, group, i, j)
+
+
+@ct.kernel
 def with_holes(x, w, heights, widths, out):
     i, j, group = ct.bid(0), ct.bid(1), ct.bid(2)
     if (i + ct.load(heights, group, ())) % 2 == 1:
@@ -51,9 +60,10 @@ def arguments():
     [
         (by_rows, (2, 2, 4), lambda g, i, j: i * 128 < HEIGHTS[g]),
         (by_both, (4, 2, 2), lambda g, i, j: (i * 128 < HEIGHTS[g]) & (j * 128 < WIDTHS[g])),
+        (by_each_in_turn, (2, 2, 4), lambda g, i, j: (g > 0) & (i * 128 < HEIGHTS[g]) & (j * 128 < WIDTHS[g])),
         (with_holes, (2, 2, 4), lambda g, i, j: (i + HEIGHTS[g]) % 2 == 1),
     ],
-    ids=["rows", "both", "holes"],
+    ids=["rows", "both", "in turn", "holes"],
 )
 def test_each_block_with_work_runs(launch, kernel, grid, works):
     x, w, *_, out = args = arguments()
