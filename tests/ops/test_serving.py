@@ -170,6 +170,14 @@ def test_a_few_queries_of_many_heads_read_their_keys_side_by_side(launched):
     assert (tiling.positions, tiling.heads) == (2, 32)
 
 
+@pytest.mark.backends("interpreter")
+@pytest.mark.parametrize(("longest", "ranks"), [(600, 2), (1700, 4)])
+def test_ranks_of_many_steps_share_their_sms(launched, longest, ranks):
+    batch = Batch((4, 4), (70, longest), heads=(14, 2))
+    assert_close(batch.attend(**CAUSAL, max_seqlen_q=4), batch.expected(**CAUSAL)[0])
+    assert launched[-1][0]._hints["schedule"].split_k == ranks
+
+
 @on_host
 def test_a_hostile_sequence_harms_no_other(launched):
     batch = Batch((2, 2, 2), (600, 600, 600), room=1 << 16)

@@ -19,6 +19,7 @@ _FEWEST_WAVES = 3  # of the tallest tiles
 _NARROW = 64  # a head
 _LARGEST_CLUSTER = 8
 _FEWEST_KEYS = 128  # that repay a rank
+_MOST_STEPS_ALONE = 12  # of a rank, past which two on an SM repay a larger cluster
 _MOST_KEYS_OF_PAIR = 3072
 _MOST_JOINED = 64 * 128  # results of a tile, for which shared memory has room
 _MOST_READ = 1 << 19  # elements of the cache that a rank reads, past which an even share matters more
@@ -104,10 +105,13 @@ def _ranks(sizes: Sizes, T: Tiling, blocks: int) -> int | None:
         max(T.depth, T.width) <= _NARROW and 2 * tiles <= blocks
     )  # a block alone on an SM waits in each short step
     wanted = max(sizes.sms // tiles, 2 if is_idle or read > _MOST_READ // 2 else 1)
-    most = min(wanted, ct.cdiv(sizes.keys, _FEWEST_KEYS), sizes.largest_cluster, _LARGEST_CLUSTER)
-    ranks = 1 << max(most, 1).bit_length() - 1 if T.rows * T.width <= _MOST_JOINED else 1
+    largest = min(sizes.largest_cluster, _LARGEST_CLUSTER) if T.rows * T.width <= _MOST_JOINED else 1
+    ranks = 1 << max(min(wanted, ct.cdiv(sizes.keys, _FEWEST_KEYS), largest), 1).bit_length() - 1
     fills = 2 * tiles * ranks > sizes.sms
-    return ranks if tiles * ranks <= waves * blocks and read <= _MOST_READ * ranks // (2 - fills) else None
+    if tiles * ranks > waves * blocks or read > _MOST_READ * ranks // (2 - fills):
+        return None
+    has_room = 2 * ranks <= largest and 2 * tiles * ranks <= blocks * 9 // 10  # clusters leave some SMs of a GPC out
+    return 2 * ranks if has_room and sizes.keys > _MOST_STEPS_ALONE * T.keys * ranks else ranks
 
 
 def _schedule(sizes: Sizes, T: Tiling) -> ct.Schedule:
