@@ -24,7 +24,6 @@ _COUNTING = {ct.bfloat16: 0x4300, ct.float16: 0x6400}
 # lies there already, but for its lowest bit.
 _FIELDS, _LOWEST, _ASIDE = 0x81C0 * _BOTH, 0x40 * _BOTH, 8
 _ROTATIONS = 6, 2, 28, 0
-FLOAT_BIAS = 126
 
 
 def _pair_numbers() -> ct.Tile:
@@ -76,10 +75,36 @@ class PackedIntegers(Packing):
 
 
 @dataclasses.dataclass(frozen=True)
+class PackedSymmetric(PackedIntegers):
+    """The zero point is 8, so its product with a scale is exact, and one fma makes an element.
+
+    Either half of a byte is read where it lies, as a subnormal bfloat16. A scale is a bfloat16 that makes up for that
+    `bias` too. A factor for each row brings scales in range.
+    """
+
+    bias = 133
+
+    def pack_scales(self, scales: ct.Tile) -> ct.Tile:
+        return scales.astype(ct.bfloat16)
+
+    def decode(self, words: ct.Tile, scales: ct.Tile, zeros: None = None) -> ct.Tile:
+        least = ct.static_eval(2.0**-self.bias)
+        if self.dtype != ct.bfloat16:
+            return PackedIntegers.decode(self, words, scales * least)
+        pairs = (_runs(words) >> _pair_numbers() // 2 * 8) & (15 * _BOTH << _pair_numbers() % 2 * 4)
+        codes = _elements(pairs, self.dtype).reshape((*scales.shape, -1, 2, 8))
+        spread = ct.broadcast_to(scales[:, :, None, None, None], codes.shape)
+        steps = spread * ct.astile((1, 1 / 16), dtype=self.dtype)[:, None]
+        return ct.fma(codes, steps, spread * (-SYMMETRIC * least)).reshape((words.shape[0], -1))
+
+
+@dataclasses.dataclass(frozen=True)
 class PackedFloats(Packing):
-    """e2m1. A scale is 8 bits out of a bfloat16 that makes up for `FLOAT_BIAS` too: its exponent in blocks of 32, and
-    in blocks of 16 the lower five bits of that and three of its fraction. A factor for each row brings scales in
-    range."""
+    """e2m1. A scale is 8 bits out of a bfloat16 that makes up for the `bias` of subnormals too: its exponent in blocks
+    of 32, and in blocks of 16 the lower five bits of that and three of its fraction. A factor for each row brings
+    scales in range."""
+
+    bias = 126
 
     def pack(self, codes: ct.Tile) -> ct.Tile:
         pairs, rotations = _pairs(codes) * 0x1040 & _FIELDS, ct.astile(_ROTATIONS, dtype=ct.uint32)[:, None]
@@ -88,7 +113,9 @@ class PackedFloats(Packing):
         return ct.sum(placed, 2).reshape((codes.shape[0], -1))
 
     def pack_scales(self, scales: ct.Tile) -> ct.Tile:
-        return (ct.bitcast(scales.astype(ct.bfloat16), ct.uint16) >> (7 if self.block == 32 else 4)).astype(ct.uint8)
+        return (ct.bitcast(abs(scales).astype(ct.bfloat16), ct.uint16) >> (7 if self.block == 32 else 4)).astype(
+            ct.uint8
+        )
 
     def decode(self, words: ct.Tile, scales: ct.Tile, zeros: None = None) -> ct.Tile:
         runs, rotations = _runs(words), ct.astile(_ROTATIONS, dtype=ct.uint32)[:, None]

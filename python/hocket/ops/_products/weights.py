@@ -11,13 +11,14 @@ import hocket as ct
 from hocket.ops._arrays import dtype_name, empty, launch, reinterpreted, require
 from hocket.ops._products import launches
 from hocket.ops._products.operands import Operand
-from hocket.ops._products.packing import FLOAT_BIAS, RUN, PackedFloats, PackedIntegers, Packing
+from hocket.ops._products.packing import RUN, PackedFloats, PackedIntegers, PackedSymmetric, Packing
 from hocket.ops._products.scaled import levels_of
 
 HALVES = {"bfloat16": ct.bfloat16, "float16": ct.float16}
 WeightFormat = Literal["gptq", "gptq_v2", "awq", "mxfp4", "nvfp4"]
 _FLOAT_FORMATS = {"mxfp4": ("float8_e8m0fnu", 32), "nvfp4": ("float8_e4m3fn", 16)}
 _INTEGER_FORMATS = "gptq", "gptq_v2", "awq"
+_LIFTED = {"bfloat16": PackedSymmetric, "uint8": PackedFloats}  # what has factors, by the dtype of its scales
 _LONGEST_BLOCK = 128  # the scales of a longer group are repeated, so that every step has its own
 _ROWS, _DEPTH = 16, 256
 _ALIGNMENT = 16  # of rows of scales, for TMA
@@ -63,18 +64,17 @@ def operand_of(op: str, weight: PackedWeight, dtype: Any, settled: bool = False)
     if dtype_name(dtype) not in HALVES:
         raise TypeError(f"{op}: a packed weight goes with float16 or bfloat16, not {dtype}")
     require(op, "the values of a packed weight", values, ("int32",))
-    require(op, "the scales of a packed weight", scales, tuple(HALVES) if factors is None else ("uint8",))
+    require(op, "the scales of a packed weight", scales, tuple(HALVES) if factors is None else tuple(_LIFTED))
+    kind = PackedIntegers if factors is None else _LIFTED[dtype_name(scales.dtype)]
     *batch, rows, depth = weight.shape if values.ndim in (2, 3) else (0, 0)
     block = depth // scales.shape[-2] if depth and scales.ndim == values.ndim and scales.shape[-2] else 0
     shapes = [tuple(x.shape) for x in weight[1:] if x is not None]
     wanted = (*batch, depth // max(block, 1), ct.cdiv(rows, _ALIGNMENT) * _ALIGNMENT)
-    if factors is None:
-        is_whole = block in (16, 32, 64, _LONGEST_BLOCK) and all(shape == wanted for shape in shapes)
-    else:
-        is_whole = block in (16, 32) and shapes == [wanted, (*batch, rows)]
-    if not is_whole or depth % max(block, RUN) != 0:
+    is_whole = all(shape == wanted for shape in shapes) if factors is None else shapes == [wanted, (*batch, rows)]
+    blocks = (16, 32) if kind is PackedFloats else (16, 32, 64, _LONGEST_BLOCK)
+    if not is_whole or block not in blocks or depth % max(block, RUN) != 0:
         raise ValueError(f"{op}: the arrays of a packed weight do not belong together; make it with pack_weight")
-    packing = (PackedIntegers if factors is None else PackedFloats)(block, HALVES[dtype_name(dtype)])
+    packing = kind(block, HALVES[dtype_name(dtype)])
     scales, zeros = (x if x is None else x.swapaxes(-1, -2) for x in (scales, zeros))
     wholes = factors if factors is None else factors[..., None]
     return Operand(values, scales, packing, zeros=zeros, wholes=wholes, is_settled=bool(settled))
@@ -85,7 +85,7 @@ def unpack_weight(weight: PackedWeight, dtype: Any) -> Any:
     if not isinstance(weight, PackedWeight):
         raise TypeError(f"unpack_weight: weight must come from pack_weight, and not be {type(weight).__name__}")
     operand = operand_of("unpack_weight", weight, dtype)
-    if operand.wholes is not None:  # which may bring back what float16 would lose
+    if isinstance(operand.encoding, PackedFloats):  # whose factors may bring back what float16 would lose
         operand = operand_of("unpack_weight", weight, "bfloat16")
     return launches.copy_to(empty(weight.values, weight.shape, dtype_name(dtype)), operand)
 
@@ -157,6 +157,8 @@ def _pack_integers(values: Any, scales: Any, zeros: Any, format: str) -> PackedW
     given = _stacked(scales), None if zeros is None else Codes(_stacked(zeros), True, is_awq, int(format == "gptq"))
     arguments = *given, _stacked(own_scales), _stacked(own_zeros), shape[-2] // groups
     launch(words, (ct.cdiv(rows, _DEPTH), shape[-2], math.prod(batch)), repeat_groups, arguments)
+    if zeros is None and dtype_name(scales.dtype) == "bfloat16":
+        return _lifted(words, own_scales.swapaxes(-1, -2), None, PackedSymmetric(packing.block))
     return PackedWeight(words, own_scales, own_zeros)
 
 
@@ -173,8 +175,15 @@ def _pack_floats(values: Any, scales: Any, whole: Any, format: str) -> PackedWei
 
     packing, codes = PackedFloats(block), Codes(_stacked(values).swapaxes(-1, -2), along_rows=False)
     words = _packed_values(codes, (*batch, rows, 2 * size), packing, scales if format == "nvfp4" else None)
-    own_scales = empty(values, (*batch, scales.shape[-1], ct.cdiv(rows, _ALIGNMENT) * _ALIGNMENT))
-    factors = empty(values, (*batch, rows), "float32")
+    return _lifted(words, scales, whole, packing)
+
+
+def _lifted(words: Any, scales: Any, whole: Any, packing: PackedFloats | PackedSymmetric) -> PackedWeight:
+    """The scales are (..., row, block)."""
+    *batch, rows, _ = words.shape
+    shape = *batch, scales.shape[-1], ct.cdiv(rows, _ALIGNMENT) * _ALIGNMENT
+    own_scales = empty(words, shape, "uint8" if isinstance(packing, PackedFloats) else "bfloat16")
+    factors = empty(words, (*batch, rows), "float32")
     arguments = _stacked(scales), whole, _stacked(own_scales), _stacked(factors, 2), packing
     launch(words, (ct.cdiv(rows, _ROWS), math.prod(batch)), lift_scales, arguments)
     return PackedWeight(words, own_scales, None, factors)
@@ -224,25 +233,27 @@ def repeat_groups(scales: ct.Array, zeros: Codes | None, to_scales: ct.Array, to
 
 @ct.kernel
 def lift_scales(
-    scales: ct.Array, whole: ct.Array | None, out: ct.Array, factors: ct.Array, P: ct.Constant[PackedFloats]
+    scales: ct.Array, whole: ct.Array | None, out: ct.Array, factors: ct.Array, P: ct.Constant[Any]
 ) -> None:
     """Raises each row's scales to the top of bfloat16's range. Its factor undoes that, and is NaN if any scale is."""
     matrix, shape = ct.bid(1), (1, _ROWS, 64)
 
-    def sizes(step: Any) -> ct.Tile:
+    def numbers(step: Any) -> ct.Tile:
         codes = ct.load(scales, (matrix, ct.bid(0), step), shape)
         is_live = step * shape[2] + ct.arange(shape[2], dtype=ct.int32) < scales.shape[2]
-        return ct.where(is_live, abs(codes.astype(ct.float32)), 0)
+        return ct.where(is_live, codes.astype(ct.float32), 0)
 
     top = ct.zeros((1, _ROWS, 1), ct.float32)
     for step in range(ct.num_tiles(scales, 2, shape)):
-        top = ct.maximum(top, ct.max(sizes(step), 2, keepdims=True, propagate_nan=True), propagate_nan=True)
+        top = ct.maximum(top, ct.max(abs(numbers(step)), 2, keepdims=True, propagate_nan=True), propagate_nan=True)
     if scales.dtype == ct.float8_e4m3fn:
         top = top * 0 + 2.0**_E4M3_EXPONENT
+    if scales.dtype == ct.bfloat16:  # so that no scale is rounded
+        top = ct.bitcast(ct.maximum(ct.bitcast(top, ct.int32) >> 23, 1) << 23, ct.float32)
     for step in range(ct.num_tiles(scales, 2, shape)):
-        lifted = P.pack_scales(sizes(step) / top * 2.0 ** (_LARGEST_EXPONENT - 127))
+        lifted = P.pack_scales(numbers(step) / top * 2.0 ** (_LARGEST_EXPONENT - 127))
         ct.store(out, (matrix, step, ct.bid(0)), lifted.transpose(1, 2))
-    factor = top * 2.0 ** (FLOAT_BIAS + 127 - _LARGEST_EXPONENT)
+    factor = top * 2.0 ** (P.bias + 127 - _LARGEST_EXPONENT)
     if whole is not None:
         factor *= ct.load(whole, min(matrix, whole.shape[0] - 1), ())
     ct.store(factors, (matrix, ct.bid(0)), factor.reshape((1, _ROWS)))
