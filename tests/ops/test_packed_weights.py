@@ -51,6 +51,7 @@ def packed(format, **options):
         ("gptq", {}),
         ("gptq_v2", {"group": 32}),
         ("gptq_v2", {"group": K, "seed": 1}),
+        ("gptq_v2", {"group": 16, "seed": 1}),
         ("awq", {"group": 96, "dtype": np.float16}),
         ("mxfp4", {}),
         ("nvfp4", {"dtype": np.float16}),
@@ -73,17 +74,26 @@ def test_a_weight_is_decoded_as_it_streams_by(launched, format, tokens):
     assert [kernel.__name__ for kernel, _ in launched] == ["product"]
 
 
-def test_a_served_weight_takes_a_norm_and_a_residual():
-    (weight, numbers), x, gain, residual = (
-        packed("gptq", depth=640),
-        normal(1, 640),
-        normal(640),
-        normal(1, N),
-    )
-    normed = wide(x) * wide(gain) / np.sqrt((wide(x) ** 2).mean(1, keepdims=True) + 1e-5)
-    out = ops.linear(x, weight, rms_norm=(gain, 1e-5), residual=residual, settled=True)
+@pytest.mark.parametrize(
+    ("format", "options", "tokens", "sms", "kernels"),
+    [
+        ("gptq", {}, 1, 132, ["thin_product"]),
+        ("gptq_v2", {"seed": 1, "group": 64}, 3, 3, ["thin_product"]),
+        ("nvfp4", {}, 13, 3, ["thin_product"]),
+        ("gptq_v2", {"seed": 1}, 1, 2, ["rms_norm", "product"]),
+    ],
+    ids=str,
+)
+def test_a_served_weight_takes_a_norm_and_a_residual(launched, monkeypatch, format, options, tokens, sms, kernels):
+    monkeypatch.setattr("hocket.ops._products.thin.sm_count", lambda _: sms)
+    (weight, numbers), x, gain = packed(format, depth=1152, **options), normal(tokens, 1152), normal(1152)
+    norm, residual = (gain, 1e-5) if tokens <= 4 else None, normal(tokens, N)
+    normed = wide(x) * wide(gain) / np.sqrt((wide(x) ** 2).mean(1, keepdims=True) + 1e-5) if norm else wide(x)
+    launched.clear()
+    out = ops.linear(x, weight, rms_norm=norm, residual=residual, settled=True)
     expected = normed @ numbers.T + wide(residual)
     assert np.linalg.norm(wide(out) - expected) < 2**-7 * np.linalg.norm(expected)
+    assert [kernel.__name__ for kernel, _ in launched] == kernels
 
 
 @quick
@@ -99,6 +109,13 @@ def test_queries_keys_and_values(is_joined):
 
     ours, expected = run(weights[0] if is_joined else weights), run(np.concatenate(numbers).astype(bf16))
     assert np.linalg.norm(ours - expected) < 2**-7 * np.linalg.norm(expected)
+
+
+@quick
+def test_a_served_gate_of_two_formats():
+    (gate, gates), (up, ups), x = packed("gptq_v2", seed=1), packed("mxfp4"), (normal(2, K) / 64).astype(bf16)
+    inner, out = wide(x) @ gates.T, ops.swiglu(x, gate, up, settled=True)
+    assert_close(out, inner * (np.tanh(inner / 2) + 1) / 2 * (wide(x) @ ups.T), slack=2**-9)
 
 
 @quick
@@ -141,6 +158,19 @@ def test_scales_of_any_size_and_those_that_are_not_numbers():
     numbers[2] = np.nan
     weight = ops.pack_weight(values, scales, format="mxfp4")
     np.testing.assert_array_equal(wide(ops.unpack_weight(weight, bf16)), numbers)
+
+
+@quick
+@pytest.mark.parametrize("dtype", [bf16, np.float16])
+def test_integers_with_no_zeros_take_scales_of_any_size(dtype):
+    sizes = [2.0**-126, 0, 1, -(2.0**-100), 2.0**110] if dtype == bf16 else [2.0**-14, 0, 1, -(2.0**-10), 2.0**10]
+    scales = (np.array([[1.4921875], [-0.0078125], [0]]) * sizes).astype(bf16)
+    codes = np.arange(96 * 5).reshape(96, 5) % 16
+    weight = ops.pack_weight(words(codes.T).T.copy(), scales, format="gptq")
+    numbers = ((codes - 8) * wide(scales).repeat(32, 0)).astype(dtype).T
+    np.testing.assert_array_equal(wide(ops.unpack_weight(weight, dtype)), wide(numbers))
+    picked = ops.linear(np.eye(8, 96, 27, dtype), weight)
+    np.testing.assert_array_equal(wide(picked), wide(numbers).T[27:35])
 
 
 VALUES, SCALES, ZEROS = stored("gptq")[0]

@@ -203,11 +203,11 @@ def dense(
         fast=allow_tf32 and left.itemsize == 4,
         token_axis=None if op == "matmul" else -2,
     )
-    if (settled or norm) and not batch and 0 not in shape and thin.takes(left, tuple(others), norm):
+    if (settled or norm) and not batch and 0 not in shape and thin.takes(left, operands, norm):
         thin.multiply(
             left,
             norm,
-            (thin.Stored(tuple(others), function, product.spread_extras(), outs),),
+            (thin.Stored(operands, function, product.spread_extras(), outs),),
             settled,
         )
     else:

@@ -22,9 +22,10 @@ from hocket.ops._arrays import (
 from hocket.ops._elementwise import widened
 from hocket.ops._products import epilogues, thin
 from hocket.ops._products.dense import dense, norm_of, normalized, require_weights
+from hocket.ops._products.operands import Operand
 from hocket.ops._products.places import ZERO
 from hocket.ops._products.tokens import along, bare
-from hocket.ops._products.weights import PackedWeight, arrays_of, rows_of
+from hocket.ops._products.weights import PackedWeight, arrays_of, operand_of, rows_of
 from hocket.ops._replay import replayed
 
 _TOKENS = 16  # of a block that only rotates
@@ -36,18 +37,16 @@ class Heads:
 
     Attributes:
         out: (token, head, size), or a cache of (page, head, position, size).
+        half: Of the size. As a constant, it shows that strips start where TMA can take scales of one byte.
         cos, sin: (token, size), or None for what is not rotated.
         slots: Where each token goes in the cache, counting through its pages. With a number, so many go in order.
     """
 
     out: Any
+    half: ct.Constant[int]
     cos: Any = None
     sin: Any = None
     slots: Any = None
-
-    @property
-    def half(self) -> Any:
-        return self.out.shape[-1] // 2
 
     def _slots_of(self, tokens: ct.Tile) -> ct.Tile:
         if not ct.static_eval(isinstance(self.slots, ct.Array)):
@@ -86,7 +85,7 @@ class Heads:
 class _Projected:
     """A part of a thin kernel's work. A block has the same strip of both halves of a head."""
 
-    weights: tuple[Any]
+    weights: tuple[Operand]
     bias: Any
     heads: Heads
 
@@ -257,12 +256,13 @@ def qkv(
     if count == 0:
         return queries
     heads = (
-        Heads(queries.reshape(count, *queries.shape[-2:]), cos, sin),
-        Heads(keys, cos, sin, slots),
-        Heads(values, slots=slots),
+        Heads(queries.reshape(count, *queries.shape[-2:]), size // 2, cos, sin),
+        Heads(keys, size // 2, cos, sin, slots),
+        Heads(values, size // 2, slots=slots),
     )
-    if not any(norms) and thin.takes(rows, weights, norm):
-        parts = tuple(_Projected((each,), own, part) for each, own, part in zip(weights, biases, heads, strict=True))
+    operands = tuple(operand_of("qkv", w, x.dtype) if isinstance(w, PackedWeight) else Operand(w) for w in weights)
+    if not any(norms) and thin.takes(rows, operands, norm):
+        parts = tuple(_Projected((each,), own, part) for each, own, part in zip(operands, biases, heads, strict=True))
         thin.multiply(rows, norm, parts, settled)
         return queries
 

@@ -46,8 +46,13 @@ class Operand:
         return self.scales is not None and self.encoding is None
 
     @property
+    def arrays(self) -> tuple[Any, ...]:
+        """Those that its tiles are made of."""
+        return self.values, self.scales, self.zeros
+
+    @property
     def settled_arrays(self) -> tuple[Any, ...]:
-        return (self.values, self.scales, self.zeros) if self.is_settled else ()
+        return self.arrays if self.is_settled else ()
 
     def tile(self, place: Place, row: Any, step: Any, shape: tuple[int, int], eviction: ct.Eviction = KEPT) -> ct.Tile:
         if self.encoding is not None:
