@@ -45,7 +45,8 @@ hocket_component(runtime USES compile interpret emulate)
 hocket_component(export USES runtime)
 include(cmake/Texts.cmake)
 target_include_directories(hocket_schedule PUBLIC include) # for the table of its fields
-target_link_libraries(hocket_compile PRIVATE ${CMAKE_DL_LIBS})
+find_package(Threads REQUIRED)
+target_link_libraries(hocket_compile PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 target_include_directories(hocket_runtime SYSTEM PUBLIC ${HOCKET_CUDA_INCLUDE})
 
 # A wheel has no use for the C++ library.

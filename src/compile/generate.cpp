@@ -322,13 +322,17 @@ Planner planner_for(Pipeline& front, const Target& target) {
           }};
 }
 
-Generated finish(Kernel machine, const Review& review, const CompileOptions& options) {
+Generated finish(Kernel machine, bool is_proved, const CompileOptions& options) {
   Generated generated = describe(machine);
+  if (options.probe_events > 0) generated.probes = add_probes(machine, options.probe_events);
+  generated.cuda = emit_cuda(machine, options.bounded_waits || !is_proved);
+  generated.machine = std::make_shared<Kernel>(std::move(machine));
+  return generated;
+}
+
+Generated with_verdict(Generated generated, const Review& review) {
   generated.report.verdict = review.verdict.name();
   generated.report.warnings = review.warnings;
-  if (options.probe_events > 0) generated.probes = add_probes(machine, options.probe_events);
-  generated.cuda = emit_cuda(machine, options.bounded_waits || !review.is_proved());
-  generated.machine = std::make_shared<Kernel>(std::move(machine));
   return generated;
 }
 
@@ -336,7 +340,7 @@ Generated finish(Kernel machine, const Review& review, const CompileOptions& opt
 
 Generated generate(const Kernel& kernel, const CompileOptions& options, const Assembler& assemble) {
   Review review(kernel);
-  if (kernel.level == kMachine) return finish(clone(kernel), review, options);
+  if (kernel.level == kMachine) return with_verdict(finish(clone(kernel), false, options), review);
   const Target& target = target_named(options.target);
   Pipeline front = normalized(clone(kernel), target, options);
   Planner planner = planner_for(front, target);
@@ -347,9 +351,15 @@ Generated generate(const Kernel& kernel, const CompileOptions& options, const As
     if (!choice->can_launch() && machine.attributes.has("ranks"))
       return generate(kept_whole(clone(kernel)), options, assemble);
     if (!choice->can_launch()) refuse_for_shared_memory(machine, target);
-    if (review.accepts(machine, choice->plan.schedule.specialize)) {
-      const Generated& generated = finished[choice] = finish(clone(machine), review, options);
-      if (assemble) planner.confirm(assemble(generated));
+    Generated generated;
+    std::vector<Fault> faults;
+    const auto build = [&](bool is_proved) {
+      generated = finish(clone(machine), is_proved, options);
+      if (assemble) faults = assemble(generated);
+    };
+    if (review.accepts(machine, choice->plan.schedule.specialize, build)) {
+      finished[choice] = with_verdict(std::move(generated), review);
+      if (assemble) planner.confirm(std::move(faults));
     } else {
       planner.reject(review.verdict.location);
     }

@@ -1,6 +1,7 @@
 // What becomes of the checker's verdict.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,10 @@ class Review {
 
   // Checks one way of compiling the kernel. Returns false if it is the compiler's own, is not proved, and
   // `has_simpler`. Otherwise a refutation is thrown, and an unknown verdict is let through with a warning.
-  bool accepts(const Kernel& machine, bool has_simpler);
+  //
+  // What it accepts has been given to `build`. The compiler's own ways are nearly always proved, so each is built on
+  // trust while the checker runs, and built again if that was wrong.
+  bool accepts(const Kernel& machine, bool has_simpler, const std::function<void(bool is_proved)>& build);
 
   [[nodiscard]] bool is_proved() const { return verdict.kind == Verdict::Kind::Proved; }
 
@@ -22,6 +26,8 @@ class Review {
   std::vector<std::string> warnings;
 
  private:
+  bool tolerates(const Kernel& machine, bool has_simpler);
+
   bool is_users_;  // the source has roles of its own
 };
 

@@ -20,12 +20,29 @@ constexpr const char* kWaitsForNobody = R"(machine kernel stuck() {warps = 4} {
 TEST(Review, AnUnprovedScheduleGivesWayToASimplerOneOrElseGetsBoundedWaits) {
   Review review(Kernel{.name = "stuck"});
   const Kernel machine = parse(kWaitsForNobody);
-  EXPECT_FALSE(review.accepts(machine, /*has_simpler=*/true));
+  const auto build = [](bool is_proved) {
+    if (is_proved) throw Error(ErrorKind::CompilerExecution, {}, "of no account, as there is no proof");
+  };
+  EXPECT_FALSE(review.accepts(machine, /*has_simpler=*/true, build));
   ASSERT_EQ(review.warnings.size(), 1U);
   EXPECT_NE(review.warnings[0].find("it gets a simpler schedule"), std::string::npos);
-  EXPECT_TRUE(review.accepts(machine, /*has_simpler=*/false));
+  std::vector<bool> builds;
+  EXPECT_TRUE(review.accepts(machine, /*has_simpler=*/false, [&](bool is_proved) { builds.push_back(is_proved); }));
+  EXPECT_EQ(builds, std::vector({true, false}));
   EXPECT_FALSE(review.is_proved());
   EXPECT_NE(review.warnings.back().find("its waits are bounded"), std::string::npos);
+}
+
+TEST(Review, WhatIsProvedIsBuiltOnceAndItsErrorsCount) {
+  Review review(Kernel{.name = "idle"});
+  const Kernel machine = parse(R"(machine kernel idle() {warps = 4} {
+  role {first_warp = 0, name = "main", warps = 4} {
+  }
+})");
+  int builds = 0;
+  EXPECT_TRUE(review.accepts(machine, true, [&](bool) { ++builds; }));
+  EXPECT_EQ(builds, 1);
+  EXPECT_THROW(review.accepts(machine, true, [](bool) { throw Error(ErrorKind::CompilerExecution, {}, ""); }), Error);
 }
 
 }  // namespace
