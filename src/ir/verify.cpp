@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <memory_resource>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -14,6 +15,7 @@ namespace hocket {
 namespace {
 
 constexpr std::int64_t kMostElements = std::int64_t{1} << 48;  // so that no sum of sizes overflows
+constexpr std::size_t kUsualValues = 2048;
 
 void verify_operand_count(const Op& op) {
   std::size_t required = 0;
@@ -148,7 +150,8 @@ class Verifier {
   }
 
   const Kernel& kernel_;
-  std::unordered_set<const Value*> visible_;
+  std::pmr::monotonic_buffer_resource memory_;
+  std::pmr::unordered_set<const Value*> visible_{kUsualValues, &memory_};
   const Op* role_ = nullptr;
   std::unordered_map<const Value*, Types> slot_types_;
   std::unordered_map<const Value*, const Op*> fillers_;
