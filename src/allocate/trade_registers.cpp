@@ -19,6 +19,11 @@ constexpr std::int64_t kRegistersInReserve = 8;  // of a role that multiplies, b
 
 bool multiplies(const Op& role) { return contains(role, holds_sums); }
 
+// Such a role needs few registers, since the operands of tcgen05 lie in uniform ones.
+bool only_issues_products(const Op& role) {
+  return role.attributes.has("single_thread") && contains(role, [](const Op& op) { return op.is(Opcode::TensorMma); });
+}
+
 // Budgets that the user has set may leave too few registers for a role.
 void check_budget(const Op& role, std::int64_t budget) {
   std::int64_t needed = kFewestRegisters;
@@ -75,7 +80,7 @@ bool computes_tiles(const Op& role) {
 // What a role that does not multiply gets by with. One that computes tiles gets what the products can spare.
 std::int64_t frugal_budget(const Op& role, int entry, std::int64_t spare) {
   if (role.attributes.has("single_thread") || (entry > 128 && handles_little(role))) return entry > 128 ? 40 : 32;
-  if (gathers_little(role)) return entry > 128 ? 40 : 56;
+  if (gathers_little(role)) return entry > 128 || std::ranges::any_of(role.parent->ops, only_issues_products) ? 40 : 56;
   const std::int64_t least = entry > 128 ? 88 : kFewestToCopy;
   return computes_tiles(role) ? std::clamp<std::int64_t>(spare / role.attributes.integer("warps") / 8 * 8, least, 96)
                               : least;
@@ -92,7 +97,8 @@ std::int64_t squeeze(Op& role, std::int64_t least, const std::vector<Op*>& roles
     needed = multiplies(*other) ? std::max(needed, registers_needed(*other).registers) : needed;
   const std::int64_t gain = (role.attributes.integer("registers") - least) * role.attributes.integer("warps");
   const std::int64_t share = share_of(pool, computing_warps);
-  if (needed + kRegistersInReserve < share || share_of(pool + gain, computing_warps) == share) return 0;
+  const bool is_worth_it = only_issues_products(role) || needed + kRegistersInReserve >= share;
+  if (!is_worth_it || share_of(pool + gain, computing_warps) == share) return 0;
   role.attributes.set("registers", least);
   return gain;
 }
@@ -149,6 +155,7 @@ void trade_registers(Kernel& machine, const Target& target) {
     pool -= own.integer("registers") * own.integer("warps");
   }
   if (computing_warps == warps) return;
+  std::ranges::stable_partition(lone_threads, [](const Op* role) { return !only_issues_products(*role); });
   if (!lone_threads.empty() && computing_warps > 0)
     pool += squeeze(*lone_threads.back(), kFewestRegisters, roles, pool, computing_warps);
   if (!copiers.empty() && computing_warps > 0)

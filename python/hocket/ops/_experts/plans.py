@@ -27,9 +27,9 @@ def _work(like: Any, batches: int, rows: int, columns: int, depth: int, rights: 
 
 @functools.lru_cache(maxsize=1024)
 def _best(work: Work, rows: int, sms: int, spread: int = 0) -> Tiles:
-    """Steps and widths are whole lines. Beside tensor memory, one more role leaves fewer registers for inputs."""
-    limits, line = ct.tune.limits(work.gpu), LINE // work.itemsize
-    is_roomy = work.itemsize == 2 and limits.is_asynchronous and not (spread and limits.is_untried)
+    """Steps and widths are whole lines."""
+    line = LINE // work.itemsize
+    is_roomy = work.itemsize == 2 and ct.tune.limits(work.gpu).is_asynchronous
     widths = range(max((_WIDEST if is_roomy else rows) // work.rights, line), 0, -line)
     plans = (planning.Plan(Tiles(rows, width, line)) for width in widths)
     tiles = min(plans, key=lambda plan: planning.seconds(work, plan, sms)).tiles
@@ -57,8 +57,6 @@ def for_weights(out: Any, pairs: int, is_left_gathered: bool) -> tuple[Tiles, bo
     experts, gathered, other = out.shape if is_left_gathered else out.swapaxes(1, 2).shape
     work = _work(out, experts, gathered, other, ct.cdiv(pairs, experts))
     tiles = _best(work, 2 * LINE // out.itemsize, sm_count(out))
-    limits, is_even = ct.tune.limits(work.gpu), ct.cdiv(gathered, tiles.rows) % 2 == 0
-    is_paired = (
-        is_even and out.itemsize == 2 and other > tiles.columns and limits.has_clusters and not limits.is_untried
-    )
+    is_even = ct.cdiv(gathered, tiles.rows) % 2 == 0
+    is_paired = is_even and out.itemsize == 2 and other > tiles.columns and ct.tune.limits(work.gpu).has_clusters
     return tiles if is_left_gathered else Tiles(tiles.columns, tiles.rows, tiles.depth), is_paired
