@@ -109,13 +109,24 @@ Layout with_whole_rows(const Layout& plain, int axis, std::int64_t line, int war
   return best;
 }
 
+// An axis along which a load finds one element for long runs, though its addresses are nearest along another; or -1.
+// Lanes that lie along it read few places, so that such a load needs no layout of its own.
+int axis_of_repeats(const Op& op, const Facts& facts) {
+  const int nearest = op.is(Opcode::Load) ? contiguity_of(Access(op), facts).nearest : -1;
+  for (int axis = 0; nearest >= 0 && axis < op.result()->type.rank(); ++axis) {
+    const std::int64_t run = std::min(op.result()->shape()[axis], facts.of(op.result()).along(axis).constant);
+    if (axis != nearest && run >= kLongestRun) return axis;
+  }
+  return -1;
+}
+
 // Where tiles of one shape lie along different axes in memory, those of the rarer axes should be the ones to convert.
 void put_commonest_axes_first(std::vector<Op*>& ops, const Facts& facts) {
   const auto way_of = [&](const Op* op) {
     return std::pair(main_tile(*op).shape, Access::matches(*op) ? contiguity_of(Access(*op), facts).nearest : -1);
   };
   std::map<std::pair<Shape, int>, int> votes;
-  for (const Op* op : ops) ++votes[way_of(op)];
+  for (const Op* op : ops) votes[way_of(op)] += axis_of_repeats(*op, facts) < 0 ? 1 : 0;
   std::ranges::stable_partition(ops, [&](const Op* op) {
     const auto [shape, axis] = way_of(op);
     for (int other = 0; other < std::ssize(shape) && axis >= 0; ++other) {
@@ -487,6 +498,9 @@ bool LayoutAssignment::is_coalesced(const Op& access, const Layout& layout, std:
   const Type tile = Access(access).tile();
   const int axis = contiguity_of(Access(access), facts_).nearest;
   if (axis < 0 || tile.size() <= std::int64_t{warps_} * kLanes) return true;
+  if (const int along = axis_of_repeats(access, facts_); !has_products_ && along >= 0) {
+    if (layout.warp_run(along) >= kLongestRun) return true;
+  }
   // Rows seldom start where sectors do, and L2 is slow to merge parts of those.
   if (!has_products_ && access.has(kWrites))
     bytes = std::clamp<std::int64_t>(kLanes * byte_width(tile.dtype), bytes, kLineBytes);

@@ -190,10 +190,12 @@ Value* load_registers(RoleContext& role, const Op& load, Transfer transfer, cons
 
 // A thread that holds one element in several neighbouring registers loads it once.
 Value* load_registers(RoleContext& role, const Op& load, const Layout& layout) {
-  for (int axis = 0; axis < layout.rank(); ++axis) {
+  const Contiguity found = contiguity_of(Access(load), role.kernel.facts);
+  const bool comes_in_runs = found.widest > 1 && layout.thread_run(found.axis) > 1;
+  for (int axis = 0; axis < layout.rank() && !comes_in_runs; ++axis) {
     const std::int64_t run =
         std::min(role.kernel.facts.of(load.result()).along(axis).constant, layout.thread_run(axis));
-    if (run == 1 || contiguity_of(Access(load), role.kernel.facts).widest > 1) continue;
+    if (run == 1) continue;
     Runs runs(role, load, layout, axis, run);
     const Layout starts = runs.starts();
     Value* mask = runs.live(starts);

@@ -87,6 +87,26 @@ def test_only_the_tile_that_lies_along_the_rarer_axis_is_converted(compiled):
 
 
 @triton.jit
+def weighted_sums(x, weights, out):
+    i, r = (tl.program_id(0) * 64 + tl.arange(0, 64))[:, None], tl.arange(0, 8)[None, :]
+    terms = tl.load(weights + (r + 8 * (i // 96))) * tl.load(x + (i % 96 + 96 * r + 768 * (i // 96)))
+    tl.store(out + i, tl.sum(terms, 1)[:, None])
+
+
+def test_weights_that_many_columns_share_are_loaded_where_they_are_needed(device):
+    x, weights = torch.randint(9, (2, 8, 96), device=device).float(), torch.randint(9, (2, 8, 1), device=device).float()
+    weighted_sums[(3,)](x, weights, out := torch.zeros(2, 96, device=device))
+    assert torch.equal(out, (x * weights).sum(1))
+
+
+@pytest.mark.backends("emulator")
+def test_such_weights_are_not_converted(compiled):
+    weighted_sums[(3,)](torch.zeros(8), torch.zeros(8), torch.zeros(8))
+    before_the_sum = compiled[0].cuda.partition("hocket_weighted")[2].partition("hk::shuffle")[0]
+    assert "hk::sync" not in before_the_sum and accesses(compiled[0])["ld", 4] < 8
+
+
+@triton.jit
 def row_maxima(x, out):
     row = tl.program_id(0) * 16 + tl.arange(0, 16)
     tl.store(out + row, tl.max(tl.load(x + row[:, None] * 128 + tl.arange(0, 128)[None, :]), 1))
