@@ -88,6 +88,12 @@ std::int64_t frugal_budget(const Op& role, int entry, std::int64_t spare) {
 
 std::int64_t share_of(std::int64_t pool, std::int64_t warps) { return std::min(pool / warps / 8 * 8, kMostRegisters); }
 
+// Whether the role works out in 64 bits where the boxes of its loads lie. That takes more than a few scalars.
+bool shifts_boxes(const Op& role) {
+  return contains(role,
+                  [](const Op& op) { return op.is(Opcode::TmaLoad) && op.operands[0]->op->attributes.has("shifted"); });
+}
+
 // A role may spill a few scalars with the `least` registers. That is better than products that do not fit. Gives what
 // the pool gains.
 std::int64_t squeeze(Op& role, std::int64_t least, const std::vector<Op*>& roles, std::int64_t pool,
@@ -97,7 +103,8 @@ std::int64_t squeeze(Op& role, std::int64_t least, const std::vector<Op*>& roles
     needed = multiplies(*other) ? std::max(needed, registers_needed(*other).registers) : needed;
   const std::int64_t gain = (role.attributes.integer("registers") - least) * role.attributes.integer("warps");
   const std::int64_t share = share_of(pool, computing_warps);
-  const bool is_worth_it = only_issues_products(role) || needed + kRegistersInReserve >= share;
+  const bool is_short = shifts_boxes(role) ? needed > share : needed + kRegistersInReserve >= share;
+  const bool is_worth_it = only_issues_products(role) || is_short;
   if (!is_worth_it || share_of(pool + gain, computing_warps) == share) return 0;
   role.attributes.set("registers", least);
   return gain;

@@ -13,6 +13,8 @@
 namespace hocket {
 namespace {
 
+constexpr std::size_t kMostOwnBoxes = 3;  // of each warp, where those of a warp group do not join
+
 // The branches in which a warp's elected lane starts a batch of copies.
 std::vector<Op*> batches_in(Region& region) {
   std::vector<Op*> batches = all_ops(region, Opcode::TmaCommit);
@@ -30,6 +32,13 @@ bool reads_one_slot(Op* batch) {
 bool can_join(Region& copies) {
   return std::ranges::all_of(all_ops(copies, Opcode::TmaStore),
                              [](const Op* store) { return store->attributes.has("joins_along"); });
+}
+
+// Boxes that do not join are sent for each warp. In a window, each has a place in 64 bits.
+bool has_too_many_boxes(const Op& batch) {
+  const std::vector<Op*> stores = all_ops(batch.body(), Opcode::TmaStore);
+  const bool is_shifted = stores[0]->operands[0]->op->attributes.has("shifted");
+  return !can_join(batch.body()) && (stores.size() > kMostOwnBoxes || is_shifted);
 }
 
 // A step that stores more than that waits for its own copies in any case.
@@ -258,7 +267,7 @@ void add_senders(Kernel& machine, Remarks& remarks) {
       continue;
     const Location location = batch->location;
     std::string reason = obstacle_to_sending(machine, *role);
-    if (reason.empty() && !can_join(batch->body())) reason = "one thread lacks the registers for so many boxes";
+    if (reason.empty() && has_too_many_boxes(*batch)) reason = "one thread lacks the registers for so many boxes";
     if (reason.empty() && !Senders(machine, *role, groups).start_in(**host, warp))
       reason = "one thread cannot work out its steps and places";
     remove_dead_code(machine);

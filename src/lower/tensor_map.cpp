@@ -166,6 +166,7 @@ Boxes::Boxes(RoleContext& role, const Op& op, const SharedLayout& shared, const 
   map_->op->attributes.set_flag("numeric", op.is(Opcode::Atomic));
   map_->op->attributes.set_flag("tf32", access_.rounds());
   map_->op->attributes.set_flag("padded", shared.spreads());
+  map_->op->attributes.set_flag("shifted", axes_.is_shifted);
   const std::optional<RecordWord> listed = record_word(kernel.source, view.base());
   const Value* parameter = listed ? listed->list : view.base();
   map_->name = std::string(kernel.source.promises[parameter->index].text("array")) + "_map";

@@ -182,7 +182,7 @@ def test_a_product_that_only_memory_sees_is_delayed(launch, side, schedule):
     if not schedule:
         made = choices(kernel, *args)
         assert "is rotated" in made and "not persistent: the blocks that add" in made
-        assert ("spare warps send" in made) == (side == "left")
+        assert "spare warps send" in made and ct.compile(kernel, args, target="sm_90a").report.spill_bytes == 0
         assert ct.emulate((1,), kernel, args, target="sm_90a").total.bank_conflicts == 0
         assert "exchange: 2 slots" in str(ct.compile(kernel, args, target="sm_90a").report)
 
