@@ -31,26 +31,30 @@ constexpr std::int64_t kLayersForBlock = 8;
 // That balances as well as a shared counter does, and leaves no state for streams or graphs to share.
 std::pair<Value*, Value*> place_by_work(Inserter& at, Value* number, Value* rows, Value* columns, Value* residents,
                                         bool grows) {
-  Value* halves = at.cast(at.apply(Opcode::And, {at.apply(Opcode::Le, columns, kShortRow),
-                                                 at.apply(Opcode::Eq, at.apply(Opcode::Mod, {residents, columns}), 0)}),
-                          DType::U32);
+  Value* is_halved = at.apply(Opcode::And, {at.apply(Opcode::Le, columns, kShortRow),
+                                            at.apply(Opcode::Eq, at.apply(Opcode::Mod, {residents, columns}), 0)});
+  Value* halves = at.cast(is_halved, DType::U32);
   Value* blocks = at.apply(Opcode::Shr, {at.apply(Opcode::Mul, residents, 2), halves});
   Value* band = at.apply(Opcode::Max, at.apply(Opcode::FloorDiv, {blocks, columns}), kFewestRows);
   Value* joined = at.apply(Opcode::Add, halves, 1);  // bands that make up the last
   Value* last =
       at.apply(Opcode::Sub, {at.apply(Opcode::Max, {at.apply(Opcode::FloorDiv, {rows, band}), joined}), joined});
-  Value* which = at.apply(Opcode::Min, {divide(at, number, at.mul(band, columns)).quotient, last});
+  // Of a choice between two divisions of one dividend, NVRTC makes one division, which cannot leave the loop. So this
+  // reciprocal has another, which serves for fewer than 2^31 blocks.
+  Value* of_band = at.apply(Opcode::FloorDiv, {at.constant(DType::U32, 0xfffffffe), band});
+  Value* which =
+      at.apply(Opcode::Min, {divide(at, divide(at, number, columns).quotient, band, of_band).quotient, last});
   Value* top = at.mul(which, band);
   Value* left_over = at.apply(Opcode::Sub, {rows, at.mul(last, band)});
   const auto by_band = [&](Value* of_last, Value* of_others) {
     return at.apply(Opcode::Select, {at.apply(Opcode::Eq, {which, last}), of_last, of_others});
   };
   Value* height = by_band(left_over, band);
-  Value* of_last = reciprocal(at, left_over);
-  Value* inverse = by_band(of_last, reciprocal(at, band));
+  Value* inverse = by_band(reciprocal(at, left_over), of_band);
   const auto [column, row] = divide(at, at.apply(Opcode::Sub, {number, at.mul(top, columns)}), height, inverse);
-  Value* turns = at.mul(at.apply(Opcode::Sub, {last, which}), at.apply(Opcode::Xor, halves, 1));
-  Value* flip = is_odd(at, at.apply(Opcode::Add, turns, grows ? 1 : 0));
+  Value* turns =
+      at.apply(Opcode::And, {is_odd(at, at.apply(Opcode::Sub, {last, which})), at.apply(Opcode::Not, {is_halved})});
+  Value* flip = grows ? at.apply(Opcode::Not, {turns}) : turns;
   return {at.add(top, row), mirrored(at, flip, column, columns)};
 }
 
