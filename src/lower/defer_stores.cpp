@@ -64,7 +64,7 @@ class Deferral {
   }
 
   void apply(const Loop& steps) {
-    if (counts_on_other_stores()) await_other_stores();
+    level_waits();
     Inserter before = Inserter::before(outer_.op);
     const int first_held = outer_.carried();
     Values held_in_loop;
@@ -118,18 +118,16 @@ class Deferral {
     Value* left;   // after the op
   };
 
-  // Whether the tile has stores that stay, and some batches wait for more than others do. A later batch is then safe
-  // only because the first has come between, which the checker cannot tell from the range of the count of those sent.
-  [[nodiscard]] bool counts_on_other_stores() const {
-    const auto pending = [](const StoreBatch& batch) { return batch[0]->attributes.integer("pending"); };
-    const auto waits_as_first = [&](const StoreBatch& batch) { return pending(batch) == pending(batches_[0]); };
-    return all_ops(tile_, Opcode::TmaCommit).size() > batches_.size() && !std::ranges::all_of(batches_, waits_as_first);
-  }
-
-  void await_other_stores() const {
-    Inserter at = Inserter::before(tile_.yield());
-    ValueMap copies;
-    clone(*batches_[0][0], at, copies).attributes.set("pending", 0);
+  // Where one batch has to find both staging buffers free, a laxer wait of another is safe only by their order, which
+  // the checker cannot tell from the range of the count of those sent. A step lies between them, so all may be strict.
+  void level_waits() const {
+    std::vector<Op*> waits;
+    for (const StoreBatch& batch : batches_) {
+      std::ranges::copy_if(batch, std::back_inserter(waits),
+                           [](const Op* op) { return op->is(Opcode::TmaWait) && op->attributes.has("read"); });
+    }
+    if (std::ranges::all_of(waits, [](const Op* wait) { return wait->attributes.integer("pending") > 0; })) return;
+    for (Op* wait : waits) wait->attributes.set("pending", 0);
   }
 
   // Hands a value from tile to tile, through a loop or a branch around them.

@@ -117,7 +117,8 @@ def test_a_multiplier_hands_on_its_loads_by_its_commits():
     assert compare(source, "checker", "sm_100a").failure is None
 
 
-def test_a_store_is_deferred_past_one_that_fills_the_staging_ring():
-    source = generate(701394).source()
-    assert source.count("ct.store(") == 2 and "atomic_store_add" in source, "the seed gives another program"
+@pytest.mark.parametrize(("seed", "stores"), [(701394, 2), (810409, 3)])
+def test_a_store_is_deferred_past_one_that_fills_the_staging_ring(seed, stores):
+    source = generate(seed).source()
+    assert source.count("ct.store") == stores and "atomic_store_add" in source, "the seed gives another program"
     assert compare(source, "checker", "sm_90a").failure is None
