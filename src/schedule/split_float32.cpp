@@ -29,10 +29,10 @@
 #include "ir/moved_index.hpp"
 #include "ir/rewrite.hpp"
 #include "schedule/carriers.hpp"
+#include "schedule/glance.hpp"
 #include "schedule/relay.hpp"
 #include "schedule/retry.hpp"
 #include "schedule/schedule.hpp"
-#include "schedule/sparse_operands.hpp"
 #include "schedule/split_audit.hpp"
 #include "target/products.hpp"
 
@@ -407,7 +407,7 @@ void split_float32(Kernel& kernel, const Schedule& schedule, const Target& targe
     Values witnesses;
     const Op& first = *groups[i].products[0];
     const bool may_skip = schedule.retry_ahead && !is_fast(first) && target.has(kWideMmaSync);
-    Value* is_hopeless = may_skip ? looks_sparse(kernel, *groups[i].retried, first, memory) : nullptr;
+    Value* is_hopeless = may_skip ? looks_hopeless(kernel, *groups[i].retried, first, memory) : nullptr;
     for (Op* product : groups[i].products) {
       witnesses.push_back(is_fast(*product) ? splitter.split_fast(*product)
                                             : splitter.split_audited(*product, carriers_of(*product, Uses(*kernel.body),

@@ -144,6 +144,7 @@ def with_huge_neighbours(a, b):
 def test_a_long_sum_is_rounded_once_where_a_chain_of_fmas_errs_little(launch, change, side):
     a, b = change(normal((64 if side == "left" else 32, LONG)), normal((LONG, 32 if side == "left" else 64), 1))
     a, b = (a, b) if side == "left" else (b.T.copy(), a.T.copy())
+    a[0], b[:, 0] = normal((LONG,), 2), normal((LONG,), 3)  # so that the glance leaves it to the audit
     assert (multiplied(launch, a, b, (64, 32, 32)) != exactly(a, b)).mean() < 0.01
 
 
@@ -162,7 +163,7 @@ def test_blocks_that_split_fail_and_skip_follow_each_other(launch):
     """One resident block takes them all, and its producer has to load for each form."""
     a, b = normal((192, LONG)), normal((LONG, 32), 1)
     a[:64] = with_bands(a[:64], b, 0, 0)[0]
-    with_huge_last(a[64:128], b)
+    with_huge_last(a[65:128], b)  # which the glance at the first row misses
     out = Output((192, 32)).array
     kernel = matmul.replace_hints(schedule=ct.Schedule(persistent=True))
     launch((3,), kernel, a, b, out, 64, 32, 32)
@@ -174,16 +175,18 @@ def test_blocks_that_split_fail_and_skip_follow_each_other(launch):
 def test_a_second_attempt_has_its_loads_run_ahead():
     a, b, out = normal((64, LONG)), normal((LONG, 64)), np.zeros((64, 64), np.float32)
     compiled = ct.compile(long_matmul, (a, b, out, 64, 64, 32), target="sm_90a")
-    assert {"fails", "is_sparse"} <= {channel.name for channel in compiled.report.channels}
+    assert {"fails", "is_hopeless"} <= {channel.name for channel in compiled.report.channels}
     assert "ld.global.nc.v" not in compiled.ptx
 
 
 @pytest.mark.backends("emulator", "gpu")
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_a_sum_that_looks_sparse_is_not_split(launch, side):
-    """Only its first row or column is, so it would pass the audit."""
+@pytest.mark.parametrize(
+    ("side", "terms", "factor"), [("left", np.s_[40:], 0), ("right", np.s_[:], 1e-30), ("left", 500, 1e4)], ids=str
+)
+def test_a_sum_that_looks_hopeless_is_not_split(launch, side, terms, factor):
+    """Only its first row or column does."""
     a, b = normal((64, LONG)), normal((LONG, 32), 1)
-    (a[0] if side == "left" else b[:, 0])[:] = 0
+    (a[0] if side == "left" else b[:, 0])[terms] *= np.float32(factor)
     assert (multiplied(launch, a, b, (64, 32, 32)) != exactly(a, b)).mean() < 0.01
 
 
