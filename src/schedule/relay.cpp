@@ -92,6 +92,28 @@ class RightOperands {
     }
   }
 
+  // A producer fills its rings in the order of the program, and stops at a full one. These loads have further to go
+  // than the others of their step, and so should not stand behind them.
+  void load_first() const {
+    Region& step = *products[0]->parent;
+    const auto other =
+        std::ranges::find_if(step.ops, [&](const Op& op) { return op.is(Opcode::LoadAsync) && !ops_.contains(&op); });
+    Values tiles;
+    for (const Op* op : ops_) {
+      if (is_delivered(op)) tiles.push_back(op->result());
+    }
+    const std::vector<const Op*> slice = backward_slice(tiles).ops;
+    std::vector<Op*> moved;
+    bool is_barred = false;
+    for (auto op = other; op != step.ops.end(); ++op) {
+      is_barred |= !op->regions.empty() || (must_run(*op) && !is_delivered(&*op) && !op->is(Opcode::LoadAsync));
+      if (std::ranges::count(slice, &*op) == 0) continue;
+      if (is_barred) return;
+      moved.push_back(&*op);
+    }
+    for (Op* op : moved) move_before(*op, *other);
+  }
+
   std::vector<Use> operands;
   std::vector<Op*> products;
   Values summaries;
@@ -226,6 +248,7 @@ void relay_operands(Kernel& kernel, const Schedule& schedule, const Target& targ
   for (const RightOperands& group : groups) {
     const std::string what = group.products[0]->is(Opcode::MmaScaled) ? "operands" : "the right operand";
     remarks.chose(group.products[0]->location, "a role of its own prepares " + what + " of this product");
+    group.load_first();
     mark_items(group, facts);
   }
   remove_dead_code(kernel);
