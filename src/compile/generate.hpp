@@ -17,7 +17,7 @@
 namespace hocket {
 
 // Along a longer axis of the grid, the start of a tile may overflow, so the code has to test more.
-inline constexpr std::int32_t kLongestUsualAxis = 1 << 24;
+inline constexpr std::int32_t kLongestUsualAxis = 1 << 23;
 
 struct CompileOptions {
   std::string target = "sm_90a";  // as NVRTC names it

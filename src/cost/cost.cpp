@@ -171,16 +171,19 @@ class Model {
     const double own = is_chain() ? chain_cycles(instructions + step.transcendentals) : arithmetic;
     const double computing = overlapped({products, own}, work_.warp_groups * together_) / rates_.cycles;
     const double multiplying = overlapped({computing, (shared + slot) / rates_.shared_bytes}, 8);
-    const double time = overlapped({multiplying, loading / rates_.loaded_bytes, slot > 0 ? waiting_for_slot(slot) : 0},
-                                   rates_.overlap_in_step);
+    const double time =
+        overlapped({multiplying, loading / rates_.loaded_bytes, slot > 0 ? waiting_for_slot(step, slot) : 0},
+                   rates_.overlap_in_step);
     return (time * (is_paired_ ? rates_.paired_steps : 1)) + rates_.step;
   }
 
   // All of a ring's slots but one are being filled at once.
-  [[nodiscard]] double waiting_for_slot(double slot_bytes) const {
+  [[nodiscard]] double waiting_for_slot(const Step& step, double slot_bytes) const {
     const double room = static_cast<double>(target_.shared_bytes_each(work_.blocks_per_sm)) -
                         (kStagedBytes * work_.warp_groups) - exchanged_bytes();
-    const double slots = std::min(std::floor(room / slot_bytes), kMostSlots);
+    const bool has_one_ring = !is_chain() && step.scaled + step.decoded == 0 && step.products.size() == 1;
+    const double at_most = std::floor((room + (has_one_ring ? kStagedBytes * work_.warp_groups / 2 : 0)) / slot_bytes);
+    const double slots = std::clamp(std::floor(room / slot_bytes), std::min<double>(at_most, kAmpleSlots), kMostSlots);
     return rates_.latency / std::max(slots - 1, 0.5) / together_;
   }
 

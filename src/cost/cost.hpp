@@ -12,6 +12,9 @@
 
 namespace hocket::cost {
 
+// A ring with fewer may have half of the staging of stores, for one more.
+inline constexpr int kAmpleSlots = 5;
+
 inline constexpr int kLineBytes = 128;  // of the cache
 inline constexpr int kTmaAlignment = 16;
 

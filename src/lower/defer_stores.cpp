@@ -8,6 +8,7 @@
 //                                        send what is still held
 //
 // A tile may be done under a condition, or in a further loop. One that is left out passes on what is held.
+// Where there are registers for most of the boxes, but not for all, the first ones leave at once.
 //
 // Each place that sends is a copy of the code, and takes time to compile. So where all tiles have the same steps, the
 // last step sends what is still held. If they have none, each tile is sent at once, by the code that sends the last.
@@ -21,6 +22,8 @@
 
 namespace hocket {
 namespace {
+
+constexpr std::int64_t kMostStepsApart = 4;
 
 using StoreBatch = std::vector<Op*>;  // the ops that stage some boxes and start their copies
 
@@ -77,14 +80,17 @@ class Deferral {
     const int own = steps.add_carried(sent.found, sent.found, "sent");
     Inserter in_step = Inserter::before(steps.op.body().yield());
     Value* first = steps.argument(own);
-    steps.next(own) = in_step.apply(Opcode::Min, in_step.apply(Opcode::Add, first, 1), std::ssize(batches_));
     const bool drains = are_alike(steps);
-    send(in_step, held_in_loop, first, [&](Inserter& at, std::int64_t number) {
-      Value* is_next = at.apply(Opcode::Eq, first, number);
-      if (!drains || number == 0) return is_next;
-      Value* is_left = at.apply(Opcode::And, {is_last(at, steps), at.apply(Opcode::Lt, first, number)});
-      return at.apply(Opcode::Or, {is_next, is_left});
-    });
+    Value* all = in_step.i32(std::ssize(batches_));
+    Value* sends = drains ? is_sending_step(in_step, steps) : in_step.boolean(true);
+    steps.next(own) = in_step.apply(Opcode::Min, {in_step.add(first, in_step.cast(sends, DType::I32)), all});
+    send(in_step, held_in_loop, in_step.apply(Opcode::Select, {sends, first, all}),
+         [&](Inserter& at, std::int64_t number) {
+           Value* is_next = at.apply(Opcode::Eq, first, number);
+           if (!drains || number == 0) return is_next;
+           Value* is_left = at.apply(Opcode::And, {is_last(at, steps), at.apply(Opcode::Lt, first, number)});
+           return at.apply(Opcode::Or, {is_next, is_left});
+         });
     if (drains) {
       send_unless_steps_follow(steps, first_held);
     } else {
@@ -198,6 +204,20 @@ class Deferral {
     return at.apply(Opcode::Eq, {at.apply(Opcode::Add, loop.op.body().arguments[0], 1), loop.op.operands[1]});
   }
 
+  // Stores hold up the loads of their step. So where there are enough steps, a ring gets a few in which to fill up
+  // again.
+  Value* is_sending_step(Inserter& at, const Loop& steps) const {
+    const Values& bounds = steps.op.operands;
+    Value* count = at.apply(Opcode::Sub, {bounds[1], bounds[0]});
+    Value* mask = at.constant(count->dtype(), 0);
+    for (std::int64_t apart = 2; apart <= kMostStepsApart; apart *= 2) {
+      Value* is_short = at.apply(Opcode::Lt, count, apart * std::ssize(batches_));
+      mask = at.apply(Opcode::Select, {is_short, mask, at.constant(count->dtype(), apart - 1)});
+    }
+    Value* is_due = at.apply(Opcode::Eq, at.apply(Opcode::And, {steps.op.body().arguments[0], mask}), 0);
+    return at.apply(Opcode::Or, {is_due, is_last(at, steps)});
+  }
+
   // At the end of a turn of the outer loop.
   void send_unless_steps_follow(const Loop& steps, int first_held) const {
     Op& yield = outer_.op.body().yield();
@@ -279,12 +299,14 @@ bool defer_stores(Kernel& machine, Remarks& remarks) {
       Region& tile = tile_of(outer.body());
       const auto steps = std::ranges::find_if(tile.ops, is_loop_of_products);
       std::vector<StoreBatch> batches = last_batches(tile);
-      if (steps == tile.ops.end() || batches.empty()) continue;
+      if (steps == tile.ops.end()) continue;
+      const std::size_t half = batches.size() / 2;
+      const std::int64_t spare = spare_registers(machine, *steps);
+      while (batches.size() > half && Deferral(outer, batches).held_registers() > spare) batches.erase(batches.begin());
+      if (batches.size() == half) continue;
 
       const Location location = batches[0][0]->location;
-      Deferral deferral(outer, std::move(batches));
-      if (deferral.held_registers() > spare_registers(machine, *steps)) continue;
-      deferral.apply(Loop(*steps));
+      Deferral(outer, std::move(batches)).apply(Loop(*steps));
       remarks.chose(location, "the store is deferred into the first steps of the next tile");
       any = true;
     }

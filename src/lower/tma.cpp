@@ -3,21 +3,22 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <numeric>
+#include <map>
+#include <span>
+#include <tuple>
+#include <utility>
 
 #include "analysis/contiguity.hpp"
 #include "analysis/dependence.hpp"
 #include "analysis/index.hpp"
 #include "lower/global_access.hpp"
+#include "lower/staged_boxes.hpp"
 #include "lower/tensor_map.hpp"
 
 namespace hocket {
 namespace {
 
-constexpr std::int64_t kMostPendingStores = 4;  // the checker follows each
-constexpr std::int64_t kLongestSide = 256;
-constexpr std::int64_t kStagingBytes = 2048;      // of one warp, in each of two buffers
-constexpr std::int64_t kBoxAlignment = 128;       // a swizzled box needs more, but its size is a multiple of that
+constexpr std::int64_t kMostPendingStores = 4;    // the checker follows each
 constexpr std::int64_t kSmallestStoredBox = 512;  // or half of that, if its rows fill sectors
 
 std::string obstacle_to_tma(const KernelContext& kernel, const Access& access, const Contiguity& found) {
@@ -29,6 +30,11 @@ std::string obstacle_to_tma(const KernelContext& kernel, const Access& access, c
     if (shape[axis] > 1 && walkers != 1) return "its indices are tiles";
   }
   return obstacle_to_tensor_map(kernel, access, found);
+}
+
+// Of one warp, in each of two buffers.
+std::int64_t staging_bytes(const KernelContext& kernel) {
+  return kernel.source.attributes.has("half_staging") ? 1024 : 2048;
 }
 
 // The outermost axis along which the tile has several rows, or -1.
@@ -45,35 +51,31 @@ Shape box_of(const SharedLayout& shared) {
   Shape box = shared.tile.shape;
   box[shared.inner] = shared.panel_elements;
   const int axis = row_axis(shared);
-  for (std::int64_t side = kLongestSide; axis >= 0 && side > 0 && box[axis] > kLongestSide; side -= 8) {
+  for (std::int64_t side = kLongestSideOfBox; axis >= 0 && side > 0 && box[axis] > kLongestSideOfBox; side -= 8) {
     if (box[axis] % side == 0) box[axis] = side;
   }
   return box;
 }
 
-// The largest box that lies within one warp's share and fits a staging buffer, with rows of up to 128 bytes.
-Shape box_for_warp(const Layout& layout, int inner, int element) {
-  Shape box(layout.rank(), 1);
-  const std::int64_t run = layout.warp_run(inner);
-  box[inner] = run * element <= 128 ? run : std::gcd(run, 128 / element);
-  for (int axis = layout.rank() - 1; axis >= 0; --axis) {
-    if (axis != inner) box[axis] = std::min(layout.warp_run(axis), kStagingBytes / element / product(box));
+bool starts_within(const KernelContext& kernel, const Access& access) {
+  for (int k = 0; k < access.rank(); ++k) {
+    if (!kernel.facts.nonnegative(access.index(k))) return false;
   }
-  return box;
+  return true;
 }
 
-// Boxes lie side by side in a staging buffer.
-std::int64_t pitch_of(const Type& box) { return (box.bytes() + kBoxAlignment - 1) / kBoxAlignment * kBoxAlignment; }
-std::int64_t boxes_in_buffer(const Type& box) { return kStagingBytes / pitch_of(box); }
-
-bool fills_both_buffers(std::int64_t boxes, const Type& box) {
-  return boxes > boxes_in_buffer(box) && boxes <= 2 * boxes_in_buffer(box);
+// A box may not start before the array does, and of a merged one nothing shows that it is then wholly outside.
+Staging staging_of(const KernelContext& kernel, const Access& access) {
+  return {staging_bytes(kernel), contiguity_of(access, kernel.facts).axis, byte_width(access.tile().dtype),
+          starts_within(kernel, access)};
 }
 
 // The axis along which the boxes of each warp group make one, also as they lie in a staging buffer. Otherwise -1.
 int axis_of_joining(const RoleContext& role, const Access& access, const SharedLayout& box, const Layout& origins) {
   const int axis = row_axis(box);
-  if (axis < 0 || box.tile.bytes() != kStagingBytes || role.thread.has_replicas(role.layouts.at(access.op))) return -1;
+  if (axis < 0 || box.tile.bytes() != staging_bytes(role.kernel) ||
+      role.thread.has_replicas(role.layouts.at(access.op)))
+    return -1;
   Shape joined = box.tile.shape;
   if (joined[axis] * joined[box.inner] != product(joined)) return -1;
   for (int warp = 0; warp < role.thread.warps(); ++warp) {
@@ -85,8 +87,26 @@ int axis_of_joining(const RoleContext& role, const Access& access, const SharedL
   for (int k = 0; k < access.rank(); ++k) {
     if (may_straddle_start(role.kernel, access, k, joined)) return -1;
   }
-  return joined[axis] <= kLongestSide ? axis : -1;
+  return joined[axis] <= kLongestSideOfBox ? axis : -1;
 }
+
+// What the boxes of one shape have in common.
+struct BoxForm {
+  BoxForm(RoleContext& role, const Op& store, const Shape& shape, const Layout::Parts& parts)
+      : shared(SharedLayout::panels(Access(store).tile().with(shape),
+                                    contiguity_of(Access(store), role.kernel.facts).axis)),
+        boxes(role, store, shared, shape),
+        attributes(Attributes{{"bytes", shared.tile.bytes()}}.with(store.attributes, {"eviction"})) {
+    attributes.set_flag("add", store.is(Opcode::Atomic));
+    if (const int axis = axis_of_joining(role, Access(store), shared, parts.origins); axis >= 0) {
+      if (const std::optional<std::int64_t> in_map = boxes.plain_axis(axis)) attributes.set("joins_along", *in_map);
+    }
+  }
+
+  SharedLayout shared;
+  Boxes boxes;
+  Attributes attributes;  // of a copy
+};
 
 std::string obstacle_to_tma_store(const KernelContext& kernel, const Op& store, const Layout& layout) {
   const Access access(store);
@@ -98,7 +118,7 @@ std::string obstacle_to_tma_store(const KernelContext& kernel, const Op& store, 
   const int element = byte_width(access.tile().dtype);
   if (found.bounded * element < 16)
     return "the array's rows are not a multiple of 16 bytes, and TMA would write past them";
-  const Shape box = box_for_warp(layout, found.axis, element);
+  const Shape box = staging_of(kernel, access).part_of(layout);
   const std::int64_t row_bytes = box[found.axis] * element;
   if (row_bytes < 16 || product(box) * element < kSmallestStoredBox / (row_bytes < kSectorBytes ? 1 : 2) ||
       layout.split(box).value_or(Layout::Parts{}).within.count(Owner::Lane) != layout.count(Owner::Lane)) {
@@ -142,7 +162,7 @@ std::string obstacle_to_tma_load(const KernelContext& kernel, const Op& load, co
   if (destination.folded >= 0) return "tensor memory takes scales in an order of its own";
   if (destination.packs()) return "threads have to pack its elements";
   if (found.axis != destination.inner) return "another put to this channel is contiguous along another axis";
-  if (std::ranges::max(box_of(destination)) > kLongestSide) return "a side of the tile is too long";
+  if (std::ranges::max(box_of(destination)) > kLongestSideOfBox) return "a side of the tile is too long";
   return destination.spreads() ? obstacle_to_padding(kernel, access, found) : "";
 }
 
@@ -202,30 +222,26 @@ TmaStores::TmaStores(RoleContext& role, Region& body) : role_(role) {
       continue;
     }
     kernel.remarks.chose(store->location, what + " uses TMA");
-    const Shape box = box_for_warp(layout, contiguity_of(Access(*store), kernel.facts).axis, byte_width(tile.dtype));
-    const Layout::Parts& parts = parts_[store] = layout.split(box).value_or(Layout::Parts{});
-    has_pairs_ |= fills_both_buffers(parts.origins.registers(), tile.with(box));
+    const Staging staging = staging_of(kernel, Access(*store));
+    const Layout::Parts& parts = parts_[store] = layout.split(staging.part_of(layout)).value_or(Layout::Parts{});
+    has_pairs_ |= staging.buffers(parts).size() == 2;
   }
   if (parts_.empty()) return;
-  staging_ = kernel.declare_buffer("staging", 2, kStagingBytes * role.thread.warps(), 1024);
+  staging_ = kernel.declare_buffer("staging", 2, staging_bytes(kernel) * role.thread.warps(), 1024);
   cursor_ = role.thread.cursor(staging_, "staging_at");
 }
 
 void TmaStores::store(const Op& store) {
   Thread& thread = role_.thread;
   const Access access(store);
-  const auto& [within, origins] = parts_.at(&store);
+  const Layout::Parts& parts = parts_.at(&store);
   const Layout layout = role_.layouts.at(store);
-  const Type box = access.tile().with(within.shape());
-  const SharedLayout shared = SharedLayout::panels(box, contiguity_of(access, role_.kernel.facts).axis);
-  Boxes boxes(role_, store, shared, box.shape);
-  Value* registers = role_.get(access.value(), layout);
-
-  Attributes attributes = Attributes{{"bytes", box.bytes()}}.with(store.attributes, {"eviction"});
-  attributes.set_flag("add", store.is(Opcode::Atomic));
-  if (const int axis = axis_of_joining(role_, access, shared, origins); axis >= 0) {
-    if (const std::optional<std::int64_t> in_map = boxes.plain_axis(axis)) attributes.set("joins_along", *in_map);
+  const std::vector<StagedBuffer> buffers = staging_of(role_.kernel, access).buffers(parts);
+  std::map<Shape, BoxForm> forms;
+  for (const StagedBuffer& buffer : buffers) {
+    for (const StagedBox& box : buffer) forms.try_emplace(box.within.shape(), role_, store, box.within.shape(), parts);
   }
+  Value* registers = role_.get(access.value(), layout);
 
   // TMA stores are not ordered with each other, and a loop may come back to the same place. Since it was last here,
   // each other store of this region has committed a group or more, which need not be waited for.
@@ -236,8 +252,8 @@ void TmaStores::store(const Op& store) {
   if (store.is(Opcode::Store) && may_come_back(store))
     thread.op(Opcode::TmaWait, {}, {}, {{"pending", std::min(others, kMostPendingStores)}});
 
-  bool may_start_outside = false;  // which is illegal; but such a box is wholly outside
-  for (int k = 0; k < access.rank(); ++k) may_start_outside |= !role_.kernel.facts.nonnegative(access.index(k));
+  // That is illegal; but such a box is wholly outside.
+  const bool may_start_outside = !starts_within(role_.kernel, access);
   const auto starts_inside = [&](const Values& coordinates) {
     Value* inside = thread.is_first(layout, Owner::Warp);
     for (Value* x : may_start_outside ? coordinates : Values{})
@@ -247,37 +263,34 @@ void TmaStores::store(const Op& store) {
 
   // A fence and a commit take as long as writing a buffer, so one of each serves for all the boxes that it holds. If
   // the tile fits both buffers, they serve for both.
-  const std::int64_t count = origins.registers();
-  const std::int64_t in_buffer = boxes_in_buffer(box);
-  const std::int64_t together = fills_both_buffers(count, box) ? count : in_buffer;
-  for (std::int64_t first = 0; first < count; first += together) {
+  const std::size_t together = buffers.size() == 2 ? 2 : 1;
+  for (std::size_t first = 0; first < buffers.size(); first += together) {
     const bool follows_pair = has_pairs_ && first == 0;  // else the last group reads only the other buffer
     thread.op(Opcode::TmaWait, {}, {}, {{"pending", follows_pair ? 0 : 1}, {"read", 1}});
     thread.op(Opcode::SyncWarp);
-    std::vector<std::pair<Value*, Values>> copies;  // whether to make each, and its operands
-    SharedTile stage{nullptr, nullptr, shared};
-    for (std::int64_t part = first; part < std::min(first + together, count); ++part) {
-      const Ints origin = origins.coordinates(Owner::Register, part);
-      if (part % in_buffer == 0) {
-        stage.slot = thread.slot({staging_, cursor_});
-        stage.offset = thread.apply(Opcode::Mul, thread.warp(), kStagingBytes);
-        thread.op(Opcode::Advance, {cursor_});
-      } else {
-        stage.offset = thread.apply(Opcode::Add, stage.offset, pitch_of(box));
+    std::vector<std::tuple<Value*, Values, Attributes>> copies;  // each with whether to make it
+    for (const StagedBuffer& buffer : std::span(buffers).subspan(first, together)) {
+      Value* slot = thread.slot({staging_, cursor_});
+      Value* start = thread.apply(Opcode::Mul, thread.warp(), staging_bytes(role_.kernel));
+      thread.op(Opcode::Advance, {cursor_});
+      for (const StagedBox& box : buffer) {
+        BoxForm& form = forms.at(box.within.shape());
+        const SharedTile stage{slot, thread.apply(Opcode::Add, start, box.offset), form.shared};
+        write_shared(thread, stage, thread.pick(registers, layout, box.within, box.origin), box.within,
+                     thread.is_first(box.within, Owner::Lane), true);
+        Values operands = form.boxes.coordinates([&](int axis) {
+          return thread.apply(Opcode::Add, thread.own_coordinate(parts.origins, axis), box.origin[axis]);
+        });
+        Value* inside = starts_inside(operands);
+        operands.insert(operands.begin(), {form.boxes.map(), stage.slot, stage.offset});
+        copies.emplace_back(inside, std::move(operands), form.attributes);
       }
-      write_shared(thread, stage, thread.pick(registers, layout, within, origin), within,
-                   thread.is_first(within, Owner::Lane), true);
-      Values operands = boxes.coordinates(
-          [&](int axis) { return thread.apply(Opcode::Add, thread.own_coordinate(origins, axis), origin[axis]); });
-      Value* inside = starts_inside(operands);
-      operands.insert(operands.begin(), {boxes.map(), stage.slot, stage.offset});
-      copies.emplace_back(inside, std::move(operands));
     }
     thread.fence("shared");
     thread.op(Opcode::SyncWarp);
     thread.when(thread.elect(), [&] {
       for (const auto& copy : copies)
-        thread.when(copy.first, [&] { thread.op(Opcode::TmaStore, copy.second, {}, attributes); });
+        thread.when(get<0>(copy), [&] { thread.op(Opcode::TmaStore, get<1>(copy), {}, get<2>(copy)); });
       thread.op(Opcode::TmaCommit);
     });
   }

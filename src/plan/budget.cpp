@@ -8,6 +8,7 @@
 
 #include "allocate/registers.hpp"
 #include "allocate/shared.hpp"
+#include "cost/cost.hpp"
 #include "ir/access.hpp"
 #include "ir/rewrite.hpp"
 #include "schedule/retry.hpp"
@@ -98,6 +99,26 @@ void deepen_rings(Kernel& kernel, const Schedule& schedule, const std::vector<Ro
   }
 }
 
+// By how many bytes the staging of stores is to shrink. A ring of wgmma's operands gains up to a tenth from its fourth
+// slot, and less from its fifth. Stores lose next to nothing by leaving in smaller boxes, unless each step has some.
+std::int64_t bytes_from_staging(const Kernel& kernel, const Kernel& trial, const std::vector<Room>& slots,
+                                std::int64_t spare) {
+  std::int64_t half = 0;
+  std::unordered_set<const Op*> stagings;
+  for (const Op* store : all_ops(*trial.body, Opcode::TmaStore)) {
+    const Op* buffer = store->operands[1]->op->operands[0]->op;
+    half += stagings.insert(buffer).second ? buffer->attributes.integer("slot_bytes") : 0;
+  }
+  if (all_ops(*trial.body, Opcode::Wgmma).empty() || stores_in_each_step(kernel)) return 0;
+  if (spare < 0) return spare + half >= 0 ? half : 0;
+  const std::vector<Op*> rings = innermost_rings(kernel);
+  if (rings.size() != 1 || slots.empty()) return 0;
+  const std::vector<Op*> channels = all_ops(*kernel.body, Opcode::Channel);
+  const std::int64_t slot = slots[std::ranges::find(channels, rings[0]) - channels.begin()].bytes;
+  const std::int64_t depth = rings[0]->attributes.integer("depth") + (spare / slot);
+  return depth < cost::kAmpleSlots && (spare % slot) + half >= slot ? half : 0;
+}
+
 // Products in flight need registers that the count misses, so several warp groups of them keep all that they can get.
 bool needs_no_trade(const Kernel& trial, const Schedule& schedule) {
   return schedule.warps == kWarpsPerGroup || all_ops(*trial.body, Opcode::Wgmma).empty();
@@ -129,6 +150,16 @@ std::vector<Op*> innermost_rings(const Kernel& scheduled) {
   return rings;
 }
 
+bool stores_in_each_step(const Kernel& scheduled) {
+  const auto writes_tile = [](const Op& op) {
+    return Access::matches(op) && op.has(kWrites) && Access(op).tile().rank() > 0;
+  };
+  return std::ranges::any_of(all_ops(*scheduled.body), [&](const Op* loop) {
+    const auto is_inner_loop = [&](const Op& op) { return &op != loop && Loop::matches(op); };
+    return Loop::matches(*loop) && !contains(*loop, is_inner_loop) && contains(*loop, writes_tile);
+  });
+}
+
 bool has_rings_in_several_loops(const Kernel& scheduled) {
   const std::vector<Op*> puts = innermost_puts(scheduled);
   return std::ranges::any_of(puts, [&](const Op* put) { return loop_ahead(*put) != loop_ahead(*puts[0]); });
@@ -156,7 +187,11 @@ void deal_shared_memory(Kernel& kernel, const Kernel& trial, const Schedule& sch
   // Blocks that share an SM trade no registers, so two producers would take most of them.
   const bool is_lean = blocks > 1 || (schedule.is_lean && needs_no_trade(trial, schedule));
   kernel.attributes.set_flag("lean_producers", (prefills || schedule.fills_sm || is_crowded) && is_lean);
-  if (schedule.specialize) deepen_rings(kernel, schedule, slots, spare(blocks));
+  Room room = spare(blocks);
+  const std::int64_t gained = bytes_from_staging(kernel, trial, slots, room.bytes);
+  kernel.attributes.set_flag("half_staging", gained > 0);
+  room.bytes += gained;
+  if (schedule.specialize) deepen_rings(kernel, schedule, slots, room);
 }
 
 }  // namespace hocket

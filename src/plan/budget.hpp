@@ -18,4 +18,7 @@ bool has_rings_in_several_loops(const Kernel& scheduled);
 // Only the lowering knows what else needs room, so `trial` is the kernel lowered as it stands, with its buffers placed.
 void deal_shared_memory(Kernel& kernel, const Kernel& trial, const Schedule& schedule, const Target& target);
 
+// Then staging is as busy as any ring.
+bool stores_in_each_step(const Kernel& scheduled);
+
 }  // namespace hocket

@@ -16,17 +16,6 @@
 namespace hocket {
 namespace {
 
-// Then staging is as busy as any ring.
-bool stores_in_each_step(const Kernel& scheduled) {
-  const auto writes_tile = [](const Op& op) {
-    return Access::matches(op) && op.has(kWrites) && Access(op).tile().rank() > 0;
-  };
-  return std::ranges::any_of(all_ops(*scheduled.body), [&](const Op* loop) {
-    const auto is_inner_loop = [&](const Op& op) { return &op != loop && Loop::matches(op); };
-    return Loop::matches(*loop) && !contains(*loop, is_inner_loop) && contains(*loop, writes_tile);
-  });
-}
-
 class Remedies {
  public:
   Remedies(const Plan& plan, const Outcome& outcome, const Target& target)

@@ -30,6 +30,18 @@ def test_a_deferred_store_ends_however_few_steps_follow(launch, steps):
     assert DEFERRED in str(assert_specialized(kernel, a, b, out.array, steps))
 
 
+@pytest.mark.backends("emulator", "gpu")
+def test_an_odd_tile_leaves_in_few_boxes_and_makes_room_for_a_fourth_slot(launch):
+    """Each warp has 34 parts, which make 10 boxes. Most are held, and go in every other step."""
+    a, b, out = integers((256, 1408)), integers((400, 1408)).T, Output((400, 256), bf16)
+    args = a, b, out.array.T, 256, 136, 64
+    launch((1, 3), matmul, *args)
+    out.check(product(a, b).T)
+    report = assert_specialized(matmul, *args)
+    assert DEFERRED in str(report) and [channel.depth for channel in report.channels] == [4]
+    assert ct.compile(matmul, args, target="sm_90a").cuda.count("hk::tma_store<") <= 2 * 10
+
+
 def test_a_deferred_store_ends_where_tiles_differ_in_their_steps(launch):
     a, b, out = integers((896, 128)), integers((128, 256)), Output((896, 256), bf16)
 

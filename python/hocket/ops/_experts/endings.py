@@ -120,9 +120,10 @@ class Differentiated:
         result = ct.broadcast_to(ct.astype(activation(*inputs), outer.dtype), outer.shape)
         found = tuple(outer * share * ct.derivative(result, x) for x in ct.static_iter(inputs))
         found = (_zipped(*found),) if self.interleaved else found
-        for array, x in ct.static_iter(zip(self.d_kept, found, strict=True)):
-            place.store(array, x)
         if self.is_ragged:
             columns = place.column + ct.arange(outer.shape[1], dtype=ct.int32) * spread
             result = ct.where(columns < self.kept[0].shape[1], result, 0)
-        return ct.sum(outer * result, 1)
+        d_share = ct.sum(outer * result, 1)  # before the stores, which then leave no float32 alive
+        for array, x in ct.static_iter(zip(self.d_kept, found, strict=True)):
+            place.store(array, x)
+        return d_share
