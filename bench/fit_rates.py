@@ -37,7 +37,7 @@ Record = dict[str, Any]
 
 
 def record_of(shape: str, work: Work, plan: Plan, sms: int, seconds: float) -> Record:
-    own = dataclasses.asdict(plan) | {"tiles": dataclasses.astuple(plan.tiles)[:4]}
+    own = dataclasses.asdict(plan) | {"tiles": dataclasses.asdict(dataclasses.replace(plan.tiles, evictions=()))}
     return {"shape": shape, "work": dataclasses.asdict(work) | {"gpu": None}, "plan": own, "sms": sms, "time": seconds}
 
 
@@ -58,7 +58,7 @@ def measure(seed: int, count: int, plans: int, row: str = "products") -> Iterato
         out = torch.matmul(*sets[0])
         work = product_of(out, *sets[0]).work()
         guesses = {
-            x: planning.seconds(work, x, sms) * rng.lognormvariate(0, 0.1) for x in planning.candidates(work, sms)
+            x: planning.seconds(work, x, sms) * rng.lognormvariate(0, 0.1) for x in planning.plans_for(work, sms)
         }
         chosen = [planning.completed(work, x, sms) for x in sorted(guesses, key=guesses.__getitem__)[:plans]]
         bursts = {str(i): timing.graph_burst(functools.partial(run, x, out), sets) for i, x in enumerate(chosen)}
@@ -85,7 +85,7 @@ def sample_of(record: Record) -> Sample:
 
     work, plan = record["work"], record["plan"]
     work = Work(**work | {side: Side(**work[side]) for side in ("left", "right")})
-    plan = Plan(**plan | {"tiles": Tiles(*plan["tiles"]), "schedule": ct.Schedule(**plan["schedule"])})
+    plan = Plan(**plan | {"tiles": Tiles(**plan["tiles"]), "schedule": ct.Schedule(**plan["schedule"])})
     with mock.patch.object(_core, "Work", Caught):
         planning.seconds(work, plan, record["sms"])
     return Sample(record["shape"], plan, told, record["sms"], record["time"])

@@ -170,6 +170,7 @@ CASES = {
     "matmul, unaligned": lambda: call(ops.matmul, (1001, 515), (515, 1003), dtype=torch.float16),
     "matmul, batched": lambda: call(ops.matmul, (40, 300, 128), (40, 128, 256)),
     "matmul, float32": lambda: call(ops.matmul, (500, 256), (256, 512), dtype=torch.float32),
+    "matmul, float32 in pairs": lambda: call(ops.matmul, (1000, 2048), (2048, 2048), dtype=torch.float32),
     "matmul, epilogue": fused,
     "linear": lambda: call(ops.linear, (4000, 512), (2048, 512), (2048,), activation="gelu"),
     "linear, backward": lambda: backward(ops.linear, (2000, 512), (1024, 512), (1024,), activation="silu"),

@@ -28,7 +28,7 @@ UNITS = {"sm_10": ("tcgen05.mma", NARROW_SYNC), "sm_12": ("mma.sync", None)}
 UNITS["sm_11"] = UNITS["sm_10"]
 BLOCK_SCALED = "mxfp8", "mxfp6", "nvfp4", "mxfp8_groups", "mxfp4_depth_groups"
 # There, six products of bfloat16 take longer than one of fmas, and float64 is slower still.
-NOT_ON_TENSOR_CORES = {"sm_12": ("float32",)}
+NOT_ON_TENSOR_CORES = {"sm_12": ("float32", "float32_pairs")}
 
 
 @functools.cache
@@ -46,7 +46,8 @@ def faults_of(call, compiled, generation):
         yield f"it spills {report.spill_bytes} bytes"
     yield from report.notes
     if "product uses" in str(report) and call not in NOT_ON_TENSOR_CORES.get(generation, ()):
-        if unit not in compiled.ptx or (slower and re.search(slower, compiled.ptx)):
+        is_second_attempt = call == "float32_pairs" and ".f64.f64.f64.f64" in compiled.ptx
+        if not (unit in compiled.ptx or is_second_attempt) or (slower and re.search(slower, compiled.ptx)):
             yield f"a product misses {unit}"
         if not report.roles:
             yield "it has no roles"

@@ -8,6 +8,7 @@ import pytest
 import hocket as ct
 from hocket import ops
 from hocket.ops._products import planning
+from hocket.ops._products.places import Tiles
 from hocket.ops._products.planning import Side, Work
 
 from .product_reference import assert_close, bf16, normal, wide
@@ -109,6 +110,23 @@ def test_every_kind_of_plan_gives_the_product(monkeypatch):
     for plan in plans.values():
         monkeypatch.setattr(planning, "choose", lambda *_, plan=plan: plan)
         assert_close(ops.matmul(a, b, epilogue=added, extras=[column]), wide(a) @ wide(b) + wide(column))
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.backends("emulator", "gpu")
+def test_the_last_tiles_end_at_the_edges(monkeypatch, launched, ranks):
+    """They overlap their neighbours, and would race with them if any bit differed."""
+    x, w, bias = normal(70, 384), normal(80, 384), normal(80)
+    tiles = Tiles(64, 48, 64, overlaps=(True, True))
+    plan = planning.Plan(tiles, swapped=True, schedule=ct.Schedule(split_k=ranks))
+    monkeypatch.setattr(planning, "choose", lambda *_: plan)
+    assert_close(ops.linear(x, w, bias), wide(x) @ wide(w).T + wide(bias), slack=1e-4)
+
+
+@pytest.mark.parametrize("arrays", [None, 1])
+def test_tiles_overlap_unless_an_epilogue_may_read_the_result(arrays):
+    plans = planning.plans_for(Work(Side(798, 2), Side(2880, 2), 1024, epilogue_arrays=arrays), 132)
+    assert any(any(plan.tiles.overlaps) for plan in plans) == (arrays is None)
 
 
 def test_plans_fill_the_sms_that_there_are(monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any
 
 import hocket as ct
 from hocket.ops._products.operands import Operand
-from hocket.ops._products.places import ZERO, Batches, Place, Tiles, unravel
+from hocket.ops._products.places import ZERO, Batches, Place, Tiles, unravel, within
 from hocket.ops._products.tokens import bare
 from hocket.ops._scalars import received
 
@@ -37,7 +37,7 @@ def loaded(extras: tuple[Any, ...], place: Place, shape: tuple[int, int]) -> tup
     )
 
 
-def _follow_previous_kernel(settled: tuple[Any, ...] = ()) -> None:
+def follow_previous_kernel(settled: tuple[Any, ...] = ()) -> None:
     """Launched as a dependent, a kernel is set up while the last one ends. Until then it reads only what is settled."""
     if len(settled) > 0:
         ct.grid_dependency_control_launch_dependents()
@@ -109,6 +109,7 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule | None) -> c
     def make_tile(
         place: Place, left: Operand, rights: tuple[Operand, ...], extras: Any, outs: Any, T: Tiles, FAST: bool
     ) -> None:
+        place = within(place, T, left.rows, rights[0].rows)
         width = T.columns // T.parts
         shape = T.rows, width
         is_turned = left.encoding is None and rights[0].encoding is not None  # only a left operand can be in registers
@@ -181,7 +182,7 @@ def product_kernel(function: Epilogue | None, schedule: ct.Schedule | None) -> c
     ) -> None:
         """Stores `function(left @ right.T for each of the rights, *extras)`."""
         left, rights, extras, outs = bare(left, rights, extras, outs)
-        _follow_previous_kernel(ct.static_eval(tuple(x for right in rights for x in right.settled_arrays)))
+        follow_previous_kernel(ct.static_eval(tuple(x for right in rights for x in right.settled_arrays)))
         division.walk(T, left.depth, lambda place: make_tile(place, left, rights, extras, outs, T, FAST))
 
     return product.replace_hints(schedule=schedule)
@@ -209,7 +210,7 @@ def merge_kernel(function: Epilogue | None) -> ct.kernel:
         """Ends a product whose depth was split. No block waits for another, and the order of the sum is fixed."""
         shares, extras, outs = bare(shares, extras, outs)
         place = Place(unravel(ct.bid(2), batches.extents), ct.bid(0) * SHAPE[0], ct.bid(1) * SHAPE[1])
-        _follow_previous_kernel()
+        follow_previous_kernel()
         sums = tuple(_sum_shares(array, place, SHAPE) for array in ct.static_iter(shares))
         finish(function, _narrowed(sums) if IS_WIDE else sums, loaded(extras, place, SHAPE), outs, place)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import hocket as ct
 from hocket.ops._arrays import LINE, address_of, broadcast_to, empty, is_array, is_on_gpu, launch, sm_count, strides_of
-from hocket.ops._products import kernels, narrow_plans, planning, tokens
+from hocket.ops._products import float16_pairs, kernels, narrow_plans, planning, tokens
 from hocket.ops._products.epilogues import rescale, rescale_span
 from hocket.ops._products.kernels import Epilogue, Spread
 from hocket.ops._products.operands import Operand
@@ -16,8 +16,10 @@ from hocket.ops._products.places import (
     Batches,
     DepthGroups,
     FewRowGroups,
+    Marked,
     RowGroupRuns,
     RowGroups,
+    Tiles,
     list_spans,
     list_tiles,
     more_than,
@@ -26,6 +28,7 @@ from hocket.ops._products.planning import Plan, Side, Work
 from hocket.ops._scalars import sent
 
 _MERGED_TILE = 4, 128
+_SPLIT_TILES = (1, 1024), (16, 512)  # of an operand that is contiguous along its depth, and of one that is not
 _BY_TMA = 16  # bytes, the alignment that it needs
 _MOST_UNLISTED = 64  # rows of a group
 _FEW_WAVES = 2  # of clusters, that find their groups faster than a kernel could list them
@@ -134,7 +137,7 @@ def _side(operand: Operand, has_tokens: bool = False) -> Side:
     alignment = math.gcd(pitch * size, start, LINE)
     is_direct = unit in (0, 1) and pitch >= 0 and not (is_transposed and size == 1)
     has_row_factors = operand.has_factors and operand.scale_rows == 1
-    return Side(rows, size, is_transposed, alignment if is_direct else 1, has_row_factors)
+    return Side(rows, size, is_transposed, alignment if is_direct else 1, has_row_factors, is_rounded=has_tokens)
 
 
 def _copied(operand: Operand, dtype: str | None = None, transposed: bool = False) -> Any:
@@ -202,7 +205,9 @@ def follow(product: Product, plan: Plan) -> None:
         product = dataclasses.replace(product, left=_aligned(product.left))
     if plan.copied[1]:
         product = dataclasses.replace(product, rights=tuple(map(_aligned, product.rights)))
-    if plan.splits > 1:
+    if plan.tiles.is_in_pairs:
+        _multiply_pairs(product, plan)
+    elif plan.splits > 1:
         _multiply_split(product, plan)
     else:
         _multiply_batches(product, plan)
@@ -231,6 +236,32 @@ def _multiply_split(product: Product, plan: Plan) -> None:
     arguments = shares, Batches(product.batch), extras, outs, _MERGED_TILE, plan.tiles.is_wide
     grid, merge = product.grid(*_MERGED_TILE), kernels.merge_kernel(product.function)
     launch(out, grid, merge, arguments, early=True)
+
+
+def _in_pairs(operand: Operand, tiles: int, extent: int, depth: int, has_tokens: bool) -> tuple[Any, Any]:
+    """The parts and the factors of so many tiles of rows."""
+    rows, x = tiles * extent, operand.values
+    parts, factors = empty(x, (2, rows, ct.cdiv(operand.depth, depth) * depth), "float16"), empty(x, (rows,))
+    shape = _SPLIT_TILES[_side(operand).is_transposed]
+    arguments = tokens.along(-2 if has_tokens else None, operand), parts, factors, shape
+    launch(x, (rows // shape[0],), float16_pairs.split_rows, arguments, early=True)
+    return parts, factors
+
+
+def _multiply_pairs(product: Product, plan: Plan) -> None:
+    T, out = plan.tiles, product.outs[0]
+    down, across, _ = product.grid(T.rows, T.columns)
+    left = _in_pairs(product.left, down, T.rows, T.depth, product.token_axis == -2)
+    right = _in_pairs(product.rights[0], across, T.columns, T.depth, product.token_axis == -1)
+    marks = empty(out, (down, across), "int32")
+    extras, outs = tokens.along(product.token_axis, (product.spread_extras(), product.outs))
+    arguments = *zip(left, right, strict=True), extras, outs, marks, T
+    launch(out, (down, across), float16_pairs.product_kernel(product.function), arguments, early=True)
+    product.launch(
+        (down, across),
+        Marked(marks),
+        Plan(Tiles(T.rows, T.columns, 32, is_wide=True), schedule=ct.Schedule(persistent=False)),
+    )
 
 
 def spans_from(ends: Any, extent: int, unit: int = 1) -> Any:

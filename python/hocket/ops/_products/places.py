@@ -25,7 +25,10 @@ class Tiles:
         evictions: For the left operand, the right and the results.
         stores_by_tma: Whether the results may leave that way.
         is_wide: float32 is summed in float64.
+        is_in_pairs: It is first split into pairs of float16.
         least_steps: What the compiler may know of the sum's length.
+        overlaps: Whether the last tile of rows, and that of columns, moves back to end at the edge. TMA takes several
+            times as long to fill a row past the edge as to load one. Two blocks then store the same values.
     """
 
     rows: int
@@ -35,7 +38,9 @@ class Tiles:
     evictions: tuple[ct.Eviction, ...] = (KEPT,) * 3
     stores_by_tma: bool = True
     is_wide: bool = False
+    is_in_pairs: bool = False
     least_steps: int = 0
+    overlaps: tuple[bool, bool] = (False, False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +116,13 @@ def unravel(number: Any, extents: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*unravel(number // extents[-1], extents[:-1]), number % extents[-1])
 
 
+def within(place: Place, T: Tiles, rows: Any, columns: Any) -> Place:
+    """The same, moved back where the tiles overlap."""
+    row = min(place.row, max(rows - T.rows, 0)) if T.overlaps[0] else place.row
+    column = min(place.column, max(columns - T.columns, 0)) if T.overlaps[1] else place.column
+    return dataclasses.replace(place, row=row, column=column)
+
+
 class _OneTileEach:
     """A division of a product among blocks `walk`s through the tiles of one. Here it has only the one at `place`."""
 
@@ -142,6 +154,17 @@ class Batches(_OneTileEach):
             steps = batch[0] * self.share, min((batch[0] + 1) * self.share, steps[1])
         row, column = (ct.bid(1), ct.bid(0)) if self.columns_first else (ct.bid(0), ct.bid(1))
         return Place(batch, row * T.rows, column * T.columns, steps)
+
+
+@dataclasses.dataclass(frozen=True)
+class Marked:
+    """The grid is (tile of rows, tile of columns). Only those whose marks are not 0 are made."""
+
+    marks: ct.Array
+
+    def walk(self, T: Tiles, depth: Any, work: Callable[[Place], None]) -> None:
+        if ct.load(self.marks, (ct.bid(0), ct.bid(1)), ()) != 0:
+            work(Batches(()).place(T, depth))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,17 +22,19 @@ from hocket.tune import Transfer
 _HALF_OF_L2 = 24 << 20
 _BY_TMA = 16  # bytes, the alignment that it needs
 _WARP_ROWS = 16  # that one warp holds of a product's result
-_FULL_TILE = 128 * 256  # a larger one has three slots and defers no stores, so it pays only in a wave or two
+_FULL_TILE = 128 * 256  # a larger one does not defer all its stores, so it pays only in a wave or two
+_LARGEST_IN_FOUR_SLOTS = 256 * 160
 
 _DTYPES = {1: ct.float8_e4m3fn, 2: ct.bfloat16, 4: ct.float32, 8: ct.float64}  # that stand for all of their size
 
 _LONGEST_WIDE_SUM, _NARROWEST_SPLIT = 1024, 32  # past which the compiler splits float32
+_SHORTEST_IN_PAIRS = 2048
 
 _IN_HALF_LINES = 96, 160  # columns. Loading them so pays only where the left operand has over half again as many rows
 _RELAYED = 1.25  # times as long
 _MARGIN = 0.04
 _FEW_WAVES = 3
-_FEW_FILLED = 16  # rows of a block's tiles
+_FEW_FILLED = 4  # rows of a block's tile
 _ROWS = (128, 64, 192, 256)
 _RANKS = (2, 3, 4, 6, 8)
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
@@ -47,6 +49,7 @@ class Side:
         is_transposed: Its rows are contiguous, and not its depth.
         alignment: Its lines start on multiples of so many bytes. It is 1 if it has to be loaded an element at a time.
         has_row_factors: Each of its rows has its own scale in each step.
+        is_rounded: It may have fewer rows, since one plan serves a range of counts.
     """
 
     rows: int
@@ -55,6 +58,7 @@ class Side:
     alignment: int = LINE
     has_row_factors: bool = False
     has_signed_scales: bool = False
+    is_rounded: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,10 +168,10 @@ def _widths(work: Work, right: Side, swapped: bool) -> list[int]:
             allowed = sorted([*allowed, *_IN_HALF_LINES])
     else:  # along a result's rows, 8 elements are less than a sector
         allowed = [8, *range(16, 257, 8 if is_across and work.itemsize <= 2 and not work.is_promoted else 16)]
-    narrowest = {ct.cdiv(right.rows, width): width for width in reversed(allowed)}
-    return [
-        width for width in reversed(allowed) if width in narrowest.values() or (width % 64 == 0 < right.rows // width)
-    ]
+    narrowest = {(ct.cdiv(right.rows, width), width % 16): width for width in reversed(allowed)}
+    least = {ct.cdiv(right.rows, width): width for width in reversed(allowed)}
+    found = {*least.values(), *(width for width in narrowest.values() if width % 16 == 0)}  # which have halves
+    return [width for width in reversed(allowed) if width in found or (width % 64 == 0 < right.rows // width)]
 
 
 def _tiles(work: Work, left: Side, right: Side, swapped: bool) -> Iterator[Tiles]:
@@ -281,6 +285,24 @@ def candidates(work: Work, sms: int) -> Iterator[Plan]:
                     yield Plan(tiles, splits, swapped, copied, schedule)
 
 
+def _in_pairs(work: Work) -> Iterator[Plan]:
+    """Their audit takes a long sum."""
+    limits, is_plain = ct.tune.limits(work.gpu), work.batches == work.rights == 1 and not work.is_grouped
+    is_split = (
+        work.itemsize == work.right.size == 4 and not work.is_tf32 and limits.has_wide_sums and limits.is_asynchronous
+    )
+    if is_plain and is_split and work.depth >= _SHORTEST_IN_PAIRS and (work.epilogue_arrays or 0) <= 1:
+        yield from (
+            Plan(Tiles(128, columns, 64, is_in_pairs=True), schedule=_schedule(1)) for columns in (128, 112, 96)
+        )
+
+
+def plans_for(work: Work, sms: int) -> Iterator[Plan]:
+    """The candidates, and what else the library's own kernel of products can do."""
+    yield from (_overlapping(work, plan) for plan in candidates(work, sms))
+    yield from _in_pairs(work)
+
+
 # ---- What each asks of the GPU
 
 
@@ -297,6 +319,21 @@ def _grid(work: Work, plan: Plan) -> tuple[int, int]:
     return ct.cdiv(left.rows, down * T.rows) * down, ct.cdiv(right.rows, across * T.columns) * across
 
 
+def _overlapping(work: Work, plan: Plan) -> Plan:
+    """See `Tiles`. A tile has to start on whole sectors of the result, and no epilogue may read what another stores."""
+    if work.itemsize != 2 or work.is_grouped or work.epilogue_arrays or work.right.size != 2 or plan.splits > 1:
+        return plan
+
+    def overlaps(side: Side, extent: int, is_contiguous: bool) -> bool:
+        is_ragged = side.is_rounded or -side.rows % extent > _FEW_FILLED
+        is_aligned = not is_contiguous or (side.rows % _WARP_ROWS == 0 == extent % _WARP_ROWS and not side.is_rounded)
+        return is_ragged and is_aligned and side.rows > extent and side.alignment >= _BY_TMA and not side.is_transposed
+
+    (left, right), is_across = _sides(work, plan.swapped, plan.copied), plan.swapped != work.is_result_transposed
+    both = overlaps(left, plan.tiles.rows, is_across), overlaps(right, plan.tiles.columns, not is_across)
+    return dataclasses.replace(plan, tiles=dataclasses.replace(plan.tiles, overlaps=both))
+
+
 def count_blocks(work: Work, plan: Plan) -> int:
     return work.batches * plan.splits * math.prod(_grid(work, plan))
 
@@ -310,11 +347,31 @@ def _stored(work: Work, plan: Plan, live: float) -> Transfer:
     return Transfer(T.rows, T.columns * size, alignment, live)
 
 
+def _seconds_in_pairs(work: Work, plan: Plan, sms: int) -> float:
+    """Each operand is read twice and written once, and a last kernel finds nothing to do."""
+    T, line = plan.tiles, 2 * plan.tiles.depth
+    product = ct.tune.estimate(
+        blocks=count_blocks(work, plan),
+        steps=ct.cdiv(work.depth, T.depth),
+        products=[(ct.float16, T.rows, T.columns, 3 * T.depth)],
+        loads=[Transfer(2 * T.rows, line), Transfer(2 * T.columns, line)],
+        promoted=T.rows * T.columns,
+        stores=[_stored(work, plan, 1)],
+        sms=sms,
+        gpu=work.gpu,
+    )
+    moved = *(3 * size for size in work.operand_bytes), 0
+    return product + sum(ct.tune.estimate(blocks=sms, steps=0, footprint=x, sms=sms, gpu=work.gpu) for x in moved)
+
+
 def seconds(work: Work, plan: Plan, sms: int) -> float:
+    if plan.tiles.is_in_pairs:
+        return _seconds_in_pairs(work, plan, sms)
     T, (left, right) = plan.tiles, _sides(work, plan.swapped, plan.copied)
     width, shares_left = T.columns * work.rights, _shares_left(work, T)
     down, across = _grid(work, plan)
-    lives = (1.0, 1.0) if work.is_grouped else (left.rows / (down * T.rows), right.rows / (across * T.columns))
+    shares = left.rows / (down * T.rows), right.rows / (across * T.columns)
+    lives = [1.0 if work.is_grouped or whole else x for x, whole in zip(shares, T.overlaps, strict=True)]
     stored = _stored(work, plan, lives[0] * lives[1])
     product = ct.tune.estimate(
         blocks=count_blocks(work, plan),
@@ -378,23 +435,25 @@ def completed(work: Work, plan: Plan, sms: int) -> Plan:
     return dataclasses.replace(plan, tiles=tiles, schedule=schedule)
 
 
-def _doubts(work: Work, plan: Plan, sms: int) -> int:
+def _doubts(work: Work, plan: Plan, sms: int) -> float:
     """By how many margins a plan has to win, since those of its kind often take longer than their estimates.
 
-    Such are clusters, blocks that share an SM and tall tiles. More is known of single products of 16 bits. There one
-    wave lasts as long as its slowest block, which may wait for a partner, or for TMA to fill rows past an edge.
+    Such are clusters, blocks that share an SM and tall tiles. More is known of single products of 16 bits. Thin ones
+    gain nothing from pairs. Of others, the largest tiles have only three slots. One wave is soonest done with the
+    larger operand on the left, and among more, pairs pay only for a few waves of tall tiles.
     """
     T, hints = plan.tiles, plan.schedule
-    doubts = bool(hints.split_k) + (hints.blocks_per_sm != 1) + (T.rows > 128 and not work.has_factors)
+    is_split, is_paired, is_shared = bool(hints.split_k), bool(hints.cluster), hints.blocks_per_sm != 1
+    doubts = is_split + is_shared + (T.rows > 128 and not work.has_factors)
     if work.itemsize != 2 or work.batches > 1 or work.is_grouped:
-        return doubts + bool(hints.cluster)
-    doubts += bool(hints.split_k) and not plan.swapped
-    if not _fits_at_once(work, plan, sms):
-        is_doubted_once = T.rows > 128 and count_blocks(work, plan) <= _FEW_WAVES * sms
-        return doubts + (bool(hints.cluster) and not is_doubted_once) + 2 * (T.rows * T.columns > _FULL_TILE)
-    sides = zip(_sides(work, plan.swapped, plan.copied), _grid(work, plan), (T.rows, T.columns), strict=True)
-    filled = sum(count * extent - side.rows for side, count, extent in sides if not side.is_transposed)
-    return doubts + 3 * bool(hints.cluster) + 2 * (filled > _FEW_FILLED)
+        return doubts + is_paired
+    left, right = _sides(work, plan.swapped, plan.copied)
+    if min(left.rows, right.rows) <= 64:
+        return doubts + 3 * is_paired + (is_split and not plan.swapped)
+    suits_pairs = T.rows > 128 and count_blocks(work, plan) <= _FEW_WAVES * sms
+    is_amiss = right.rows > left.rows if _fits_at_once(work, plan, sms) else is_paired and not suits_pairs
+    is_shallow = T.rows * T.columns * work.rights > _LARGEST_IN_FOUR_SLOTS
+    return 2 * is_split + 1.5 * (is_shared + is_shallow) + max(T.rows - 128, 0) / 128 + is_amiss
 
 
 @functools.lru_cache(maxsize=4096)
@@ -402,4 +461,4 @@ def choose(work: Work, sms: int) -> Plan:
     def doubted(plan: Plan) -> float:
         return seconds(work, plan, sms) * (1 + _MARGIN * _doubts(work, plan, sms))
 
-    return completed(work, min(candidates(work, sms), key=doubted), sms)
+    return completed(work, min(plans_for(work, sms), key=doubted), sms)
