@@ -8,10 +8,11 @@
 #include "emit/calls.hpp"
 #include "emit/file_names.hpp"
 #include "emit/foreign.hpp"
-#include "emit/named_sums.hpp"
 #include "emit/prelude.hpp"
 #include "emit/tensor_cores.hpp"
 #include "emit/tensor_memory.hpp"
+#include "emit/tile_ptx.hpp"
+#include "emit/webs.hpp"
 #include "ir/access.hpp"
 #include "ir/inserter.hpp"
 #include "target/target.hpp"
@@ -23,11 +24,12 @@ constexpr std::size_t kLongestEntry = 512;
 
 class Emitter {
  public:
-  explicit Emitter(const Kernel& kernel) : kernel_(kernel), expressions_(*kernel.body), sums_(*kernel.body) {}
+  explicit Emitter(const Kernel& kernel)
+      : kernel_(kernel), expressions_(*kernel.body), named_(*kernel.body, expressions_), tiles_(named_, expressions_) {}
 
   std::string run(bool bounded_waits) {
     const std::string head = signature();
-    for (const std::string& declaration : sums_.declarations()) line(declaration);
+    if (!named_.declarations().empty()) line(fmt::format("asm volatile(\"{}\");", named_.declarations()));
     statements(*kernel_.body);
     return fmt::format("{}{}{}{}{}{} {{\n{}}}\n", bounded_waits ? "#define HK_BOUNDED_WAITS\n" : "", prelude(),
                        tensor_memory_definitions(kernel_), foreign_declarations(kernel_), tensor_cores_.definitions(),
@@ -79,7 +81,7 @@ class Emitter {
 
   void statements(const Region& region) {
     for (const Op& op : region.ops) {
-      if (op.is(Opcode::Yield) || expressions_.absorb(op)) continue;
+      if (op.is(Opcode::Yield) || (op.results.size() == 1 && expressions_.is_written_out(op.result()))) continue;
       switch (op.opcode) {
         case Opcode::TensorMap:
           if (!op.attributes.has("list")) line(fmt::format("hk::prefetch({});", expressions_.element(op.result())));
@@ -98,6 +100,7 @@ class Emitter {
         case Opcode::Wgmma: product(op); break;
         default: call(op);
       }
+      for (const Value* result : op.results.all()) copy_for_cpp(result, op.location);
     }
   }
 
@@ -112,6 +115,8 @@ class Emitter {
 
   void call(const Op& op) {
     if (op.has(kElementwise) && !expressions_.is_used(op.result())) return;
+    if (op.results.size() == 1 && is_named(op.result())) return line(tiles_.computing(op), op.location);
+    if (op.is(Opcode::StoreMatrices) && named_.takes_names(op, 2)) return line(tiles_.storing(op), op.location);
     if (Expressions::is_by_element(op) && expressions_.is_a_loop(op)) return fill(op);
     const std::string text = call_for(op, expressions_, grid_);
     if (op.results.size() == 0 || !expressions_.is_used(op.result())) return line(text + ";", op.location);
@@ -133,27 +138,27 @@ class Emitter {
   }
 
   void product(const Op& op) {
-    const std::string* stem = sums_.stem_of(op.result());
-    line(tensor_cores_.statement(op, stem != nullptr ? *stem : in_place(op), expressions_, stem != nullptr),
-         op.location);
+    if (is_named(op.result()) && !overwrites_all(op)) move_in(op.result(), op.operands[0], op.location);
+    line(tensor_cores_.statement(op, is_named(op.result()) ? "" : in_place(op), expressions_, named_), op.location);
   }
 
-  void move_in(const std::string& stem, const Value* sum, const Location& location) {
-    const std::string& function = tensor_cores_.function("wgmma_move_in", NamedSums::moving_in(stem, sum));
-    line(fmt::format("{}({});", function, is_zero(sum) ? "" : expressions_.whole(sum)), location);
+  [[nodiscard]] bool is_named(const Value* value) const { return named_.stem_of(value) != nullptr; }
+
+  // A named tile takes the place of `value`.
+  void move_in(const Value* tile, const Value* value, const Location& location) {
+    const std::string& stem = *named_.stem_of(tile);
+    if (!is_named(value) || *named_.stem_of(value) != stem) line(tiles_.moving_in(stem, value), location);
   }
 
-  // If it is the end of a named sum.
-  void move_out(const std::string& stem, const Value* sum, const Location& location) {
-    if (sums_.stem_of(sum) != nullptr) return;
-    const std::string& function = tensor_cores_.function("wgmma_move_out", NamedSums::moving_out(stem, sum));
-    line(fmt::format("{0} {1}; {2}({1});", cpp_type(sum->type), expressions_.declare(sum), function), location);
+  void copy_for_cpp(const Value* value, const Location& location) {
+    if (is_named(value) && named_.is_read_by_cpp(value))
+      line(tiles_.moving_out(expressions_.declare(value), value), location);
   }
 
   // A product that comes in one statement with its fence needs no help to keep its operands before that. But
   // without it, a sum that a loop starts from a constant may be set twice.
   void pin(const Op& op) {
-    if (const std::string* stem = sums_.stem_of(op.operands[0])) return move_out(*stem, op.result(), op.location);
+    if (is_named(op.result())) return move_in(op.result(), op.operands[0], op.location);
     const std::string variable = in_place(op);
     const auto next = std::find_if(op.position, op.parent->ops.end(), [](const Op& each) {
       return !each.is(Opcode::Pin) && (each.has(kReads | kWrites | kEffect) || !each.regions.empty());
@@ -180,11 +185,14 @@ class Emitter {
     }
   }
 
-  // Assigns all at once: a later value may be computed from an earlier variable.
+  // Assigns all at once: a later value may be computed from an earlier variable. A named tile has no variable.
   void assign(const std::vector<std::string>& variables, const Op& yield) {
     std::vector<std::pair<std::string, std::string>> changes;
     for (std::size_t i = 0; i < variables.size(); ++i) {
-      if (variables[i].empty()) continue;  // a named sum
+      if (variables[i].empty()) {
+        move_in(successor(yield, static_cast<int>(i)), yield.operands[i], yield.location);
+        continue;
+      }
       std::string value = expressions_.whole(yield.operands[i]);
       if (value != variables[i]) changes.emplace_back(variables[i], std::move(value));
     }
@@ -198,7 +206,8 @@ class Emitter {
   void branch(const Op& op) {
     std::vector<std::string> variables;
     for (const Value* result : op.results.all()) {
-      line(fmt::format("{} {};", cpp_type(result->type), variables.emplace_back(expressions_.declare(result))));
+      variables.push_back(is_named(result) ? "" : expressions_.declare(result));
+      if (!is_named(result)) line(fmt::format("{} {};", cpp_type(result->type), variables.back()));
     }
     const auto side = [&](const Region& region) {
       statements(region);
@@ -215,8 +224,10 @@ class Emitter {
     for (const Op* product : all_ops(loop.body(), Opcode::Wgmma)) {
       const Value* left = product->operands[1];
       while (left->made_by(Opcode::Pin) != nullptr) left = left->op->operands[0];
-      if (left->type.rank() > 0 && !loop.body().encloses(left->scope()) && seen.insert(left).second)
-        line(fmt::format("hk::mention<{}>({});", walls_++, expressions_.whole(left)), loop.location);
+      if (left->type.rank() == 0 || loop.body().encloses(left->scope()) || !seen.insert(left).second) continue;
+      const std::string tile = named_.is_in_ptx(left) ? expressions_.temporary("left") : expressions_.whole(left);
+      if (named_.is_in_ptx(left)) line(tiles_.moving_out(tile, left), loop.location);
+      line(fmt::format("hk::mention<{}>({});", walls_++, tile), loop.location);
     }
   }
 
@@ -231,8 +242,8 @@ class Emitter {
     };
     if (op.is(Opcode::While)) start(expressions_.temporary("again"), op.operands[0]);
     for (int i = 0; i < parts.carried(); ++i) {
-      if (const std::string* stem = sums_.stem_of(parts.argument(i))) {
-        if (sums_.stem_of(parts.initial(i)) == nullptr) move_in(*stem, parts.initial(i), op.location);
+      if (is_named(parts.argument(i))) {
+        move_in(parts.argument(i), parts.initial(i), op.location);
         variables.emplace_back();
       } else {
         start(expressions_.declare(parts.argument(i)), parts.initial(i));
@@ -244,12 +255,10 @@ class Emitter {
     if (op.attributes.has("unroll") || contains(op, waits))
       line(fmt::format("#pragma unroll {}", op.attributes.integer("unroll", 1)));
     block(op.is(Opcode::While) ? fmt::format("while ({})", variables[0]) : for_head(op), op.location, [&] {
+      for (const Value* argument : op.body().arguments.all()) copy_for_cpp(argument, op.location);
       statements(op.body());
       assign(variables, op.body().yield());
     });
-    for (int i = 0; i < parts.carried(); ++i) {
-      if (const std::string* stem = sums_.stem_of(parts.argument(i))) move_out(*stem, op.results[i], op.location);
-    }
   }
 
   std::string for_head(const Op& op) {
@@ -280,7 +289,8 @@ class Emitter {
 
   const Kernel& kernel_;
   Expressions expressions_;
-  NamedSums sums_;
+  NamedTiles named_;
+  TilePtx tiles_;
   TensorCores tensor_cores_;
   std::string grid_;
   std::string file_;

@@ -53,20 +53,6 @@ std::optional<std::string> constant_cell(const Value* value) {
   return fmt::format("{:#x}u", ones * bits_of(value->dtype(), *constant->attributes.find("value")));
 }
 
-// The registers that a take picks, if it picks whole ones.
-std::optional<Ints> cells_picked(const Op& take) {
-  const Op* table = take.operands[1]->made_by(Opcode::Table);
-  if (table == nullptr) return std::nullopt;
-  const Ints& places = table->attributes.ints("values");
-  const std::int64_t together = per_cell(take.result()->dtype());
-  Ints cells;
-  for (std::int64_t i = 0; i < std::ssize(places); ++i) {
-    if (i % together == 0) cells.push_back(places[i] / together);
-    if (places[i] != (cells.back() * together) + (i % together)) return std::nullopt;
-  }
-  return cells;
-}
-
 // A cast that the hardware does for two elements at once.
 bool casts_pairs(const Op& op) {
   const Type& to = op.result()->type;
@@ -199,28 +185,53 @@ std::optional<std::string> by_operator(const Op& op, const std::vector<std::stri
 
 std::int64_t per_cell(DType dtype) { return dtype == DType::Bool ? 1 : std::max(1, 4 / byte_width(dtype)); }
 
+std::optional<Ints> cells_picked(const Op& take) {
+  const Op* table = take.operands[1]->made_by(Opcode::Table);
+  if (table == nullptr) return std::nullopt;
+  const Ints& places = table->attributes.ints("values");
+  const std::int64_t together = per_cell(take.result()->dtype());
+  Ints cells;
+  for (std::int64_t i = 0; i < std::ssize(places); ++i) {
+    if (i % together == 0) cells.push_back(places[i] / together);
+    if (places[i] != (cells.back() * together) + (i % together)) return std::nullopt;
+  }
+  return cells;
+}
+
 bool Expressions::is_by_element(const Op& op) {
   if (op.is(Opcode::Take)) return !permutes_bytes(op);
   return op.has(kElementwise) && !casts_pairs(op) && !widens_pairs(op) && !computes_pairs(op) && !divides_in_runs(op) &&
          !makes_waves(op) && !divides_by_one_integer(op);
 }
 
-bool Expressions::absorb(const Op& op) {
-  if (op.is(Opcode::Constant) || op.is(Opcode::Table) || op.is(Opcode::Broadcast)) return true;
-  if (!is_by_element(op)) return false;
+Expressions::Expressions(Region& body) : uses_(body) {
+  for (const Op* op : all_ops(body)) {
+    if (const std::optional<int> depth = depth_if_written_out(*op)) depths_[op->result()] = *depth;
+  }
+}
+
+std::optional<int> Expressions::depth_if_written_out(const Op& op) const {
+  if (op.is(Opcode::Constant) || op.is(Opcode::Table) || op.is(Opcode::Broadcast)) return 0;
+  if (!is_by_element(op)) return std::nullopt;
   int depth = 1;
-  for (const Value* operand : op.operands) depth = std::max(depth, depths_[operand] + 1);
+  for (const Value* operand : op.operands)
+    depth = std::max(depth, is_written_out(operand) ? depths_.at(operand) + 1 : 1);
   if (op.has(kElementwise)) {
     const Op* user = uses_.only_user(op.result());
-    if (user == nullptr || user->parent != op.parent || user->location.line != op.location.line) return false;
+    if (user == nullptr || user->parent != op.parent || user->location.line != op.location.line) return std::nullopt;
     const bool feeds_many = user->is(Opcode::Take) || user->is(Opcode::Broadcast) || !user->regions.empty() ||
                             (op.result()->type.rank() == 0 &&
                              std::ranges::any_of(user->operands, [](const Value* x) { return x->type.rank() > 0; }));
-    if ((feeds_many && !user->is(Opcode::If)) || !op.result()->name.empty()) return false;
+    if ((feeds_many && !user->is(Opcode::If)) || !op.result()->name.empty()) return std::nullopt;
   }
-  if (depth > kDeepestExpression) return false;
-  depths_[op.result()] = depth;
-  return true;
+  return depth <= kDeepestExpression ? std::optional(depth) : std::nullopt;
+}
+
+std::vector<const Value*> Expressions::sources(const Value* value) const {
+  if (!is_written_out(value)) return {value};
+  std::vector<const Value*> all;
+  for (const Value* operand : value->op->operands) std::ranges::copy(sources(operand), std::back_inserter(all));
+  return all;
 }
 
 const std::string* Expressions::reusable(const Value* value, const Op& op) const {

@@ -20,14 +20,20 @@ namespace hocket {
 // How many elements share a register of a tile.
 std::int64_t per_cell(DType dtype);
 
+// The registers that a take picks, if it picks whole ones.
+std::optional<Ints> cells_picked(const Op& take);
+
 class Expressions {
  public:
   using ByIndex = std::function<std::string(const std::string& index)>;
 
-  explicit Expressions(Region& body) : uses_(body) {}
+  explicit Expressions(Region& body);
 
-  // Decides whether the op's result needs no statement. Call it for each op in turn.
-  bool absorb(const Op& op);
+  // Whether it has no statement of its own.
+  [[nodiscard]] bool is_written_out(const Value* value) const { return depths_.contains(value); }
+
+  // The values with statements that its text reads: itself, unless it is written out.
+  [[nodiscard]] std::vector<const Value*> sources(const Value* value) const;
 
   // Gives the value a new variable, or one that is there already.
   const std::string& declare(const Value* value) { return variables_[value] = names_.fresh(value->name); }
@@ -60,6 +66,7 @@ class Expressions {
   [[nodiscard]] std::optional<std::string> cell(const Value* value, const std::string& index = "i") const;
 
  private:
+  [[nodiscard]] std::optional<int> depth_if_written_out(const Op& op) const;
   [[nodiscard]] std::optional<std::string> moved_cell(const Op& op, const std::string& index) const;
   [[nodiscard]] std::int64_t calls_in(const Op& op) const;
 

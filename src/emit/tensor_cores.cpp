@@ -137,8 +137,15 @@ bool has_fence(const Op& product) {
   return product.position != product.parent->ops.begin() && std::prev(product.position)->is(Opcode::MmaFence);
 }
 
-// Of all the instructions of a wgmma op, from the function's parameters on. `named` is the stem of a named sum, if any.
-std::string group_definition(const Op& op, const Instruction& instruction, const std::string& named) {
+// Of all the instructions of a wgmma op, from the function's parameters on.
+std::string group_definition(const Op& op, const Instruction& instruction, const Expressions& expressions,
+                             const NamedTiles& named) {
+  const TilePtx tiles(named, expressions);
+  const auto names = [&](const Value* value, std::int64_t count, std::int64_t first) {
+    return vector_of(count, [&](std::int64_t i) { return tiles.register_of(value, first + i); });
+  };
+  const bool has_named_sum = named.is_in_ptx(op.result());
+  const bool has_named_left = named.takes_names(op, 1);
   const Attributes& own = op.attributes;
   const Ints& acc_at = own.ints("acc_at");
   const std::int64_t overwriting = own.integer("overwrite");
@@ -147,9 +154,8 @@ std::string group_definition(const Op& op, const Instruction& instruction, const
   for (std::int64_t i = 0; i < std::ssize(acc_at); ++i) {
     const std::string constraint{i < overwriting ? '=' : '+', instruction.is_integral ? 'r' : 'f'};
     if (sums.contains(acc_at[i])) continue;
-    sums[acc_at[i]] =
-        named.empty() ? operands.vector(constraint, "acc.cells[{}]", instruction.n / 2, acc_at[i])
-                      : vector_of(instruction.n / 2, [&](auto k) { return fmt::format("{}{}", named, acc_at[i] + k); });
+    sums[acc_at[i]] = has_named_sum ? names(op.result(), instruction.n / 2, acc_at[i])
+                                    : operands.vector(constraint, "acc.cells[{}]", instruction.n / 2, acc_at[i]);
   }
   const int per_word = 4 / instruction.element_bytes;
   const Ints& a_at = starts_of(op, "a", instruction.a_in_registers ? 4 * per_word : 1);
@@ -160,7 +166,9 @@ std::string group_definition(const Op& op, const Instruction& instruction, const
   for (std::int64_t i = 0; i < std::ssize(acc_at); ++i) {
     text += "\\n\"\n      \"";
     std::string a = "a";
-    if (instruction.a_in_registers) {
+    if (has_named_left) {
+      a = names(op.operands[1], 4, a_at[i] / per_word);
+    } else if (instruction.a_in_registers) {
       a = operands.vector("r", per_word == 1 ? "hk::to_bits(a.cells[{}])" : "a.cells[{}]", 4, a_at[i] / per_word);
     } else {
       text += descriptor("a", own.ints("a_form"), a_start, a_at[i]);
@@ -169,11 +177,12 @@ std::string group_definition(const Op& op, const Instruction& instruction, const
     text += fmt::format("wgmma.mma_async.sync.aligned.{} {}, {}, b, {:d}{}{};", instruction.form, sums[acc_at[i]], a,
                         i >= overwriting, instruction.is_integral ? "" : ", 1, 1", instruction.transposes);
   }
+  const std::string left =
+      instruction.a_in_registers ? fmt::format("const {}&", cpp_type(op.operands[1]->type)) : "u32";
   return fmt::format(
-      "({}{} a, u32 b) {{\n  asm volatile(\n      \"{{ .reg .b32 low; .reg .b64 a, b; {} }}\"{}\n      : "
+      "({}{}u32 b) {{\n  asm volatile(\n      \"{{ .reg .b32 low; .reg .b64 a, b; {} }}\"{}\n      : "
       "\"memory\");\n}}",
-      named.empty() ? cpp_type(op.result()->type) + "& acc, " : "",
-      instruction.a_in_registers ? fmt::format("const {}&", cpp_type(op.operands[1]->type)) : "u32", text,
+      has_named_sum ? "" : cpp_type(op.result()->type) + "& acc, ", has_named_left ? "" : left + " a, ", text,
       operands.str());
 }
 
@@ -184,18 +193,24 @@ const Op* fenced_by(const Op& op) {
   return op.is(Opcode::MmaFence) && next != op.parent->ops.end() && next->is(Opcode::Wgmma) ? &*next : nullptr;
 }
 
+bool overwrites_all(const Op& product) {
+  const Attributes& own = product.attributes;
+  return own.integer("overwrite") * own.integer("n") / 2 >= product.result()->type.size();
+}
+
 std::string TensorCores::statement(const Op& op, const std::string& acc, const Expressions& expressions,
-                                   bool is_named) {
+                                   const NamedTiles& named) {
   const Instruction instruction(op);
   if (instruction.is_group) {
     const auto address = [&](int index) {
       return fmt::format("{} + {}", expressions.element(op.operands[index]),
                          expressions.element(op.operands[index + 1]));
     };
-    return fmt::format("{}({}{}, {});",
-                       function(instruction.name(), group_definition(op, instruction, is_named ? acc : "")),
-                       is_named ? "" : acc + ", ",
-                       instruction.a_in_registers ? expressions.whole(op.operands[1]) : address(1), address(3));
+    std::string arguments = acc.empty() ? "" : acc + ", ";
+    if (!named.takes_names(op, 1))
+      arguments += (instruction.a_in_registers ? expressions.whole(op.operands[1]) : address(1)) + ", ";
+    return fmt::format("{}({}{});", function(instruction.name(), group_definition(op, instruction, expressions, named)),
+                       arguments, address(3));
   }
   const auto registers = [&](const std::string& which, int index, int count) {
     return fmt::format("hk::words<{}>({}, {})", count, expressions.each(op.operands[index]),
