@@ -111,6 +111,26 @@ def test_queries_keys_and_values(is_joined):
     assert np.linalg.norm(ours - expected) < 2**-7 * np.linalg.norm(expected)
 
 
+@pytest.mark.backends("emulator")
+def test_weights_are_fetched_past_a_norm_of_its_own(launched):
+    (first, before), (weight, numbers) = (
+        packed("gptq_v2", rows=128, depth=128, seed=1),
+        packed("mxfp4", rows=96, depth=128),
+    )
+    x, gain, (keys, values) = normal(9, 128), normal(128), np.zeros((2, 1, 1, 9, 32), bf16)
+    rotation = {"cos": np.ones(32, bf16), "sin": np.zeros(32, bf16)}
+    launched.clear()
+    with ct.emulated_stream():
+        hidden = ops.linear(x, first, settled=True)
+        queries = ops.qkv(hidden, weight, **rotation, keys=keys, values=values, rms_norm=(gain, 0), settled=True)
+    hidden = wide(x) @ before.T
+    expected = hidden / np.sqrt((hidden**2).mean(1, keepdims=True)) * wide(gain) @ numbers[:32].T
+    assert np.linalg.norm(wide(queries[:, 0]) - expected) < 2**-7 * np.linalg.norm(expected)
+    assert [kernel.__name__ for kernel, _ in launched] == ["thin_product", "rms_norm", "thin_product"]
+    norm = ct.compile(*launched[1], target="sm_90a").ptx
+    assert norm.index("griddepcontrol.launch_dependents") < norm.index("griddepcontrol.wait")
+
+
 @quick
 def test_a_served_gate_of_two_formats():
     (gate, gates), (up, ups), x = packed("gptq_v2", seed=1), packed("mxfp4"), (normal(2, K) / 64).astype(bf16)

@@ -30,6 +30,7 @@ class Tiling:
         many are in flight.
     is_hurried: A launch lasts as long as one row does, so weights are loaded with the rows, and not after their sums.
     sampled: If not 0, the first guess at a row's mean is that of so many of its first elements.
+    is_prompt: The next kernel may start before the previous one has ended.
     """
 
     shape: tuple[int, int, int]
@@ -39,6 +40,7 @@ class Tiling:
     lag: int = 0
     is_hurried: bool = False
     sampled: int = 0
+    is_prompt: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,10 +188,13 @@ def rows_of(x: ct.Array, tiling: Tiling, padding: ct.PaddingMode = ct.PaddingMod
     )
 
 
-def start() -> None:
+def start(is_prompt: bool = False) -> None:
     """A launch overlaps the end of the kernel before it, which matters where there are few rows."""
+    if is_prompt:
+        ct.grid_dependency_control_launch_dependents()
     ct.grid_dependency_control_wait()
-    ct.grid_dependency_control_launch_dependents()
+    if not is_prompt:
+        ct.grid_dependency_control_launch_dependents()
 
 
 def add_pairs(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -291,7 +296,7 @@ def moments_about_mean(rows: Rows, eps: Any) -> Moments:
 
 @ct.kernel
 def rms_norm(x: ct.Array, out: ct.Array, weight: ct.Array | None, eps: Any, T: ct.Constant[Tiling]) -> None:
-    start()
+    start(T.is_prompt)
     rows = rows_of(x, T)
     weighted, moments = affine(rows, weight), moments_about_zero(rows, eps)
     rows.write(out, lambda tile, piece: weighted(moments.normalize(tile), piece))

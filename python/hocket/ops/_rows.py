@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +21,13 @@ _TILE_IN_ONE_PASS, _LONGEST_IN_ONE_PASS, _HELD_BY_SM = 2048, 4096, 8192
 
 
 def _normalize(
-    kernel: ct.kernel, inputs: tuple[Any, ...], first: int, stop: int, *arguments: object, out: Any = None
+    kernel: ct.kernel,
+    inputs: tuple[Any, ...],
+    first: int,
+    stop: int,
+    *arguments: object,
+    out: Any = None,
+    is_prompt: bool = False,
 ) -> Any:
     """Runs a kernel over the axes from `first` up to `stop`. The result is like the first input."""
     x = inputs[0]
@@ -31,6 +38,7 @@ def _normalize(
     if 0 in shape:
         return out
     tiling, hints = plan(kernel, x, shape)
+    tiling = dataclasses.replace(tiling, is_prompt=is_prompt)
     grid = ct.cdiv(outer, tiling.shape[0]), ct.cdiv(inner, tiling.shape[2])
     arrays = (array.reshape(-1 if tiling.skew else shape) for array in (*inputs, out))
     launch(x, grid, hinted(kernel, hints), (*arrays, *arguments, tiling), early=True)
@@ -48,7 +56,9 @@ def _eps(eps: float | None, x: Any) -> float:
     return (2.0**-52 if x.itemsize == 8 else 2.0**-23) if eps is None else eps
 
 
-def _norm(kernel: ct.kernel, x: Any, shape: int | Sequence[int], eps: float, out: Any, **vectors: Any) -> Any:
+def _norm(
+    kernel: ct.kernel, x: Any, shape: int | Sequence[int], eps: float, out: Any, is_prompt: bool = False, **vectors: Any
+) -> Any:
     op = kernel.__name__
     shape = tuple(integer(op, "each extent of normalized_shape", extent) for extent in extents(shape))
     if not shape or tuple(x.shape[-len(shape) :]) != shape:
@@ -59,7 +69,8 @@ def _norm(kernel: ct.kernel, x: Any, shape: int | Sequence[int], eps: float, out
             if tuple(vector.shape) != shape:
                 raise ValueError(f"{op}: {name} has shape {tuple(vector.shape)}, but normalized_shape is {shape}")
     flat = [None if vector is None else vector.reshape(math.prod(shape)) for vector in vectors.values()]
-    return _normalize(kernel, (x,), x.ndim - len(shape), x.ndim, *flat, sent(real(op, "eps", eps), x), out=out)
+    arguments = *flat, sent(real(op, "eps", eps), x)
+    return _normalize(kernel, (x,), x.ndim - len(shape), x.ndim, *arguments, out=out, is_prompt=is_prompt)
 
 
 @replayed
@@ -90,9 +101,11 @@ def rms_norm(
     return result
 
 
-def rms_normalized(x: Any, shape: int | Sequence[int], weight: Any, eps: float | None, out: Any = None) -> Any:
+def rms_normalized(
+    x: Any, shape: int | Sequence[int], weight: Any, eps: float | None, out: Any = None, is_prompt: bool = False
+) -> Any:
     """`rms_norm`, for other ops."""
-    return _norm(kernels.rms_norm, x, shape, _eps(eps, x), out, weight=weight)
+    return _norm(kernels.rms_norm, x, shape, _eps(eps, x), out, is_prompt, weight=weight)
 
 
 @replayed

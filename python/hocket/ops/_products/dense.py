@@ -122,8 +122,9 @@ def norm_of(op: str, name: str, given: Any, length: int) -> thin.Norm | None:
     return thin.Norm(given[0], real(op, f"the eps of {name}", given[1]))
 
 
-def normalized(x: Any, norm: thin.Norm | None) -> Any:
-    return x if norm is None else rms_normalized(x, x.shape[-1], norm.gain, norm.eps)
+def normalized(x: Any, norm: thin.Norm | None, weight: Operand) -> Any:
+    """A product that fetches its weight early may start even before the kernel that made `x` has ended."""
+    return x if norm is None else rms_normalized(x, x.shape[-1], norm.gain, norm.eps, is_prompt=weight.is_settled)
 
 
 def _require_alike(op: str, **arrays: Any) -> None:
@@ -211,7 +212,7 @@ def dense(
             settled,
         )
     else:
-        multiply(dataclasses.replace(product, left=Operand(normalized(left, norm))))
+        multiply(dataclasses.replace(product, left=Operand(normalized(left, norm, operands[0]))))
     return results
 
 

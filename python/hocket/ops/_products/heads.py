@@ -260,13 +260,15 @@ def qkv(
         Heads(keys, size // 2, cos, sin, slots),
         Heads(values, size // 2, slots=slots),
     )
-    operands = tuple(operand_of("qkv", w, x.dtype) if isinstance(w, PackedWeight) else Operand(w) for w in weights)
+    operands = tuple(
+        operand_of("qkv", w, x.dtype, settled) if isinstance(w, PackedWeight) else Operand(w) for w in weights
+    )
+    if any(norms) or not thin.takes(rows, operands, norm):
+        rows, norm = normalized(rows, norm, operands[0]), None
     if not any(norms) and thin.takes(rows, operands, norm):
         parts = tuple(_Projected((each,), own, part) for each, own, part in zip(operands, biases, heads, strict=True))
         thin.multiply(rows, norm, parts, settled)
         return queries
-
-    rows = normalized(rows, norm)
 
     def project(weight: Any, bias: Any) -> Any:
         (sums,) = dense("qkv", rows, (weight,), epilogues.rescale, (None, None, bias, None), settled=settled)

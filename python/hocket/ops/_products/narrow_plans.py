@@ -127,6 +127,8 @@ def _choose(work: Work, sms: int, limits: ct.tune.Limits) -> Plan:
     if work.is_settled and planning.count_blocks(work, plan) * (plan.schedule.split_k or 1) <= sms:
         plan = dataclasses.replace(plan, schedule=dataclasses.replace(plan.schedule, blocks_per_sm=1))
     plan = planning.completed(work, plan, sms)
+    if work.is_settled:  # only the left operand is left to prefetch, and that is still being written
+        plan = dataclasses.replace(plan, schedule=dataclasses.replace(plan.schedule, prefetch=None))
     if work.is_grouped and work.itemsize == 2 and work.left.rows <= plan.tiles.rows:  # most experts are read once
         left, _, out = plan.tiles.evictions
         plan = dataclasses.replace(

@@ -142,12 +142,10 @@ def _chunk_of(weight: Operand) -> int:
 
 
 def _suits_packed(x: Any, weights: tuple[Operand, ...], norm: Norm | None) -> bool:
-    """Such strips are too short for a second wave to repay its start. And many tokens outweigh a strip, so an SM must
-    load them only once, and cannot afford their norm."""
-    rows, room = sum(weight.rows for weight in weights), 2 * _ROWS * sm_count(x)
-    if len(x) <= _COUNTS[1]:
-        return bool(rows <= room * min(len(weights), 2))
-    return norm is None and len(weights) == 1 and rows <= room
+    """Such strips are too short for a second wave to repay its start. And the norm of many tokens would take
+    longer than decoding does."""
+    blocks = sum(weight.rows for weight in weights) / (_ROWS * min(len(weights), 2))
+    return blocks <= 2 * sm_count(x) and (norm is None or len(x) <= _COUNTS[1])
 
 
 def takes(x: Any, weights: tuple[Operand, ...], norm: Norm | None) -> bool:
@@ -183,7 +181,7 @@ def plan(x: Any, parts: tuple[Any, ...], settled: bool) -> tuple[Strip, ct.Sched
         schedule = ct.Schedule(warp_groups=groups, blocks_per_sm=blocks, persistent=False, depth=depth)
         return dataclasses.replace(strip, rows=rows, warps=groups * _GROUP), schedule
 
-    if is_packed and live >= _FEWEST_COLUMNS:
+    if is_packed and live >= _FEWEST_COLUMNS and parts[0].strips == 1:  # the tokens outweigh a strip: load them once
         return planned(_ROWS if is_one_wave else 2 * _ROWS, 2, 1)
     if not (settled and is_one_wave):
         return planned(_ROWS, 2 if is_packed and parts[0].strips == 1 else 1, 2)
