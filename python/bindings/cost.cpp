@@ -71,7 +71,7 @@ void bind_cost(nb::module_& module) {
         const Target& target = target_named(executor_for(gpu.value_or(kHost)).options.target);
         const ProductUnit& unit = target.best_unit();
         return std::tuple(target.shared_bytes, unit.m, unit.is_asynchronous(), unit.takes_scales,
-                          target.features.largest_cluster > 1, target.is_untried, target.has(kWideMmaSync));
+                          target.features.largest_cluster > 1, target.has(kWideMmaSync));
       },
       "gpu"_a);
 }

@@ -81,7 +81,7 @@ def _in_pieces(kernel: ct.kernel, x: Any, length: int, threads: int, ranks: int)
     blocks = max(1, min(_SM_GROUPS, _SM_REGISTERS // (_GROUP * needed)) // groups)
     lag = 0
     if _vectors(kernel):
-        margin = 32 if ct.tune.limits().is_untried else 16  # a longer lag takes the last registers
+        margin = 16 * _vectors(kernel)  # a longer lag holds more of each
         has_room = _SM_REGISTERS // (blocks * groups * _GROUP) >= needed + margin
         lag = 2 if not has_room else 3 if x.itemsize == 2 else 8 // _vectors(kernel)
     # Ranks then meet once. Rounding costs the variance at most about length / _SAMPLE last bits of a float32.

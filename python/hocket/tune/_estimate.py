@@ -39,7 +39,6 @@ class Limits(NamedTuple):
             through registers.
         applies_scales: They take the scales of `ct.mma_scaled`. Otherwise its operands are decoded.
         has_clusters: Whether `num_ctas` can be followed.
-        is_untried: No GPU has run its own instructions, so no choice for it has been timed.
         has_wide_sums: Tensor cores take float32 operands with an accumulator of float64.
     """
 
@@ -48,7 +47,6 @@ class Limits(NamedTuple):
     is_asynchronous: bool
     applies_scales: bool
     has_clusters: bool
-    is_untried: bool
     has_wide_sums: bool
 
 
