@@ -212,6 +212,9 @@ int TeamBuilder::add_branch(const Op& op, Term claim, bool repeats) {
   step.depth = depth_;
   const Term blot = terms_.variable(0, Range::of(DType::I64));
   step.shape = terms_.rewrite(terms_.unwrapped(claim), [&](Term part) {
+    // A flag that chooses a loop's bound is a formula in the role that sends it, and a variable in those that get it.
+    if (op.is(Opcode::For) && part->is(Node::Kind::Choice) && !part->parts[0]->variables.empty())
+      return terms_.choice(blot, part->parts[1], part->parts[2]);
     return part->is(Node::Kind::Variable) || part->is(Node::Kind::Opaque) ? blot : part;
   });
   return here() - 1;

@@ -112,6 +112,12 @@ def test_the_schedule_is_proved(name):
     assert compare(HEAD.format(dtypes) + body, "checker", "sm_90a", False, retilings).failure is None
 
 
+def test_a_role_that_sends_a_loops_bound_keeps_in_step_with_those_that_get_it():
+    source = generate(810837).source()
+    assert "continue" in source and "in range(((n15 + 1) % 2), n13)" in source, "the seed gives another program"
+    assert compare(source, "checker", "sm_90a").failure is None
+
+
 def test_a_multiplier_hands_on_its_loads_by_its_commits():
     source = HEAD.format(("float16", "int32", "float32")) + A_RELEASE_AFTER_A_LOADED_BOUND
     assert compare(source, "checker", "sm_100a").failure is None
