@@ -13,18 +13,15 @@ from hocket import ops
 
 from .models import between
 
-# The model's width, an expert's, how many there are, and how many a token takes. They range from those by which
-# SonicMoE is measured to those of OLMoE, Qwen3-30B-A3B and DeepSeek-V2-Lite.
+# The model's width, an expert's, how many there are, and how many a token takes, from narrow experts to wide ones. They
+# are those by which SonicMoE is measured, and those of open models in Transformers. Of the largest, a GPU holds half.
 MIXTURES = [
-    (2048, 768, 128, 8),
-    (1536, 256, 128, 8),
-    (2048, 1024, 64, 8),
-    (1536, 512, 64, 6),
-    (2048, 1408, 64, 6),
-    (768, 256, 128, 8),
-    (2560, 512, 64, 6),
-    (1024, 256, 128, 8),
+    [(768, 256, 128, 8), (1024, 256, 128, 8), (1536, 256, 128, 8), (1024, 384, 128, 8), (640, 640, 128, 4)],
+    [(1536, 512, 64, 6), (2048, 512, 128, 8), (2560, 512, 64, 6), (2048, 768, 128, 8), (2816, 768, 128, 8)],
+    [(2304, 896, 64, 8), (2048, 1024, 64, 8), (2304, 1024, 128, 8), (4096, 1024, 64, 8), (4096, 1280, 64, 8)],
+    [(2048, 1408, 64, 6), (4096, 1408, 64, 8), (2048, 1536, 64, 4), (2560, 1536, 64, 6), (2880, 2880, 64, 4)],
 ]
+MOST_WORK = 9e12  # of a layer with more than the fewest tokens
 
 
 def with_hocket(x: Tensor, logits: Tensor, up: Tensor, down: Tensor, k: int) -> Tensor:
@@ -136,9 +133,15 @@ def case_of(peers: Sequence[Callable[..., Tensor]], tokens: int, hidden: int, wi
     )
 
 
+def sizes(rng: random.Random, number: int) -> tuple[int, ...]:
+    hidden, width, experts, k = rng.choice(MIXTURES[number % len(MIXTURES)])
+    most = min(max(MOST_WORK / (18 * k * hidden * width), 8192), 32768)
+    return between(rng, 8192, most, 64), hidden, width, experts, k
+
+
 def layer(rng: random.Random, number: int) -> Case:
-    return case_of((by_gathering, by_scattering), between(rng, 8192, 32768, 64), *MIXTURES[number % len(MIXTURES)])
+    return case_of((by_gathering, by_scattering), *sizes(rng, number))
 
 
 def beside_own_gradients(rng: random.Random, number: int) -> Case:
-    return case_of((with_own_gradients,), between(rng, 8192, 32768, 64), *MIXTURES[number % len(MIXTURES)])
+    return case_of((with_own_gradients,), *sizes(rng, number))
