@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 
+#include "analysis/dependence.hpp"
 #include "analysis/index.hpp"
 #include "analysis/lists.hpp"
 #include "analysis/offsets.hpp"
@@ -145,7 +146,11 @@ Memory::Memory(const Kernel& kernel) : stores_keep_owners_(kernel.attributes.has
     const bool only_adds_up =
         op->is(Opcode::Atomic) && uses.of(op->result()).empty() && !acquires(*op) && !releases(*op);
     if (only_adds_up && op->attributes.text("op") == "add") sums_.insert(op);
-    if (communication_ == nullptr && !Access(*op).is_weak() && !only_adds_up) communication_ = op;
+    if (Access(*op).is_weak() || only_adds_up) continue;
+    if (communication_ == nullptr) communication_ = op;
+    const bool draws = op->is(Opcode::Atomic) && op->attributes.text("op") == "add" && op->result()->type.is_scalar() &&
+                       op->attributes.text("order") == "relaxed" && !is_in_loop(*op->parent);
+    if (waiting_ == nullptr && !draws) waiting_ = op;
   }
 }
 

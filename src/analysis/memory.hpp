@@ -34,6 +34,10 @@ class Memory {
   // used. Null if there is none, and then no block can tell in what order the others run.
   [[nodiscard]] const Op* communication() const { return communication_; }
 
+  // The same, leaving out each relaxed add to a counter that no loop repeats. Such a block only draws a number, and
+  // waits for no other.
+  [[nodiscard]] const Op* waiting() const { return waiting_; }
+
   // Whether the kernel may have to see what other blocks, or the previous kernel, write while it runs.
   [[nodiscard]] bool sees_other_writers() const { return communication_ != nullptr || awaits_previous_grid_; }
 
@@ -53,6 +57,7 @@ class Memory {
   std::unordered_set<const Op*> after_acquire_;
   std::unordered_set<const Op*> sums_;  // relaxed adds whose results nobody reads, which may run in any order
   const Op* communication_ = nullptr;
+  const Op* waiting_ = nullptr;
   bool awaits_previous_grid_ = false;
   bool
       stores_keep_owners_;  // the kernel promises that each run of a store has an address at the same place in its tile

@@ -60,7 +60,8 @@ constexpr std::array kOptionalPasses{"roll-loops",          "normalize-loops",
                                      "repeat-waits",        "permit-padding",
                                      "add-senders",         "hoist-updates",
                                      "regroup-rows",        "start-early",
-                                     "merge-tests"};
+                                     "merge-tests",         "limit-rows",
+                                     };
 
 // These fuse or regroup arithmetic, which a Triton kernel may forbid.
 constexpr std::array kFusingPasses{"accumulate-products", "defer-sums", "fold-scales", "fuse-multiplies",
@@ -168,6 +169,7 @@ class Pipeline {
     deal_shared_memory(kernel, trial, schedule, target_);
     auto scheduled = std::make_shared<const Kernel>(clone(kernel));
 
+    if (!is_explicit_) run("limit-rows");
     run("lower");
     run("simplify");
     if (schedule.widen_again) run("widen-again");
@@ -228,6 +230,7 @@ class Pipeline {
         {"delegate-products", [&] { delegate_products(kernel, schedule, target_, remarks); }},
         {"split-loops", [&] { split_loops(kernel, remarks); }},
         {"fold-scales", [&] { fold_scales(kernel); }},
+        {"limit-rows", [&] { limit_rows(kernel, target_, remarks); }},
         {"add-turns", [&] { add_turns(kernel, schedule, target_); }},
         {"fuse-multiplies", [&] { fuse_multiplies(kernel); }},
         {"square-exponentials", [&] { square_exponentials(kernel); }},

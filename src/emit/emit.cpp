@@ -96,6 +96,9 @@ class Emitter {
         case Opcode::MmaFence:
           if (fenced_by(op) == nullptr) call(op);
           break;
+        case Opcode::MmaCommit:
+          if (op.position == region.ops.begin() || !commits_itself(*std::prev(op.position))) call(op);
+          break;
         case Opcode::MmaSync:
         case Opcode::Wgmma: product(op); break;
         default: call(op);
@@ -139,7 +142,17 @@ class Emitter {
 
   void product(const Op& op) {
     if (is_named(op.result()) && !overwrites_all(op)) move_in(op.result(), op.operands[0], op.location);
-    line(tensor_cores_.statement(op, is_named(op.result()) ? "" : in_place(op), expressions_, named_), op.location);
+    const std::string text =
+        tensor_cores_.statement(op, is_named(op.result()) ? "" : in_place(op), expressions_, named_);
+    if (limit_of(op) == nullptr) return line(text, op.location);
+    block(fmt::format("if ({})", expressions_.element(limit_of(op))), op.location,
+          [&] { line(commits_itself(op) ? text + " hk::mma_commit();" : text, op.location); });
+    if (commits_itself(op)) otherwise("", [&] { line("hk::mma_fence(); hk::mma_commit();", op.location); });
+  }
+
+  // On both sides of its branch. For a commit after the branch, ptxas would add an instruction to the product.
+  static bool commits_itself(const Op& op) {
+    return limit_of(op) != nullptr && std::next(op.position)->is(Opcode::MmaCommit);
   }
 
   [[nodiscard]] bool is_named(const Value* value) const { return named_.stem_of(value) != nullptr; }

@@ -41,6 +41,13 @@ struct Access {
   ViewParts view;
 };
 
+// The last operand of a product that need not be whole: the `rows` of an mma_async, or the `needed` of a wgmma.
+inline Value* limit_of(const Op& op) {
+  const bool has_one =
+      op.is(Opcode::MmaAsync) ? op.operands.size() > 3 : op.is(Opcode::Wgmma) && op.operands.size() > 5;
+  return has_one ? op.operands.back() : nullptr;
+}
+
 // The values that a `for` or a `while` carries. Number i is `initial(i)` on entry, `argument(i)` in the body,
 // `next(i)` at the end of the body, and `op.results[i]` afterwards.
 struct Loop {

@@ -401,6 +401,7 @@ class Rules {
     } else {
       need(multiplies_into(a.dtype, b.dtype, sum.dtype), "these dtypes do not multiply");
     }
+    if (const Value* rows = limit_of(op_)) need(rows->type == Type::scalar(DType::I64), "its rows are an i64");
     gives({sum.with(is_async ? Kind::Future : Kind::Tile)});
   }
 

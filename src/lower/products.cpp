@@ -174,8 +174,8 @@ class Product {
     return hocket::suits_descriptor(op_, plan_, side, shared);
   }
 
-  // What this warp group adds to the offsets of an operand.
-  Value* group_shift(int side, const SharedTile& tile) {
+  // Where this warp group's part of an operand starts.
+  Values group_origin(int side) {
     Layout groups = layout_.collapsed(k_axis(side));
     for (std::vector<Digit>& digits : groups.axes) {
       for (Digit& digit : digits) {
@@ -184,8 +184,10 @@ class Product {
     }
     Values origin;
     for (int axis = 0; axis < groups.rank(); ++axis) origin.push_back(thread_.own_coordinate(groups, axis));
-    return unswizzled_offset(thread_, tile, origin);
+    return origin;
   }
+
+  Value* group_shift(int side, const SharedTile& tile) { return unswizzled_offset(thread_, tile, group_origin(side)); }
 
   Value* on_warp_groups(Value* acc) {
     const Layout left = left_layout(shape_, plan_, shape_.k / step_);
@@ -212,8 +214,12 @@ class Product {
     const bool overwrites = is_zero(op_.operands[2]);
     if (overwrites) attributes.set("overwrite", std::ssize(results));
 
-    const Values operands{overwrites ? acc : pin(thread_, acc), shared[0] ? shared[0]->slot : pin(thread_, a),
-                          shared[0] ? group_shift(0, *shared[0]) : thread_.i32(0), b.slot, group_shift(1, b)};
+    Values operands{overwrites ? acc : pin(thread_, acc), shared[0] ? shared[0]->slot : pin(thread_, a),
+                    shared[0] ? group_shift(0, *shared[0]) : thread_.i32(0), b.slot, group_shift(1, b)};
+    if (const Value* rows = limit_of(op_)) {
+      Value* first_row = thread_.cast(group_origin(0)[rows_], DType::I64);
+      operands.push_back(thread_.apply(Opcode::Lt, {first_row, role_.get(rows)}));
+    }
     thread_.op(Opcode::MmaFence);
     acc = thread_.value(Opcode::Wgmma, operands, acc->type, attributes);
     thread_.op(Opcode::MmaCommit);

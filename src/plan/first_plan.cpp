@@ -275,8 +275,7 @@ Schedule schedule_for(const Kernel& kernel, const Target& target) {
                        computes_between_products(kernel, target);
   schedule.blocks_per_sm = schedule.fills_sm ? 4 : groups == 1 && results / threads <= 64 ? 2 : 1;
   const bool is_better_dealt = uneven_test(kernel, target) != nullptr || shared_sum(kernel) != nullptr;
-  schedule.persistent =
-      Memory(kernel).communication() == nullptr && (!is_better_dealt || has_hint_for_block_loop(kernel));
+  schedule.persistent = Memory(kernel).waiting() == nullptr && (!is_better_dealt || has_hint_for_block_loop(kernel));
   schedule.ping_pong = schedule.persistent && gains_from_ping_pong(kernel, *kernel.body);
   if (target.best_unit().completion == Completion::CommitGroup && alternates_own_tiles(kernel)) {
     schedule.ping_pong = true;
@@ -326,6 +325,7 @@ Plan first_plan(std::shared_ptr<const Kernel> program, const Target& target, War
   schedule.multiplier &= schedule.blocks_per_sm == 1;  // several blocks overlap each other, and have no warps to spare
   schedule.pair = target.has_tensor_memory() && !kernel.attributes.has("ranks") &&
                   kernel.attributes.integer("schedule_cluster", gains_from_pairs(kernel) ? 2 : 1) == 2;
+  schedule.pair = schedule.pair && !draws_numbers(kernel, schedule);
   schedule.prefill &=
       schedule.warps <= 2 * kWarpsPerGroup && !schedule.ping_pong && schedule.cluster == 1 && !schedule.pair;
   schedule.retry_ahead &= schedule.specialize && !schedule.ping_pong && schedule.cluster == 1;
@@ -342,7 +342,7 @@ void explain_first_plan(const Kernel& kernel, const Target& target, Remarks& rem
   } else if (leaves_room(kernel)) {
     if (!has_hints_for_blocks(kernel))
       remarks.chose(product->location, "half of each SM is left for the next kernel to start in");
-  } else if (const Op* access = Memory(kernel).communication()) {
+  } else if (const Op* access = Memory(kernel).waiting()) {
     remarks.fell_back(access->location, "not persistent: blocks may communicate through this access");
   } else if (const Op* test = uneven_test(kernel, target); test != nullptr && !has_hint_for_block_loop(kernel)) {
     remarks.chose(test->location, "not persistent: this test leaves blocks idle, so the GPU deals out the others");

@@ -131,16 +131,24 @@ bool has_hints_for_blocks(const Kernel& kernel) {
 
 int hinted_blocks(const Kernel& kernel) { return with_every_hint(kernel, {}).blocks_per_sm; }
 
+bool draws_numbers(const Kernel& kernel, const Schedule& schedule) {
+  return schedule.persistent && Memory(kernel).communication() != nullptr;
+}
+
 Schedule apply_hints(const Kernel& kernel, const Target& target, const Schedule& chosen, WarpHints warp_hints) {
   Schedule asked = with_every_hint(kernel, chosen);
   if (warp_hints == WarpHints::Ignored) asked.ping_pong = false;
   if (warp_hints == WarpHints::Ignored || !suits_warps(kernel, target, chosen, asked.warps)) asked.warps = chosen.warps;
   asked.specialize = asked.specialize && chosen.specialize;
-  asked.persistent = asked.persistent && Memory(kernel).communication() == nullptr;
+  asked.persistent = asked.persistent && Memory(kernel).waiting() == nullptr;
   asked.overlap_products = asked.overlap_products && asked.max_depth > 1;
   asked.cluster = kernel.attributes.has("ranks") ? 1 : std::min(asked.cluster, target.features.largest_cluster);
   asked.ping_pong &=
       std::ranges::none_of(all_ops(*kernel.body), [](const Op* op) { return exchanges_across_cluster(*op); });
+  if (draws_numbers(kernel, asked)) {
+    asked.cluster = 1;
+    asked.ping_pong = false;
+  }
   const bool has_loop = asked.persistent || (chosen.ping_pong && !chosen.persistent);
   asked.ping_pong = asked.ping_pong && asked.specialize && has_loop && suits_ping_pong(kernel, target);
   if (asked.ping_pong) {

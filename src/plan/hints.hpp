@@ -21,4 +21,7 @@ int hinted_blocks(const Kernel& kernel);
 // Says of each hint whether the scheduled kernel follows it, and if not, why.
 void explain_hints(const Plan& plan, const Outcome& outcome, Remarks& remarks);
 
+// Whether resident blocks draw from a counter. Each must do so once for each block, so none may stand in for another.
+bool draws_numbers(const Kernel& kernel, const Schedule& schedule);
+
 }  // namespace hocket

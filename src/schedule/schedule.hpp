@@ -176,6 +176,13 @@ void add_block_loop(Kernel& kernel, const Schedule& schedule, const Target& targ
 // it does of any sum in tensor memory that only the next step reads.
 void start_products_early(Kernel& kernel, const Schedule& schedule, const Target& target);
 
+// Tells each product whose sum its loop carries how many of its rows are ever stored, where memory decides that. Each
+// group of a grouped product ends within a tile, which is then as likely as not to leave a whole warp group nothing to
+// store. That group skips its instructions, and so leaves the tensor cores to the others. Needs roles.
+//
+// Resident blocks that take tiles in a fixed order share L2 only while they keep in step. They are left as they are.
+void limit_rows(Kernel& kernel, const Target& target, Remarks& remarks);
+
 // Makes the warp groups of a role issue their products in turn, so that one computes while another multiplies.
 void add_turns(Kernel& kernel, const Schedule& schedule, const Target& target);
 

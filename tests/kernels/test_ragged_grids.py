@@ -102,3 +102,24 @@ def with_other_effects(x, w, heights, widths, out):
 def test_the_gpu_deals_other_grids_with_idle_blocks(kernel):
     report = ct.compile(kernel, arguments(), target="sm_90a").report
     assert not report.persistent and "leaves blocks idle" in str(report)
+
+
+@ct.kernel
+def drawn(x, w, heights, tickets, out):
+    """A block's group is the number that it draws."""
+    group = ct.atomic_add(tickets, 0, 1, memory_order=ct.MemoryOrder.RELAXED)
+    if group < heights.shape[0]:
+        multiply(x, w, out.slice(1, 0, ct.load(heights, group, ())), group, 0, 0)
+
+
+@pytest.mark.backends("emulator", "gpu")
+@pytest.mark.parametrize("schedule", [None, ct.Schedule(cluster=2, ping_pong=True)], ids=["plain", "hinted"])
+def test_resident_blocks_draw_numbers_and_skip_rows_that_are_not_stored(launch, schedule):
+    x, w, *_, out = arguments()
+    kernel, heights, tickets = drawn.replace_hints(schedule=schedule), np.int32([64, 0, 65, 128]), np.zeros(1, np.int32)
+    launch((7,), kernel, x, w, heights, tickets, out)
+    group, row, column = np.indices(out.shape)
+    np.testing.assert_array_equal(out, np.where((row < heights[group]) & (column < 128), product(x, w), SENTINEL))
+    assert tickets[0] == 7
+    report = ct.compile(kernel, (x, w, heights, tickets, out), target="sm_90a").report
+    assert report.persistent and "skips this product" in str(report) and report.verdict == "proved" and not report.notes

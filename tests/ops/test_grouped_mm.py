@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hocket import ops
-from hocket.ops._products import grouped, planning
+from hocket.ops._products import grouped, launches, planning
 
 from .product_reference import assert_close, bf16, e4m3, normal, uniform, wide
 
@@ -66,6 +66,13 @@ def test_large_results_of_one_step_are_stored_by_threads(form, monkeypatch):
     a, b = operands(form, len(ends), ends[-1], n=64)
     assert_close(ops.grouped_mm(a, b, ends), reference(a, b, ends))
     assert [plan.tiles.stores_by_tma for plan in plans] == [False]
+
+
+def test_long_products_draw_their_tiles_from_a_counter(monkeypatch):
+    monkeypatch.setattr(launches, "_FEWEST_DRAWN_STEPS", 0)
+    monkeypatch.setattr(launches, "sm_count", lambda _: 2)
+    (a, b), ends = operands("2dx3d", 4, 448, n=256), ends_of(5, 0, 130, 300)
+    assert_close(ops.grouped_mm(a, b, ends), reference(a, b, ends))
 
 
 @pytest.mark.parametrize("form", FORMS)

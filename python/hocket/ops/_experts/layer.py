@@ -19,8 +19,9 @@ from hocket.ops._experts.endings import Activated, Differentiated, Shares, Store
 from hocket.ops._experts.formulas import NAMES, function_of
 from hocket.ops._experts.products import Rows
 from hocket.ops._experts.sorting import Order, sort
-from hocket.ops._products.launches import spans_from
-from hocket.ops._products.places import Tiles, list_tiles, more_than
+from hocket.ops._products.launches import spans_from, tiles_from
+from hocket.ops._products.operands import Operand
+from hocket.ops._products.places import Tiles
 from hocket.ops._replay import replayed
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"] | Callable[..., Any]
@@ -119,11 +120,8 @@ class _Tiling:
     """The sorted rows, cut into tiles of one expert each."""
 
     def __init__(self, order: Order, itemsize: int) -> None:
-        self.pairs, experts = order.rows.shape[0], order.ends.shape[0]
-        self.rows = plans.rows_of_tiles(itemsize, self.pairs, experts)
-        self.table = empty(order.ends, (4, min(ct.cdiv(self.pairs, self.rows) + experts, self.pairs)))
-        arguments = order.ends, self.table, self.pairs, 1, self.rows, more_than(experts)
-        launch(self.table, (experts + 1,), list_tiles, arguments, early=True)
+        self.pairs, self.ends = order.rows.shape[0], order.ends
+        self.rows = plans.rows_of_tiles(itemsize, self.pairs, len(order.ends))
 
     def tiles(self, weights: tuple[Any, ...], spread: int = 0) -> Tiles:
         return plans.for_rows(weights, self.pairs, self.rows, spread)
@@ -131,8 +129,10 @@ class _Tiling:
     def multiply(self, x: Rows, weights: tuple[Any, ...], ending: Any, activation: Any = None, spread: int = 0) -> None:
         tiles, (_, halves, columns, _) = self.tiles(weights, spread), weights[0].shape
         if self.pairs > 0:
-            grid, kernel = (ct.cdiv(columns, tiles.columns), self.table.shape[1]), products.rows_kernel(activation)
-            launch(self.table, grid, kernel, (x, weights, self.table, ending, tiles, halves), early=True)
+            across = ct.cdiv(columns, tiles.columns)
+            grid, listed = tiles_from(self.ends, self.pairs, across, tiles, Operand(weights[0]))
+            arguments = x, weights, listed, ending, tiles, halves
+            launch(self.ends, grid, products.rows_kernel(activation), arguments, early=True)
 
 
 def _weight_gradient(left: Rows, right: Rows, spans: Any, weight: Any) -> Any:

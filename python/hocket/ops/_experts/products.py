@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import hocket as ct
 from hocket.ops._elementwise import widened
-from hocket.ops._products.places import ZERO, Place, Tiles, listed_span
+from hocket.ops._products.places import ZERO, Place, RowGroups, Tiles, listed_span
 from hocket.ops._row_kernels import start
 
 
@@ -45,40 +45,37 @@ class Rows:
 
 @functools.lru_cache(maxsize=256)
 def rows_kernel(activation: Callable[..., Any] | None) -> ct.kernel:
-    @ct.kernel
-    def expert_rows(
-        x: Rows,
-        weights: tuple[ct.Array, ...],
-        table: ct.Array,
-        ending: Any,
-        T: ct.Constant[Tiles],
-        HALVES: ct.Constant[int],
-    ) -> None:
-        """Hands `ending` a tile of `x @ weight[expert, half].T` for each weight, or for each half of the only one.
-
-        The grid is (tile of columns, entry of `list_tiles`).
-        """
-        start()
-        expert, row, stop = tuple(ct.load(table, (k, ct.bid(1)), ()) for k in ct.static_iter(range(3)))
-        if expert == weights[0].shape[0]:  # a spare entry, or one for pairs that were dropped
+    def make_tile(place: Place, x: Rows, weights: tuple[ct.Array, ...], ending: Any, T: Tiles, HALVES: int) -> None:
+        (expert,), stop = place.batch, place.row_limit
+        if expert == weights[0].shape[0]:  # pairs that were dropped
             return
-        place = Place((expert,), ct.maximum(row, 0), ct.bid(0) * T.columns, row_limit=stop)
-        located, zeros = (
-            x.locate(place.row, stop, T.rows),
-            widened(ct.zeros((T.rows, HALVES * T.columns), x.array.dtype)),
-        )
+        located = x.locate(place.row, stop, T.rows)
+        zeros = widened(ct.zeros((T.rows, HALVES * T.columns), x.array.dtype))
         share = None if ending.shares is None else ending.shares.of_rows(place.row, stop, T.rows)
         sums = (zeros,) * len(weights)
         for step in range(ct.cdiv(x.array.shape[1], T.depth)):
             left = x.tile(located, None, step * T.depth, (T.rows, T.depth))
-            at, shape = (expert, 0, ct.bid(0), step), (1, HALVES, T.columns, T.depth)
+            at, shape = (expert, 0, place.column, step * T.depth), (1, HALVES, T.columns, T.depth)
             sums = tuple(
-                ct.mma(left, ct.load(weight, at, shape, padding_mode=ZERO).reshape((-1, T.depth)).transpose(), total)
+                ct.mma(left, ct.load_at(weight, at, shape, padding_mode=ZERO).reshape((-1, T.depth)).transpose(), total)
                 for weight, total in ct.static_iter(zip(weights, sums, strict=True))
             )
         if HALVES > 1:
             sums = sums[0][:, : T.columns], sums[0][:, T.columns :]
         ending.finish(activation, place, sums, None if share is None else share.astype(zeros.dtype), T)
+
+    @ct.kernel
+    def expert_rows(
+        x: Rows,
+        weights: tuple[ct.Array, ...],
+        listed: RowGroups,
+        ending: Any,
+        T: ct.Constant[Tiles],
+        HALVES: ct.Constant[int],
+    ) -> None:
+        """Hands `ending` a tile of `x @ weight[expert, half].T` for each weight, or for each half of the only one."""
+        start()
+        listed.walk(T, x.array.shape[1], lambda place: make_tile(place, x, weights, ending, T, HALVES))
 
     return expert_rows
 

@@ -32,6 +32,8 @@ _SPLIT_TILES = (1, 1024), (16, 512)  # of an operand that is contiguous along it
 _BY_TMA = 16  # bytes, the alignment that it needs
 _MOST_UNLISTED = 64  # rows of a group
 _FEW_WAVES = 2  # of clusters, that find their groups faster than a kernel could list them
+_FEWEST_DRAWN_STEPS = 128  # of an SM, that repay the wait for its first ticket and for its spare ones
+_SPARE_TICKETS = 2  # for each SM
 _MOST_SORTED = 1023  # groups
 _SHORTEST_SORTED = 128  # the mean depth of such groups
 
@@ -272,6 +274,21 @@ def spans_from(ends: Any, extent: int, unit: int = 1) -> Any:
     return spans
 
 
+def tiles_from(ends: Any, rows: int, across: int, T: Tiles, right: Operand) -> tuple[tuple[int], RowGroups]:
+    """A grid, and what `list_tiles` gives it. With tickets, spare blocks let an SM that is ahead take more tiles.
+
+    A kernel that draws tickets cannot be cut or divided, as products of wide or encoded elements may have to be.
+    """
+    groups, sms = len(ends), sm_count(ends)
+    entries = min(ct.cdiv(rows, T.rows) + groups, rows) * across
+    is_long = entries * ct.cdiv(right.depth, T.depth) >= _FEWEST_DRAWN_STEPS * sms
+    draws = is_long and right.encoding is None and right.values.itemsize <= 2
+    memory = empty(ends, (5, entries))
+    listed = RowGroups(memory[:4], memory[4] if draws else None, groups)
+    launch(ends, (groups + 1,), list_tiles, (ends, listed, rows, across, T.rows, more_than(groups)), early=True)
+    return (entries + draws * _SPARE_TICKETS * sms,), listed
+
+
 def multiply_depth_groups(product: Product, ends: Any) -> None:
     """The one batch axis counts groups, each of which sums its own span of the depth."""
     if 0 in product.outs[0].shape:
@@ -296,7 +313,7 @@ def multiply_row_groups(product: Product, ends: Any) -> None:
     left = dataclasses.replace(work.left, rows=min(ct.cdiv(2 * mean, step) * step, rows))
     work = dataclasses.replace(work, left=left, batches=max(min(groups, rows), 1), is_grouped=True)
     plan = _plan(product, work, ends)
-    down, across, _ = product.grid(plan.tiles.rows, plan.tiles.columns)
+    across = product.grid(plan.tiles.rows, plan.tiles.columns)[1]
     # A kernel that lists the tiles would add much to a short product. A long one needs its bands, which share L2.
     is_short = work.right.size < 1 and work.itemsize == 2 and work.left.rows <= min(plan.tiles.rows, _MOST_UNLISTED)
     ranks, resident = plan.schedule.split_k or 1, sm_count(ends) * (plan.schedule.blocks_per_sm or 1)
@@ -308,7 +325,4 @@ def multiply_row_groups(product: Product, ends: Any) -> None:
         else:
             product.launch((rows * across,), FewRowGroups(*layout), plan)
         return
-    table = empty(ends, (4, min(down + groups, rows) * across))
-    arguments = ends, table, rows, across, plan.tiles.rows, more_than(groups)
-    launch(ends, (groups + 1,), list_tiles, arguments, early=True)
-    product.launch((table.shape[1],), RowGroups(table, groups), plan)
+    product.launch(*tiles_from(ends, rows, across, plan.tiles, product.rights[0]), plan)

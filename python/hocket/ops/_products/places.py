@@ -10,6 +10,7 @@ import hocket as ct
 
 ZERO = ct.PaddingMode.ZERO
 KEPT = ct.Eviction.NORMAL
+_RELAXED = ct.MemoryOrder.RELAXED
 _BAND = 16  # tiles of rows that run together, and so share the other operand in L2
 _ALIGNED = 16  # elements; TMA can start at any multiple of this
 _ENTRIES = 128  # of a table, that are written at a time
@@ -192,16 +193,26 @@ class DepthGroups(_OneTileEach):
 
 
 @dataclasses.dataclass(frozen=True)
-class RowGroups(_OneTileEach):
-    """Each group has its own span of the rows. Block i does what column i of the table says: see `list_tiles`."""
+class RowGroups:
+    """Each group has its own span of the rows. Each block does what one column of the table says: see `list_tiles`.
+
+    Attributes:
+        tickets: If given, a counter from which blocks draw their columns. Tiles then start in order however long each
+            takes, so those that share an operand keep finding it in L2.
+    """
 
     table: ct.Array
+    tickets: Any
     groups: int
 
-    def place(self, T: Tiles, depth: Any) -> Place:
-        group, row, limit, column = tuple(ct.load(self.table, (k, ct.bid(0)), ()) for k in ct.static_iter(range(4)))
-        steps = 0, ct.where(group < self.groups, ct.cdiv(depth, T.depth), 0)
-        return Place((group,), ct.maximum(row, 0), ct.maximum(column, 0) * T.columns, steps, row_limit=limit)
+    def walk(self, T: Tiles, depth: Any, work: Callable[[Place], None]) -> None:
+        entry = ct.bid(0) if self.tickets is None else ct.atomic_add(self.tickets, 0, 1, memory_order=_RELAXED)
+        group, row, limit, column = tuple(
+            ct.load(self.table, (k, entry), (), padding_mode=ZERO) for k in ct.static_iter(range(4))
+        )
+        if row < limit:
+            steps = 0, ct.where(group < self.groups, ct.cdiv(depth, T.depth), 0)
+            work(Place((group,), ct.maximum(row, 0), ct.maximum(column, 0) * T.columns, steps, row_limit=limit))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -314,7 +325,7 @@ def list_spans(
 
 @ct.kernel
 def list_tiles(
-    ends: ct.Array, table: ct.Array, rows: int, across: int, ROWS: ct.Constant[int], GROUPS: ct.Constant[int]
+    ends: ct.Array, into: RowGroups, rows: int, across: int, ROWS: ct.Constant[int], GROUPS: ct.Constant[int]
 ) -> None:
     """Block g lists the group, the first row, the limit of the rows and the tile of columns of each tile of group g.
 
@@ -328,7 +339,9 @@ def list_tiles(
     """
     ct.grid_dependency_control_wait()
     ct.grid_dependency_control_launch_dependents()
-    group, index = ct.bid(0), ct.arange(GROUPS, dtype=ct.int32)
+    table, group, index = into.table, ct.bid(0), ct.arange(GROUPS, dtype=ct.int32)
+    if into.tickets is not None and group == 0:
+        ct.store(into.tickets, 0, ct.zeros(1, ct.int32))
     starts, stops = spans_of(ends, rows, GROUPS)
     first = ct.sum(ct.where(index < group, ct.cdiv(stops - starts, ROWS), 0)) * across
     start, stop = ct.extract(starts, group, ()), ct.extract(stops, group, ())
