@@ -61,7 +61,7 @@ constexpr std::array kOptionalPasses{"roll-loops",          "normalize-loops",
                                      "add-senders",         "hoist-updates",
                                      "regroup-rows",        "start-early",
                                      "merge-tests",         "limit-rows",
-                                     };
+                                     "open-steps-early"};
 
 // These fuse or regroup arithmetic, which a Triton kernel may forbid.
 constexpr std::array kFusingPasses{"accumulate-products", "defer-sums", "fold-scales", "fuse-multiplies",
@@ -178,6 +178,7 @@ class Pipeline {
     run("add-senders");
     run("place-buffers");
     run("trade-registers");
+    if (!is_explicit_) run("open-steps-early");
     run("fill-waits");
     run("send-late");
     run("read-early");
@@ -261,6 +262,7 @@ class Pipeline {
          }},
         {"trade-registers", [&] { trade_registers(kernel, target_); }},
         {"add-senders", [&] { add_senders(kernel, remarks); }},
+        {"open-steps-early", [&] { open_steps_early(kernel); }},
         {"send-late", [&] { send_late(kernel); }},
         {"read-early", [&] { read_early(kernel); }},
         {"repeat-waits", [&] { repeat_waits(kernel); }},

@@ -14,6 +14,11 @@ std::vector<Region*> steps_of_products(Region& region);  // the bodies of the in
 // awaited at once takes the loads before it that only later ops read.
 void fill_waits(Kernel& machine);
 
+// Where threads add each product to their sums, as for 8-bit floats, a warp group has only the time of the other's
+// product for that and for starting its next one. So what a step of several first awaits and reads is awaited and read
+// under the last product of the step before.
+void open_steps_early(Kernel& machine);
+
 // A tile that is staged between the products of a step is fenced and sent only before the step's last wait, where the
 // warp would idle. This serves where there is no sender.
 void send_late(Kernel& machine);

@@ -96,11 +96,9 @@ def scaled_step(
 
     x = left.tile(at, at.row, step, (T.rows, T.depth), T.evictions[0])
     ys = tuple(right.tile(at, row, step, (width, T.depth), T.evictions[1]) for right, row in ct.static_iter(pieces))
-    if len(pieces) == 1:  # the factors arrive while the product runs
-        return (sums[0] + _step_product(x, ys[0]) * factors()[0],)
-    owns = factors()
+    first, owns = _step_product(x, ys[0]), factors()  # which arrive while that runs
     return tuple(
-        total + _step_product(x, y) * own for y, own, total in ct.static_iter(zip(ys, owns, sums, strict=True))
+        total + (first if k == 0 else _step_product(x, ys[k])) * owns[k] for k, total in ct.static_iter(enumerate(sums))
     )
 
 

@@ -426,7 +426,8 @@ def completed(work: Work, plan: Plan, sms: int) -> Plan:
     schedule = dataclasses.replace(
         hints,
         persistent=False if _fits_at_once(work, plan, sms) and not (work.is_grouped or hints.cluster) else None,
-        turns=work.has_factors or (plan.tiles.least_steps > 0 and plan.tiles.rows == 128),
+        turns=(work.has_factors and plan.tiles.parts * work.rights == 1)
+        or (plan.tiles.least_steps > 0 and plan.tiles.rows == 128),
         prefetch=is_thin or None,
         cluster=hints.cluster or (1 if _grid(work, plan)[0] in (1, 3, 5, 7) else None),
     )
