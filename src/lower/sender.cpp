@@ -34,11 +34,9 @@ bool can_join(Region& copies) {
                              [](const Op* store) { return store->attributes.has("joins_along"); });
 }
 
-// Boxes that do not join are sent for each warp. In a window, each has a place in 64 bits.
+// Boxes that do not join are sent for each warp.
 bool has_too_many_boxes(const Op& batch) {
-  const std::vector<Op*> stores = all_ops(batch.body(), Opcode::TmaStore);
-  const bool is_shifted = stores[0]->operands[0]->op->attributes.has("shifted");
-  return !can_join(batch.body()) && (stores.size() > kMostOwnBoxes || is_shifted);
+  return !can_join(batch.body()) && all_ops(batch.body(), Opcode::TmaStore).size() > kMostOwnBoxes;
 }
 
 // A step that stores more than that waits for its own copies in any case.

@@ -130,10 +130,11 @@ std::string obstacle_to_padding(const KernelContext& kernel, const Access& acces
   return {};
 }
 
-Boxes::Boxes(RoleContext& role, const Op& op, const SharedLayout& shared, const Shape& box)
+Boxes::Boxes(RoleContext& role, const Op& op, const SharedLayout& shared, const Shape& box, int joined_axis)
     : role_(role),
       access_(op),
       box_(box),
+      joined_axis_(joined_axis),
       axes_(role.kernel, access_, contiguity_of(access_, role.kernel.facts).view_axis) {
   KernelContext& kernel = role.kernel;
   const ViewParts& view = access_.view;
@@ -150,7 +151,7 @@ Boxes::Boxes(RoleContext& role, const Op& op, const SharedLayout& shared, const 
   };
   add_part(view.base());
   for (const int k : axes_.mapped) {
-    std::ranges::count(axes_.windows, k) > 0 ? add_number(side(k)) : add_part(view.extent(k));
+    std::ranges::count(axes_.windows, k) > 0 ? add_number(window(k)) : add_part(view.extent(k));
     add_part(view.stride(k));
     sides.push_back(side(k));
   }
@@ -176,9 +177,9 @@ Boxes::Boxes(RoleContext& role, const Op& op, const SharedLayout& shared, const 
   acquire_item(*listed);
 }
 
-std::optional<std::int64_t> Boxes::plain_axis(int axis) const {
+std::optional<std::int64_t> Boxes::axis_of_map(int axis) const {
   const auto k = std::ranges::find_if(axes_.mapped, [&](int each) { return access_.tile_axis(each) == axis; });
-  if (k == axes_.mapped.end() || std::ranges::count(axes_.windows, *k) > 0) return {};
+  if (k == axes_.mapped.end()) return {};
   return k - axes_.mapped.begin();
 }
 
@@ -233,6 +234,10 @@ void Boxes::acquire_item(const RecordWord& address) {
   at.op(Opcode::Fence, {map_, item_}, {}, {{"of", std::string("tensor_map")}});
 }
 
+std::int64_t Boxes::window(int k) const {
+  return side(k) * (joined_axis_ >= 0 && access_.tile_axis(k) == joined_axis_ ? kWarpsPerGroup : 1);
+}
+
 Value* Boxes::wide(const Value* x) { return role_.thread.cast(role_.get(x), DType::I64); }
 
 // A box that starts outside the view gets no rows.
@@ -244,8 +249,8 @@ Value* Boxes::place_in_window(int k, Value* index, Value*& shift) {
     Value* extent = thread.cast(role_.get(access_.view.extent(k)), index->dtype());
     index =
         thread.cast(thread.apply(Opcode::Min, {thread.cast(index, bits), thread.cast(extent, bits)}), index->dtype());
-    Value* rows = thread.apply(Opcode::Min, thread.apply(Opcode::Sub, {extent, index}), side(k));
-    skipped = thread.apply(Opcode::Sub, {thread.constant(index->dtype(), side(k)), rows});
+    Value* rows = thread.apply(Opcode::Min, thread.apply(Opcode::Sub, {extent, index}), window(k));
+    skipped = thread.apply(Opcode::Sub, {thread.constant(index->dtype(), window(k)), rows});
   }
   Value* first = thread.cast(thread.apply(Opcode::Sub, {index, skipped}), DType::I64);
   shift = thread.add(shift, thread.mul(first, wide(access_.view.stride(k))));

@@ -40,18 +40,20 @@ struct MapAxes {
 
 class Boxes {
  public:
-  Boxes(RoleContext& role, const Op& op, const SharedLayout& shared, const Shape& box);
+  // Along `joined_axis` of the tile, a sender may take the boxes of a warp group as one. A window has room for that.
+  Boxes(RoleContext& role, const Op& op, const SharedLayout& shared, const Shape& box, int joined_axis = -1);
 
   [[nodiscard]] Value* map() const { return map_; }
 
-  // The axis of the map that stands for one of the tile, unless it is a window.
-  [[nodiscard]] std::optional<std::int64_t> plain_axis(int axis) const;
+  // The axis of the map that stands for one of the tile.
+  [[nodiscard]] std::optional<std::int64_t> axis_of_map(int axis) const;
 
   // Of the box whose first element has these coordinates in the tile.
   Values coordinates(const std::function<Value*(int axis)>& origin);
 
  private:
   [[nodiscard]] std::int64_t side(int k) const { return access_.tile_axis(k) < 0 ? 1 : box_[access_.tile_axis(k)]; }
+  [[nodiscard]] std::int64_t window(int k) const;
   Value* declare(Value* x);
   void acquire_item(const RecordWord& address);
   Value* wide(const Value* x);
@@ -63,6 +65,7 @@ class Boxes {
   RoleContext& role_;
   Access access_;
   Shape box_;
+  int joined_axis_;
   MapAxes axes_;
   Value* map_;
   Value* item_ = nullptr;  // of a list

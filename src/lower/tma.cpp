@@ -95,15 +95,16 @@ struct BoxForm {
   BoxForm(RoleContext& role, const Op& store, const Shape& shape, const Layout::Parts& parts)
       : shared(SharedLayout::panels(Access(store).tile().with(shape),
                                     contiguity_of(Access(store), role.kernel.facts).axis)),
-        boxes(role, store, shared, shape),
+        joined_axis(axis_of_joining(role, Access(store), shared, parts.origins)),
+        boxes(role, store, shared, shape, joined_axis),
         attributes(Attributes{{"bytes", shared.tile.bytes()}}.with(store.attributes, {"eviction"})) {
     attributes.set_flag("add", store.is(Opcode::Atomic));
-    if (const int axis = axis_of_joining(role, Access(store), shared, parts.origins); axis >= 0) {
-      if (const std::optional<std::int64_t> in_map = boxes.plain_axis(axis)) attributes.set("joins_along", *in_map);
-    }
+    const std::optional<std::int64_t> in_map = joined_axis >= 0 ? boxes.axis_of_map(joined_axis) : std::nullopt;
+    if (in_map) attributes.set("joins_along", *in_map);
   }
 
   SharedLayout shared;
+  int joined_axis;
   Boxes boxes;
   Attributes attributes;  // of a copy
 };
