@@ -21,6 +21,7 @@
 #include "ir/verify.hpp"
 #include "lower/decode_in_parts.hpp"
 #include "lower/fill_gaps.hpp"
+#include "lower/guard_choices.hpp"
 #include "lower/guard_runs.hpp"
 #include "lower/lower.hpp"
 #include "lower/prefetch.hpp"
@@ -61,7 +62,7 @@ constexpr std::array kOptionalPasses{"roll-loops",          "normalize-loops",
                                      "add-senders",         "hoist-updates",
                                      "regroup-rows",        "start-early",
                                      "merge-tests",         "limit-rows",
-                                     "open-steps-early"};
+                                     "open-steps-early",    "guard-choices"};
 
 // These fuse or regroup arithmetic, which a Triton kernel may forbid.
 constexpr std::array kFusingPasses{"accumulate-products", "defer-sums", "fold-scales", "fuse-multiplies",
@@ -174,6 +175,7 @@ class Pipeline {
     run("simplify");
     if (schedule.widen_again) run("widen-again");
     run("guard-runs");
+    run("guard-choices");
     run("decode-in-parts");
     run("add-senders");
     run("place-buffers");
@@ -254,6 +256,7 @@ class Pipeline {
         {"lower", [&] { kernel = hocket::lower(kernel, target_, remarks); }},
         {"widen-again", [&] { widen_again(kernel); }},
         {"guard-runs", [&] { guard_runs(kernel); }},
+        {"guard-choices", [&] { guard_choices(kernel, remarks); }},
         {"decode-in-parts", [&] { decode_in_parts(kernel); }},
         {"place-buffers",
          [&] {

@@ -53,6 +53,18 @@ std::optional<std::string> constant_cell(const Value* value) {
   return fmt::format("{:#x}u", ones * bits_of(value->dtype(), *constant->attributes.find("value")));
 }
 
+// Whether a select chooses between whole registers.
+bool chooses_cells(const Op& op) {
+  const Op* spread = op.is(Opcode::Select) ? op.operands[0]->made_by(Opcode::Take) : nullptr;
+  const Op* table = spread != nullptr ? spread->operands[1]->made_by(Opcode::Table) : nullptr;
+  if (table == nullptr || op.operands[1]->type.rank() == 0 || op.operands[2]->type.rank() == 0) return false;
+  const Ints& places = table->attributes.ints("values");
+  for (std::int64_t i = 0; i < std::ssize(places); ++i) {
+    if (places[i] != places[i - (i % per_cell(op.result()->dtype()))]) return false;
+  }
+  return true;
+}
+
 // A cast that the hardware does for two elements at once.
 bool casts_pairs(const Op& op) {
   const Type& to = op.result()->type;
@@ -266,6 +278,12 @@ std::optional<std::string> Expressions::moved_cell(const Op& op, const std::stri
   if (per_cell(type.dtype) == 1 || type.size() % per_cell(type.dtype) != 0) return std::nullopt;
   if (const auto constant = constant_cell(op.result())) return constant;
   if (op.is(Opcode::Bitcast)) return cell(op.operands[0], index);
+  if (chooses_cells(op)) {
+    const auto chosen = cell(op.operands[1], index);
+    const auto other = cell(op.operands[2], index);
+    const std::string first = fmt::format("({}) * {}", index, per_cell(type.dtype));
+    if (chosen && other) return fmt::format("hk::select({}, {}, {})", element(op.operands[0], first), *chosen, *other);
+  }
   const std::optional<Ints> picked = op.is(Opcode::Take) ? cells_picked(op) : std::nullopt;
   return picked ? cell(op.operands[0], element_of(DType::I32, *picked, index)) : std::nullopt;
 }

@@ -31,6 +31,18 @@ bool joins_two_tiles(const Op& op) {
          });
 }
 
+// Whether the op makes a tile from one that a later reduction reads. The two would be alive side by side after it.
+bool forks_tile(const Op& op, const Uses& uses) {
+  const auto is_reduced_later = [&](const Use& use) {
+    const auto is_user = [&](const Op& later) { return &later == use.op; };
+    return use.op->is(Opcode::Reduce) && std::any_of(op.position, op.parent->ops.end(), is_user);
+  };
+  return op.has(kElementwise) && std::ranges::any_of(op.operands, [&](const Value* x) {
+           return x->type == op.result()->type && x->type.rank() > 1 &&
+                  std::ranges::any_of(uses.of(x), is_reduced_later);
+         });
+}
+
 // Moves a wait down to its first user, or removes it if that is a product which can take the future over.
 //
 // A product whose operand the loop carries holds that operand's registers. Its wait goes no further than where it is
@@ -48,7 +60,7 @@ void sink(Op& wait, const Uses& uses, const Target& target, int warps) {
     if (next->is(Opcode::Get) && !is_streamed(product.operands[0])) break;
     const std::int64_t cost = arithmetic_cycles(*next, warps);
     const bool is_due = cost > 0 && cycles < cost / 2 && !joins_two_tiles(*next);
-    if (holds_registers && (is_due || successor->op == &*next)) break;
+    if (holds_registers && (is_due || successor->op == &*next || forks_tile(*next, uses))) break;
     cycles = awaits(*next, Opcode::MmaAsync) ? duration : cycles - cost;
   }
   if (next->is(Opcode::MmaAsync) && uses.only_user(wait.result()) == &*next && next->operands[2] == wait.result()) {

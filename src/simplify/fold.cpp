@@ -119,6 +119,15 @@ Value* fold_binary(Op& op, Inserter& at) {
   }
 }
 
+Value* fold_comparison_of_floats(const Op& op, Inserter& at) {
+  const Op* left = splat_constant(op.operands[0]);
+  const Op* right = splat_constant(op.operands[1]);
+  if (left == nullptr || right == nullptr) return nullptr;
+  const auto x = static_cast<float>(left->attributes.real("value"));
+  const auto y = static_cast<float>(right->attributes.real("value"));
+  return at.boolean(op.is(Opcode::Eq) ? x == y : x < y);
+}
+
 Value* fold_cast(const Op& op, Inserter& at) {
   Value* x = op.operands[0];
   const DType to = op.result()->dtype();
@@ -146,6 +155,8 @@ Value* fold_elementwise(Op& op, Inserter& at) {
   } else if (op.is(Opcode::Not)) {
     const auto value = constant_integer(op.operands[0]);
     if (value && op.result()->dtype() == DType::Bool) folded = at.boolean(*value == 0);
+  } else if ((op.is(Opcode::Eq) || op.is(Opcode::Lt)) && op.operands[0]->dtype() == DType::F32) {
+    folded = fold_comparison_of_floats(op, at);
   } else if (op.operands.size() == 2) {
     folded = fold_binary(op, at);
   }

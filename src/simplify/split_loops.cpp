@@ -48,11 +48,26 @@ void split_off(const Loop& loop, Value* split, ValueMap& copies) {
   for (int i = 0; i < loop.carried(); ++i) loop.initial(i) = early.results[i];
 }
 
+// Another copy of a step that takes several exponentials of the branch's tile would take a quarter longer to compile.
+// That is too much for a test which long products hide.
+bool is_better_kept(const Op& branch) {
+  constexpr std::int64_t kHidingTerms = 256;  // for each element of that tile
+  if (branch.results.size() != 1) return false;
+  const Type& tile = branch.result()->type;
+  std::int64_t exponentials = 0;
+  std::int64_t terms = 0;
+  for (const Op& op : branch.parent->ops) {
+    if ((op.is(Opcode::Exp) || op.is(Opcode::Exp2)) && op.result()->type == tile) ++exponentials;
+    if (is_mma(op)) terms += op.result()->type.size() * op.operands[0]->shape().back();
+  }
+  return exponentials > 1 && terms >= kHidingTerms * tile.size();
+}
+
 void split(Op& loop, Remarks& remarks) {
   StepRange steps(loop);
   std::vector<std::pair<Op*, bool>> decided;
   for (Op& op : loop.body().ops) {
-    if (!op.is(Opcode::If)) continue;
+    if (!op.is(Opcode::If) || is_better_kept(op)) continue;
     const bool lighter = op.regions[0]->ops.size() < op.regions[1]->ops.size();
     if (steps.narrow(op.operands[0], lighter)) decided.emplace_back(&op, lighter);
   }
