@@ -227,6 +227,7 @@ CASES = {
     "attention, wide backward": lambda: attention(backward, size=256),
     "attention, backward": lambda: attention(backward, size=64),
     "attention, causal backward": lambda: attention(backward, is_causal=True),
+    "attention, long backward": lambda: backward(ops.attention, *[(2, 32, 1024, 128)] * 3),
     "attention, packed backward": lambda: packed(backward),
     "softmax": lambda: call(ops.softmax, (2000, 3000)),
     "softmax, long": lambda: call(ops.softmax, (150, 50000)),

@@ -1,5 +1,6 @@
 """`ops.attention` against its definition in float64."""
 
+import contextlib
 import os
 from dataclasses import replace
 
@@ -223,7 +224,7 @@ def test_backward_with_the_largest_tiles_in_teams(launched, monkeypatch, depth, 
     for gradient, expected in zip(got, Reference(q, k, v, is_causal=True).gradients(d_out), strict=True):
         assert_close(gradient, expected, slack=4)
     [args] = (args for kernel, args in launched if kernel.__name__ == "attention_backward")
-    assert args[-3].idle == 1 and args[-1] == (
+    assert args[-4].idle == 1 and args[-1] == (
         depth > 128 and ct.tune.limits().shared_bytes > 99 * 1024
     )  # not a GeForce
     assert_well_scheduled(launched)
@@ -255,6 +256,21 @@ def test_backward_through_a_score_function(launched):
     _, *got = with_gradients(q, k, v, d_out=q, enable_gqa=True, score_mod=bent, score_args=(slopes,))
     for gradient, expected in zip(got, Reference(q, k, v, score=bent_in_numpy(slopes)).gradients(q), strict=True):
         assert_close(gradient, expected, slack=4)
+
+
+def test_a_head_start_meets_nothing_that_is_still_being_prepared(launched, backend, monkeypatch):
+    q, k, v = inputs(300, 70, 64, (4, 2), batch=2)
+
+    def with_head_start(sizes, _):
+        plans = (plan for _, plan in planning._choices_by_keys(sizes, adds_queries=True))
+        return replace(next(plans), head_start=planning.HeadStart(heads=1, sms=2, rows=256)), None
+
+    monkeypatch.setattr(planning, "backward", with_head_start)
+    with ct.emulated_stream() if backend == "emulator" else contextlib.nullcontext():
+        _, *got = with_gradients(q, k, v, d_out=q, enable_gqa=True)
+    for gradient, expected in zip(got, Reference(q, k, v, enable_gqa=True).gradients(q), strict=True):
+        assert_close(gradient, expected, slack=4)
+    assert "prepare_beside" in [kernel.__name__ for kernel, _ in launched]
 
 
 def test_packed_sequences_with_empty_ones_between(launched):

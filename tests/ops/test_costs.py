@@ -178,7 +178,7 @@ CALLS = {
     "served_in_clusters": lambda: served(4, 1, 1024),
     "served_in_runs": lambda: served(136, 1, 64),
     "served_from_queue": lambda: served(1, 192, 256),
-    "attention_gradients": lambda: gradients(ops.attention, *[(1, 32, 1024, 128)] * 3),
+    "attention_gradients": lambda: gradients(ops.attention, *[(1, 64, 1024, 128)] * 3),
     "grouped_gradients": lambda: gradients(
         lambda *x: ops.attention(*x, is_causal=True, enable_gqa=True), (1, 8, 1024, 128), *[(1, 2, 1024, 128)] * 2
     ),

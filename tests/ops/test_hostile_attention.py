@@ -9,6 +9,8 @@ import torch
 
 import hocket as ct
 from hocket import ops
+from hocket.ops._attention import planning
+from hocket.ops._attention.forward import Tiles
 
 from .. import hostile
 from .attention_reference import Reference, assert_close, bf16, inputs, normal, with_gradients
@@ -91,6 +93,18 @@ def test_huge_equal_scores_share_the_weight(launched, dtype, options):
         expected = Reference(q, k, v, scale=scale, **{name: x for name, x in options.items() if name != "in_order"})
         assert_close(out, expected.out, slack=4)
         assert_close(d_v, expected.weights.mT @ d_out.astype(np.float64), slack=4)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bf16])
+def test_a_late_key_may_outweigh_the_earlier_ones_by_any_factor(launched, monkeypatch, dtype):
+    """The rows of one warp rise by anything from nothing to far past float32, and every other one falls."""
+    tiles = Tiles(128, 64, 32, 32, keeps_bases=True)
+    monkeypatch.setattr(planning, "forward", lambda _: planning.Plan(tiles))
+    q, k, v = inputs(128, 250, 32, dtype=dtype)
+    q[..., 0], k[..., 0] = np.geomspace(0.1, 3e4, 128) * (-1) ** np.arange(128), np.arange(250) // 70
+    out, lse = ops.attention(q, k, v, return_lse=True)
+    assert_close(out, Reference(q, k, v).out, slack=4)
+    np.testing.assert_allclose(lse, Reference(q, k, v).lse, 1e-5, 0.02)
 
 
 @pytest.mark.parametrize("fill", [-1e30, LOWEST])

@@ -192,7 +192,7 @@ def attention_gradients(
         launches.score_gradients((q, k, v, d_out, offsets), problem, d_mask, arrays) if arrays or 0 in wanted else []
     )
     found += [as_given(d_mask, mask)] if 0 in wanted else []
-    found += [launches.sink_gradient(offsets, problem.scoring)] if 1 in wanted else []
+    found += [launches.sink_gradient(q, offsets, problem)] if 1 in wanted else []
     return *found, *of_arrays
 
 

@@ -14,7 +14,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import hocket as ct
@@ -25,11 +24,12 @@ from hocket.ops._attention.scores import ScoreFunction, Scores, Scoring
 from hocket.ops._attention.sequences import Batch, Rows, exchange
 
 _SMALL = 256  # a base up to this loses nothing much when a logarithm is added to it
+RUN = 128  # positions, which every tile of queries divides
 
 
 @dataclasses.dataclass(frozen=True)
 class Offsets:
-    """Arrays of what each query subtracts.
+    """Arrays of what each query subtracts. Each packed sequence starts a `RUN` of its own, as TMA needs.
 
     Attributes:
         bases, logs: From its exponents, one after the other.
@@ -44,6 +44,17 @@ class Offsets:
     has_bases: ct.Array | None
     tile: ct.Constant[int]
 
+    def rows(self, array: ct.Array, query_batch: Batch, q: ct.Array, batch: Any, head: Any, each: int = 1) -> Rows:
+        """Of one of the arrays, which has a number for `each` so many queries."""
+        if query_batch.starts is None:
+            return Rows(array, (batch, head))
+        return Rows(array, (head,), (query_batch.span(batch, q.shape[1])[0] // RUN + batch + 1, RUN // each))
+
+    def load(self, query_batch: Batch, q: ct.Array, batch: Any, head: Any, tile: Any, size: int) -> tuple[ct.Tile, ...]:
+        """The bases, the logs and the deltas of a tile."""
+        arrays = self.bases, self.logs, self.deltas
+        return tuple(self.rows(x, query_batch, q, batch, head).load(tile, (size,)) for x in ct.static_iter(arrays))
+
 
 @dataclasses.dataclass(frozen=True)
 class Results:
@@ -54,22 +65,28 @@ class Results:
     d_lse: ct.Array | None
 
     def find_offsets(
-        self, offsets: Offsets, rows: Callable[[ct.Array], Rows], tile: Any, delta: ct.Tile
+        self, offsets: Offsets, query_batch: Batch, batch: Any, head: Any, tile: Any, delta: ct.Tile
     ) -> tuple[ct.Tile, ct.Tile, ct.Tile]:
         """Stores those of a tile of queries, and gives them. `delta` sums each row of `out * d_out`."""
-        base = rows(self.statistics.bases).load(tile, delta.shape)
-        total = rows(self.statistics.totals).load(tile, delta.shape)
-        delta = -delta
+
+        def given(array: ct.Array) -> ct.Tile:
+            return query_batch.rows(array, batch, head).load(tile, delta.shape)
+
+        def found(array: ct.Array, each: int = 1) -> Rows:
+            return offsets.rows(array, query_batch, self.out, batch, head, each)
+
+        base, total, delta = given(self.statistics.bases), given(self.statistics.totals), -delta
         if self.d_lse is not None:  # that of a log-sum-exp of -inf is often NaN
-            delta += ct.where(total == 0, 0, rows(self.d_lse).load(tile, delta.shape))
+            delta += ct.where(total == 0, 0, given(self.d_lse))
         base, log = ct.where(total == 0, 0, base), ct.where(total == 0, math.inf, ct.log2(total))
         if offsets.has_bases is not None:
             is_large = abs(base) > _SMALL
             base, log = ct.where(is_large, base, 0), ct.where(is_large, log, base + log)
-            rows(offsets.has_bases).store(tile, ct.max(is_large.astype(ct.int32).reshape((-1, offsets.tile)), 1))
-        rows(offsets.bases).store(tile, base)
-        rows(offsets.logs).store(tile, log)
-        rows(offsets.deltas).store(tile, delta)
+            flags = ct.max(is_large.astype(ct.int32).reshape((-1, offsets.tile)), 1)
+            found(offsets.has_bases, offsets.tile).store(tile, flags)
+        found(offsets.bases).store(tile, base)
+        found(offsets.logs).store(tile, log)
+        found(offsets.deltas).store(tile, delta)
         return base, log, delta
 
 
@@ -114,15 +131,45 @@ def _from_last(axis: int) -> ct.Tile:
     return ct.num_blocks(axis) - 1 - ct.bid(axis)
 
 
-@ct.kernel
-def prepare(results: Results, d_out: ct.Array, offsets: Offsets, sums: ct.Array | None, T: ct.Constant[Tiles]) -> None:
+@dataclasses.dataclass(frozen=True)
+class Preparation:
     """Finds the offsets, and clears the sums."""
-    tile, where = ct.bid(0), (_from_last(2), _from_last(1))
-    out = Rows(results.out, where).load(tile, (T.queries, T.width)).astype(ct.float32)
-    delta = ct.sum(out * Rows(d_out, where).load(tile, out.shape).astype(ct.float32), 1)
-    results.find_offsets(offsets, lambda array: Rows(array, where), tile, delta)
-    if sums is not None:
-        Rows(sums, where).store(tile, ct.zeros((T.queries, T.depth), ct.float32))
+
+    results: Results
+    d_out: ct.Array
+    offsets: Offsets
+    sums: ct.Array | None
+    query_batch: Batch
+
+    def of(self, batch: Any, head: Any, tile: Any, T: Tiles) -> None:
+        out = self.query_batch.rows(self.results.out, batch, head).load(tile, (T.queries, T.width))
+        gradient = self.query_batch.rows(self.d_out, batch, head).load(tile, out.shape)
+        if self.sums is not None:
+            self.query_batch.rows(self.sums, batch, head).store(tile, ct.zeros((T.queries, T.depth), ct.float32))
+        delta = ct.sum(out.astype(ct.float32) * gradient.astype(ct.float32), 1)
+        self.results.find_offsets(self.offsets, self.query_batch, batch, head, tile, delta)
+
+
+@ct.kernel
+def prepare(work: Preparation, heads: int, T: ct.Constant[Tiles]) -> None:
+    """Takes only so many `heads`, counted through the sequences."""
+    ct.grid_dependency_control_launch_dependents()
+    head, layer = _from_last(1), _from_last(2)
+    if layer * ct.num_blocks(1) + head < heads:
+        batch = work.query_batch.sequence(layer)
+        length = work.query_batch.rows(work.d_out, batch, head).length
+        work.query_batch.deal(lambda tile: work.of(batch, head, tile, T), length, T.queries)
+
+
+@ct.kernel(schedule=ct.Schedule(warp_groups=8))
+def prepare_beside(work: Preparation, first: int, T: ct.Constant[Tiles]) -> None:
+    """A few blocks take the heads from the `first` on. The other SMs start on those before it meanwhile."""
+    ct.grid_dependency_control_launch_dependents()
+    sequences, heads, length, _ = work.d_out.shape
+    tiles = ct.cdiv(length, T.queries)
+    for number in range(first * tiles + ct.bid(0), sequences * heads * tiles, ct.num_blocks(0)):
+        batch, head = ct.divmod(number // tiles, heads)
+        work.of(batch, head, number % tiles, T)
 
 
 @functools.lru_cache(maxsize=64)
@@ -142,23 +189,34 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
         scoring: Scoring,
         splits: int | None,
         order: Order | None,
+        prepared: int | None,
         T: ct.Constant[Tiles],
         IS_FRUGAL: ct.Constant[bool],
     ) -> None:
         """Args:
         splits: If given, so many blocks take turns at the steps, and `d_k` and `d_v` have a head for each.
         order: If not given, the grid is (tile, head, sequence).
+        prepared: If given, the blocks past so many heads of keys, through the sequences, await the kernel before.
         IS_FRUGAL: The weights are kept only as they are rounded for their product, which saves registers.
         """
         own_tile, own_head, layer = (ct.bid(0), ct.bid(1), ct.bid(2)) if order is None else order.place()
         batch, sharers = key_batch.sequence(layer), 1 if splits is None else splits
         key_head, part = own_head // sharers, own_head % sharers
+        if prepared is not None:
+            if layer * k.shape[-3] + key_head >= prepared:
+                ct.grid_dependency_control_wait()
+            ct.grid_dependency_control_launch_dependents()
         count = query_batch.rows(q, batch, 0).length
         keys = key_batch.keys(k, v, batch, key_head, scoring, count)
+        d_keys, d_values = key_batch.rows(d_k, batch, own_head), key_batch.rows(d_v, batch, own_head)
         level, exponents, dropout = keys.level, scoring.exponents, scoring.dropout
 
         def across(array: ct.Array, head: ct.Tile, i: ct.Tile) -> ct.Tile:
-            return query_batch.rows(array, batch, head).load(i, (T.queries,))[None, :]
+            return offsets.rows(array, query_batch, q, batch, head).load(i, (T.queries,))[None, :]
+
+        def flag(head: ct.Tile, i: ct.Tile) -> ct.Tile:
+            flags = offsets.rows(offsets.has_bases, query_batch, q, batch, head, offsets.tile)
+            return ct.load(flags.array, flags.index(i, 1), ()) != 0
 
         def differentiate(tile: ct.Tile) -> None:
             first = tile * T.keys
@@ -180,7 +238,7 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
                     continue
                 query = query_batch.rows(q, batch, head).load(i, (T.queries, T.depth))
                 base, log = across(offsets.bases, head, i), across(offsets.logs, head, i)
-                has_bases = offsets.has_bases is not None and ct.load(offsets.has_bases, (batch, head, i), ()) != 0
+                has_bases = offsets.has_bases is not None and flag(head, i)
                 gradient = query_batch.rows(d_out, batch, head).load(i, (T.queries, T.width))
                 delta = across(offsets.deltas, head, i)
                 products = ct.mma(key, query.transpose(), zeros)
@@ -208,7 +266,8 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
                     weights = rounded.astype(ct.float32) if IS_FRUGAL else weights
                 else:  # the sign of a weight says whether it stays, which takes no registers
                     of_keys = key_batch.words(scoring, batch, head, tile, T.keys).transpose()
-                    signed = ct.where(dropout.keeps(across(dropout.queries, head, i), of_keys), weights, -weights)
+                    of_queries = query_batch.rows(dropout.queries, batch, head).load(i, (T.queries,))[None, :]
+                    signed = ct.where(dropout.keeps(of_queries, of_keys), weights, -weights)
                     rounded = ct.maximum(signed, 0, propagate_nan=True).astype(q.dtype)
                     d_weights = ct.mma(value, gradient.transpose(), zeros)
                     d_value = ct.mma(rounded, gradient, d_value)
@@ -221,8 +280,8 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
                 if sums is not None:
                     query_batch.rows(sums, batch, head).add(i, exchange(d_query))
 
-            key_batch.rows(d_k, batch, own_head).store(tile, d_key * scoring.scale)
-            key_batch.rows(d_v, batch, own_head).store(tile, d_value if dropout is None else d_value * dropout.gain)
+            d_keys.store(tile, d_key * scoring.scale)
+            d_values.store(tile, d_value if dropout is None else d_value * dropout.gain)
 
         if order is None:
             key_batch.deal(differentiate, keys.length, T.keys)
@@ -234,6 +293,7 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
 
 @ct.kernel
 def round_sums(sums: ct.Array, d_q: ct.Array, scale: float, SHAPE: ct.Constant[tuple[int, int]]) -> None:
+    ct.grid_dependency_control_wait()
     total = exchange(ct.load(sums, (_from_last(0), 0), SHAPE))
     ct.store(d_q, (_from_last(0), 0), (total * scale).astype(d_q.dtype))
 
@@ -298,12 +358,12 @@ def query_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None) -
 
         def offsets_of(tile: ct.Tile, gradient: ct.Tile) -> tuple[ct.Tile, ...]:
             if results is None:
-                arrays = offsets.bases, offsets.logs, offsets.deltas
-                return tuple(own(x).load(tile, (T.queries,)) for x in ct.static_iter(arrays))
+                return offsets.load(query_batch, q, batch, head, tile, T.queries)
             # The diagonal of a product takes no longer than the sums would, and its operands are loaded ahead.
             out, at = own(results.out).load(tile, gradient.shape), ct.arange(T.queries, dtype=ct.int32)
             pairs = ct.mma(gradient, out.transpose(), ct.zeros((T.queries, T.queries), ct.float32))
-            return results.find_offsets(offsets, own, tile, ct.sum(ct.where(at[:, None] == at[None, :], pairs, 0), 1))
+            delta = ct.sum(ct.where(at[:, None] == at[None, :], pairs, 0), 1)
+            return results.find_offsets(offsets, query_batch, batch, head, tile, delta)
 
         def differentiate(tile: ct.Tile) -> None:
             first = tile * T.queries

@@ -21,6 +21,7 @@ class Tiles:
     depth: int  # of queries and keys
     width: int  # of values
     heads: int = 1  # of one group, to which the queries belong in equal shares
+    keeps_bases: bool = False  # see `weigh_by_old_bases`
 
     @property
     def positions(self) -> int:
@@ -49,20 +50,43 @@ class Statistics:
             rows(self.totals).store(tile, total.reshape(-1))
 
 
+def _base_of(scores: ct.Tile, exponents: Exponents, dtype: ct.DType) -> ct.Tile:
+    """In float16 the largest weight starts at 2^6, which keeps many small ones from vanishing beside it."""
+    top = exponents.base_for(ct.max(scores, 1, keepdims=True))
+    return top - 6 / exponents.unit if dtype == ct.float16 else top
+
+
+def _weights(scores: ct.Tile, exponents: Exponents, base: ct.Tile) -> ct.Tile:
+    return exp2(exponents.bits(scores, ct.maximum(base, LOWEST)))
+
+
 def weigh(scores: ct.Tile, exponents: Exponents, base: ct.Tile, dtype: ct.DType) -> tuple[ct.Tile, ct.Tile, ct.Tile]:
     """The weights, the new base of each row, and what earlier weights shrink by.
 
     A base need not be the row's maximum. It stays until the weights have grown 2^8 times, so most steps shrink nothing.
-    In float16 the largest starts at 2^6, which keeps many small ones from vanishing beside it.
     """
-    top = exponents.base_for(ct.max(scores, 1, keepdims=True))
-    if dtype == ct.float16:
-        top -= 6 / exponents.unit
+    top = _base_of(scores, exponents, dtype)
     rise = top - base
     moves = rise > 8 / exponents.unit
     moved = ct.where(moves, top, base)
     shrink = ct.where(moves & (base > -math.inf), exponents.ratio(-abs(rise)), 1)
-    return exp2(exponents.bits(scores, ct.maximum(moved, LOWEST))), moved, shrink
+    return _weights(scores, exponents, moved), moved, shrink
+
+
+def weigh_by_old_bases(scores: ct.Tile, exponents: Exponents, base: ct.Tile, dtype: ct.DType) -> tuple[ct.Tile, ...]:
+    """The same with rounded weights, and then their sums. Most steps need no maximum.
+
+    A row keeps its base while a step's weights add up to no more than float16 could hold. The compiler skips the other
+    side of each `where`, in a warp that has no row for it.
+    """
+    weights = _weights(scores, exponents, base)
+    rounded, sums = weights.astype(dtype), ct.sum(weights, 1, keepdims=True)
+    moves = (base == -math.inf) | (sums > 2.0**15)
+    moved = ct.where(moves, _base_of(scores, exponents, dtype), base)
+    shrink = ct.where(moves, ct.where(base > -math.inf, exponents.ratio(base - moved), 1), 1)
+    weights = _weights(scores, exponents, moved)
+    rounded = ct.where(moves, weights.astype(dtype), rounded)
+    return rounded, moved, shrink, ct.where(moves, ct.sum(weights, 1, keepdims=True), sums)
 
 
 def normalized(sums: ct.Tile | float, total: ct.Tile) -> ct.Tile:
@@ -122,8 +146,9 @@ def forward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None)
                 share = ct.cdiv(max(stop - start, 0), splits)
                 start += part % splits * share
                 stop = min(stop, start + share)
-            elif scoring.window is None and scoring.mask is None and query_batch.starts is None:
-                stop = max(stop, 1)  # a step that sees nothing does no harm, and the loop needs no branch around it
+            steps = stop - start
+            if splits is None and scoring.mask is None and query_batch.starts is None:
+                steps = max(steps, 1)  # a step that sees nothing does no harm, and the loop needs no branch around it
 
             query = GroupedRows(queries, T.heads).load(tile, (T.queries, T.depth), eviction)
             dropout = scoring.dropout
@@ -136,7 +161,8 @@ def forward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None)
             base = ct.full((T.queries, 1), -math.inf, ct.float32)
             total = ct.zeros((T.queries, 1), ct.float32)
             acc = ct.zeros((T.queries, T.width), ct.float32)
-            for j in range(start, stop):
+            for step in range(steps):
+                j = start + step
                 mask = MaskTile.at(scoring.mask, batch, head * T.heads, tile, j)
                 if not mask.shows_any:
                     continue
@@ -146,8 +172,12 @@ def forward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None)
                 scores = mask.applied(place.of(scoring.scaled(products)))
                 if keys.hides_any(first, last, j * T.keys, T.keys):
                     scores = place.visible(scores)
-                weights, base, shrink = weigh(scores, scoring.exponents, base, dtype)
-                total = total * shrink + ct.sum(weights, 1, keepdims=True)
+                if T.keeps_bases:
+                    weights, base, shrink, sums = weigh_by_old_bases(scores, scoring.exponents, base, dtype)
+                else:
+                    weights, base, shrink = weigh(scores, scoring.exponents, base, dtype)
+                    sums = ct.sum(weights, 1, keepdims=True)
+                total = total * shrink + sums
                 if dropout is not None:
                     weights = ct.where(
                         dropout.keeps(words, key_batch.words(scoring, batch, head, j, T.keys)), weights, 0

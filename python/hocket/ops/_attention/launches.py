@@ -90,6 +90,7 @@ class Problem:
             before=reach - level,
             after=level + (0 if how.causal else reach),
             mask_bytes=None if mask is None else mask.itemsize * (strides_of(mask)[2] != 0),
+            is_changed=not how.is_plain or how.is_changed,
             is_crowded=any(x is not None for x in (how.softcap, how.dropout, self.function, self.key_batch.lengths)),
             is_packed=self.is_packed,
             may_join_heads=not self.is_packed
@@ -198,27 +199,21 @@ def attend(q: Any, k: Any, v: Any, out: Any, statistics: Statistics, problem: Pr
 
 def _room_for_offsets(out: Any, problem: Problem, tile: int) -> backward.Offsets:
     *outer, positions, _ = out.shape
-    bases, logs, deltas = (_with_aligned_rows(out, out.shape[:-1], "float32") for _ in range(3))
-    has_flags = not (problem.is_packed or problem.scoring.is_changed)
-    has_bases = empty(out, (*outer, ct.cdiv(positions, tile)), "int32") if has_flags else None
+    if problem.is_packed:
+        positions = (positions // backward.RUN + problem.sequences + 2) * backward.RUN
+    bases, logs, deltas = (_with_aligned_rows(out, (*outer, positions), "float32") for _ in range(3))
+    has_bases = None if problem.scoring.is_changed else empty(out, (*outer, ct.cdiv(positions, tile)), "int32")
     return backward.Offsets(bases, logs, deltas, has_bases, tile)
 
 
-def _offsets_of_one_sequence(offsets: backward.Offsets) -> backward.Offsets:
-    bases, logs, deltas = (_as_one_sequence(x, 3) for x in (offsets.bases, offsets.logs, offsets.deltas))
-    return dataclasses.replace(offsets, bases=bases, logs=logs, deltas=deltas)
-
-
-def _prepare(results: backward.Results, d_out: Any, offsets: backward.Offsets, sums: Any, tiles: Tiles) -> None:
-    """Packed sequences count as one."""
-
-    def dense(x: Any) -> Any:
-        return x[None] if d_out.ndim == 3 and x is not None else x
-
-    results = backward.Results(dense(results.out), _mapped(dense, results.statistics), dense(results.d_lse))
-    offsets = _offsets_of_one_sequence(offsets)
-    grid = ct.cdiv(d_out.shape[-2], tiles.queries), *dense(d_out).shape[1::-1]
-    launch(d_out, grid, backward.prepare, (results, dense(d_out), offsets, dense(sums), tiles))
+def _prepare(work: backward.Preparation, problem: Problem, plan: planning.Plan) -> None:
+    d_out, start = work.d_out, plan.head_start
+    tiles, heads, layers = problem.grid(problem.queries, plan.tiles.queries, d_out.shape[-3])
+    first = heads * layers if start is None else start.heads * problem.scoring.group
+    launch(d_out, (tiles, heads, ct.cdiv(first, max(heads, 1))), backward.prepare, (work, first, plan.tiles))
+    if start is not None:
+        tall = dataclasses.replace(plan.tiles, queries=start.rows)
+        launch(d_out, (start.sms,), backward.prepare_beside, (work, first, tall))
 
 
 def _differentiate_keys(inputs: tuple[Any, ...], sums: Any, problem: Problem, plan: planning.Plan) -> tuple[Any, Any]:
@@ -237,9 +232,9 @@ def _differentiate_keys(inputs: tuple[Any, ...], sums: Any, problem: Problem, pl
             backward.Order(heads, -heads * layers % plan.team),
         )
     kernel = backward.backward_kernel(problem.function, plan.schedule)
-    launch(
-        q, grid, kernel, (*inputs, sums, *parts, *options, splits if splits > 1 else None, order, tiles, plan.is_frugal)
-    )
+    prepared = None if sums is None or problem.is_packed else 0 if plan.head_start is None else plan.head_start.heads
+    arguments = *inputs, sums, *parts, *options, splits if splits > 1 else None, order, prepared, tiles, plan.is_frugal
+    launch(q, grid, kernel, arguments, early=prepared is not None)
     if splits > 1:
         grid = problem.grid(problem.keys, _SMALL_ROWS, k.shape[1])
         launch(q, grid, backward.add_parts, (parts, totals, dataclasses.replace(tiles, keys=_SMALL_ROWS)))
@@ -269,7 +264,8 @@ def gradients(
     offsets = _room_for_offsets(out, problem, by_keys.tiles.queries)
     inputs = q, k, v, d_out, offsets
     if by_queries is None or not by_queries.finds_offsets:
-        _prepare(results, d_out, offsets, sums, by_keys.tiles)
+        work = backward.Preparation(results, d_out, offsets, sums, problem.query_batch.with_margins())
+        _prepare(work, problem, by_keys)
     if by_queries is not None:
         tiles, kernel = by_queries.tiles, backward.query_kernel(problem.function, by_queries.schedule)
         options = problem.query_batch.with_margins(), problem.key_batch, _with_sorted_mask(problem.scoring, tiles)
@@ -280,16 +276,15 @@ def gradients(
         d_q = backward.Unrounded(sums.swapaxes(1, 2), problem.scoring.scale, sums.shape[-1])
     elif sums is not None:
         flat = [(x.swapaxes(0, 1) if problem.is_packed else x).reshape(-1, x.shape[-1]) for x in (sums, d_q)]
-        shape = _SMALL_ROWS, sums.shape[-1]
-        launch(q, (ct.cdiv(len(flat[0]), _SMALL_ROWS),), backward.round_sums, (*flat, problem.scoring.scale, shape))
+        arguments = *flat, problem.scoring.scale, (_SMALL_ROWS, sums.shape[-1])
+        launch(q, (ct.cdiv(len(flat[0]), _SMALL_ROWS),), backward.round_sums, arguments, early=True)
     return d_q, d_k, d_v, offsets
 
 
-def sink_gradient(offsets: backward.Offsets, scoring: Scoring) -> Any:
-    offsets = _offsets_of_one_sequence(offsets)
-    deltas: Any = offsets.deltas
-    shares = empty(scoring.sinks, deltas.shape[:2], "float32")
-    launch(shares, shares.shape[::-1], parameters.sink_gradients, (offsets, scoring, shares))
+def sink_gradient(q: Any, offsets: backward.Offsets, problem: Problem) -> Any:
+    scoring = problem.scoring
+    shares = empty(scoring.sinks, (problem.sequences, q.shape[-3]), "float32")
+    launch(shares, shares.shape[::-1], parameters.sink_gradients, (offsets, problem.query_batch, q, scoring, shares))
     return sum_over(shares, [0], dtype_name(scoring.sinks.dtype))[0]
 
 

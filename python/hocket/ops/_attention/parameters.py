@@ -7,28 +7,25 @@ import functools
 from typing import Any
 
 import hocket as ct
-from hocket.ops._attention.backward import Offsets, weight_gradients
+from hocket.ops._attention.backward import RUN, Offsets, weight_gradients
 from hocket.ops._attention.exponents import exp2
 from hocket.ops._attention.forward import Tiles
 from hocket.ops._attention.masks import MaskTile
 from hocket.ops._attention.scores import ScoreFunction, Scores, Scoring
-from hocket.ops._attention.sequences import Batch, Rows
-
-_QUERIES = 1024  # of a step, for sinks
+from hocket.ops._attention.sequences import Batch
 
 
 @ct.kernel
-def sink_gradients(offsets: Offsets, scoring: Scoring, shares: ct.Array) -> None:
+def sink_gradients(offsets: Offsets, query_batch: Batch, q: ct.Array, scoring: Scoring, shares: ct.Array) -> None:
     """A sink has no value, so the gradient of its weight is just the delta. `shares` is (sequence, head)."""
-    where = ct.bid(1), ct.bid(0)
-    sink, total = scoring.sink(ct.bid(0)), ct.zeros((_QUERIES,), ct.float32)
-    count = Rows(offsets.deltas, where).length
-    for tile in range(ct.cdiv(count, _QUERIES)):
-        arrays = offsets.bases, offsets.logs, offsets.deltas
-        base, log, delta = tuple(Rows(x, where).load(tile, total.shape) for x in ct.static_iter(arrays))
+    head, batch = ct.bid(0), ct.bid(1)
+    sink, total = scoring.sink(head), ct.zeros((RUN,), ct.float32)
+    count = query_batch.rows(q, batch, head).length
+    for tile in range(ct.cdiv(count, RUN)):
+        base, log, delta = offsets.load(query_batch, q, batch, head, tile, RUN)
         terms = exp2(scoring.exponents.bits(sink, base) - log) * delta
-        total += ct.where(tile * _QUERIES + ct.arange(_QUERIES, dtype=ct.int32) < count, terms, 0)
-    ct.store(shares, where, ct.sum(total))
+        total += ct.where(tile * RUN + ct.arange(RUN, dtype=ct.int32) < count, terms, 0)
+    ct.store(shares, (batch, head), ct.sum(total))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,8 +79,8 @@ def score_kernel(function: ScoreFunction | None) -> ct.kernel:
             query, gradient = own(q, (T.queries, T.depth)), own(d_out, (T.queries, T.width))
             products = ct.mma(query, keys.keys.load(j, (T.keys, T.depth)).transpose(), zeros)
             d_weights = ct.mma(gradient, keys.values.load(j, (T.keys, T.width)).transpose(), zeros)
-            arrays = offsets.bases, offsets.logs, offsets.deltas
-            base, log, delta = tuple(own(x, (T.queries,))[:, None] for x in ct.static_iter(arrays))
+            base, log, delta = offsets.load(query_batch, q, batch, head, i, T.queries)
+            base, log, delta = base[:, None], log[:, None], delta[:, None]
             rows = i * T.queries + ct.arange(T.queries, dtype=ct.int32)[:, None]
             columns = ct.arange(T.keys, dtype=ct.int32)[None, :]
             place = Scores(scoring, function, batch, head, rows, j * T.keys, columns, keys.length, keys.level)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ _REGISTERS_BESIDE_OPERANDS = {1: 200, 2: 120, 3: 0, 4: 0}
 
 # Instructions for each score, and for each element of a step's gradient of the queries.
 _WEIGHING = 4.5
+_WEIGHING_BY_OLD_BASES = 3.9
 _CHANGING = 2  # more, if it is capped or changed
 _DIFFERENTIATING = 8.8
 _ADDING = 2.5
@@ -39,6 +41,8 @@ _AWAITED = 0.3  # of the queries that a block has to wait for, which count as by
 _BESIDE_SUMS = 0.87  # of their time, for the kernels that clear and round sums: they meet the main one in L2
 _TEAM_BYTES = 32 << 20  # that a team of heads may read and add to: its blocks start apart, and must meet in L2
 _MOST_WAVES = 3  # that the blocks of a team of heads fill
+_WORTH_A_HEAD_START = 48 << 20  # bytes to prepare
+_PREPARED_BY_AN_SM = 56e9  # bytes in a second
 _MANY_WAVES = 8  # of uneven blocks, which then even out in a fixed order too
 
 
@@ -76,6 +80,7 @@ class Sizes(Extents):
     """Attributes:
     before, after: Query i sees keys from i - before to i + after.
     mask_bytes: Of each score, in a mask that differs from query to query; 0 in any other, and None with no mask.
+    is_changed: Scores are capped or changed. Old bases then gain nothing, or a bias may pass them in every step.
     is_crowded: Scores are capped or changed, or keys are gathered, which takes registers.
     is_packed: The lengths are guesses, and there is no room for partial results.
     may_join_heads: The heads of a group differ only in their queries, and so can share a tile.
@@ -85,6 +90,7 @@ class Sizes(Extents):
     before: int
     after: int
     mask_bytes: int | None
+    is_changed: bool
     is_crowded: bool
     is_packed: bool
     may_join_heads: bool
@@ -117,6 +123,20 @@ class Sizes(Extents):
 
 
 @dataclasses.dataclass(frozen=True)
+class HeadStart:
+    """Preparing needs only memory, so a few SMs can do most of it while the others multiply.
+
+    Attributes:
+        heads: Of keys, through all sequences, that are prepared beforehand.
+        sms, rows: So many prepare the rest, so many queries at a time.
+    """
+
+    heads: int
+    sms: int
+    rows: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Plan:
     """Of one kernel.
 
@@ -125,6 +145,7 @@ class Plan:
         team: So many heads start their blocks together: see `backward.Order`.
         is_frugal: See `IS_FRUGAL` of the backward kernel.
         finds_offsets: The kernel that holds queries does the work of `backward.prepare` too.
+        head_start: If given, the kernel starts before all its heads are prepared.
     """
 
     tiles: Tiles
@@ -133,6 +154,7 @@ class Plan:
     team: int = 1
     is_frugal: bool = False
     finds_offsets: bool = False
+    head_start: HeadStart | None = None
 
 
 def _steps(own: int, tile: int, other: int, step: int, before: int, after: int) -> list[int]:
@@ -193,7 +215,8 @@ def _forward_tiles(sizes: Sizes) -> Iterator[Tiles]:
         return
     widens = sizes.value_itemsize == 1  # in a role of its own, which leaves registers for few others
     is_bare = not (sizes.is_crowded or widens or sizes.is_packed)
-    rows = (128, 64, 192, 256) if is_bare else (64,) if widens and sizes.width > 128 else (128, 64)
+    is_narrow = sizes.depth + sizes.width < 192  # beside wider heads, a third warp group leaves registers for few keys
+    rows = (128, 64, 192, 256) if is_bare and is_narrow else (64,) if widens and sizes.width > 128 else (128, 64)
     shapes = itertools.product(rows, (128, 112, 96, 80, 64) if is_bare else (128, 64))
     tiles = [sizes.padded(*shape) for shape in shapes]
     tiles += [T for T in map(sizes.joined, tiles) if T.heads > 1]
@@ -210,9 +233,13 @@ def _forward_choice(sizes: Sizes, T: Tiles) -> tuple[float, Plan]:
     blocks, steps = sizes.blocks_of_queries(T), sizes.steps_of_queries(T)
     most = min(sizes.sms // max(blocks, 1), max(steps) // _FEWEST_STEPS, _MOST_SPLITS)
     splits = 1 if sizes.is_packed else max(most, 1)
-    plan = Plan(T, splits, ct.Schedule(warp_groups=4) if T.queries == 256 else None)
     if sizes.itemsize == 4:
-        return 0, plan
+        return 0, Plan(T, splits)
+    # Warp groups may share the rows of a lower tile, and four have no registers to keep the scores beside the weights.
+    has_room = sizes.limits.is_asynchronous and FEWEST_ROWS < T.queries < 256
+    T = dataclasses.replace(T, keeps_bases=has_room and not sizes.is_changed)
+    weighing = _WEIGHING_BY_OLD_BASES if T.keeps_bases else _WEIGHING
+    plan = Plan(T, splits, ct.Schedule(warp_groups=4) if T.queries == 256 else None)
     row_bytes = sizes.depth * sizes.itemsize + sizes.width * sizes.value_itemsize
     # The next block's queries are loaded ahead into a second slot, or into one that these have left for registers.
     is_held = T.keys <= _MOST_KEYS_TO_HOLD and _fits_forward(sizes, T, more_registers=T.depth / 4)
@@ -225,7 +252,7 @@ def _forward_choice(sizes: Sizes, T: Tiles) -> tuple[float, Plan]:
         [(T.queries, T.keys, T.depth * sizes.itemsize // 2), (T.queries, T.width, T.keys)],
         T.queries // FEWEST_ROWS,
         waits=1,
-        instructions=T.queries * T.keys * (_WEIGHING + _CHANGING * sizes.is_crowded),
+        instructions=T.queries * T.keys * (weighing + _CHANGING * sizes.is_crowded),
         loads=[Transfer(T.keys, row_bytes)],
         stores=[Transfer(T.queries, 2 * T.width + awaited)],
         footprint=(sizes.query_rows + sizes.key_rows) * row_bytes,
@@ -334,6 +361,22 @@ def _preparing(sizes: Sizes, cleared: int = 0) -> float:
     return _streaming(sizes, sizes.query_rows * (4 * sizes.width + cleared))
 
 
+def _head_start(sizes: Sizes, plan: Plan, seconds: float) -> HeadStart | None:
+    """With the fewest SMs that have prepared the rest by the time that a kernel of so many `seconds` comes to it."""
+    heads, moved = sizes.sequences * sizes.heads // sizes.group, sizes.query_rows * 4 * (sizes.depth + sizes.width)
+    waves = heads * plan.splits * ct.cdiv(sizes.keys, plan.tiles.keys) / sizes.sms
+    is_plain = sizes.limits.is_asynchronous and not sizes.is_packed and sizes.mask_bytes is None
+    if not is_plain or moved < _WORTH_A_HEAD_START or waves < _MOST_WAVES or sizes.width > 128:
+        return None
+    early = seconds * (1 / waves + (plan.team - 1) / (heads * plan.splits)) / 2  # by which a head's first block starts
+    for sms in sizes.sms // 16, sizes.sms // 8, sizes.sms * 3 // 16:
+        beside = moved / (max(sms, 1) * _PREPARED_BY_AN_SM)
+        first = math.ceil(heads * (beside + early) / (beside + seconds * sizes.sms / (sizes.sms - sms)))
+        if sms > 0 and first <= heads / 3:
+            return HeadStart(first, sms, 256)
+    return None
+
+
 def _choices_by_queries(sizes: Sizes) -> Iterator[tuple[float, Plan]]:
     """Each with the time to find the offsets."""
 
@@ -379,7 +422,10 @@ def backward(sizes: Sizes, in_order: bool) -> tuple[Plan, Plan | None]:
     rounding = _preparing(sizes, 4 * sizes.depth) + _streaming(sizes, sizes.query_rows * sizes.depth * 6)
     rounding *= _BESIDE_SUMS
     adding = [] if in_order else [(seconds + rounding, plan, None) for seconds, plan in _choices_by_keys(sizes, True)]
-    return min([*choices, *adding], key=lambda choice: choice[0])[1:]
+    seconds, plan, other = min([*choices, *adding], key=lambda choice: choice[0])
+    if other is None:
+        plan = dataclasses.replace(plan, head_start=_head_start(sizes, plan, seconds - rounding))
+    return plan, other
 
 
 def by_scores(sizes: Sizes) -> Tiles:

@@ -20,26 +20,34 @@ _Table = Annotated[Any, ct.ArrayAnnotation(varying_shape_dims=(0, -1), varying_s
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """One head of one sequence. `array[*prefix]` has a row, or a single number, for each position."""
+    """One head of one sequence. `array[*prefix]` has a row, or a single number, for each position.
+
+    Attributes:
+        skipped: If given, the sequence starts after so many runs of so many positions. Tiles divide a run.
+    """
 
     array: ct.Array
     prefix: tuple[Any, ...]
+    skipped: tuple[Any, int] | None = None
 
     @property
     def length(self) -> Any:
         return self.array.shape[len(self.prefix)]
 
-    def index(self, tile: Any) -> tuple[Any, ...]:
+    def index(self, tile: Any, size: int = 0) -> tuple[Any, ...]:
+        if self.skipped is not None:
+            tile += self.skipped[0] * (self.skipped[1] // size)
         return self.prefix + (tile,) + (0,) * (self.array.ndim - len(self.prefix) - 1)
 
     def padded(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (1,) * len(self.prefix) + shape
 
     def load(self, tile: Any, shape: tuple[int, ...]) -> ct.Tile:
-        return ct.load(self.array, self.index(tile), self.padded(shape), padding_mode=ZERO).reshape(shape)
+        return ct.load(self.array, self.index(tile, shape[0]), self.padded(shape), padding_mode=ZERO).reshape(shape)
 
     def store(self, tile: Any, values: ct.Tile) -> None:
-        ct.store(self.array, self.index(tile), values.astype(self.array.dtype).reshape(self.padded(values.shape)))
+        index = self.index(tile, values.shape[0])
+        ct.store(self.array, index, values.astype(self.array.dtype).reshape(self.padded(values.shape)))
 
     def add(self, tile: Any, values: ct.Tile) -> None:
         shape = self.padded(values.shape)
@@ -214,10 +222,8 @@ class Batch:
         if self.starts is None:
             work(ct.bid(0))
         else:
-            tile = ct.bid(0)
-            while tile < ct.cdiv(length, size):
+            for tile in range(ct.bid(0), ct.cdiv(length, size), ct.num_blocks(0)):
                 work(tile)
-                tile += ct.num_blocks(0)
 
     def _span(self, array: ct.Array, batch: Any) -> tuple[Any, Any]:
         return self.span(batch, array.shape[1] if self.pages is None else self.pages.shape[0])
