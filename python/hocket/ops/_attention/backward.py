@@ -44,7 +44,7 @@ class Offsets:
     has_bases: ct.Array | None
     tile: ct.Constant[int]
 
-    def rows(self, array: ct.Array, query_batch: Batch, q: ct.Array, batch: Any, head: Any, each: int = 1) -> Rows:
+    def rows(self, array: Any, query_batch: Batch, q: ct.Array, batch: Any, head: Any, each: int = 1) -> Rows:
         """Of one of the arrays, which has a number for `each` so many queries."""
         if query_batch.starts is None:
             return Rows(array, (batch, head))
@@ -206,22 +206,21 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
             if layer * k.shape[-3] + key_head >= prepared:
                 ct.grid_dependency_control_wait()
             ct.grid_dependency_control_launch_dependents()
-        count = query_batch.rows(q, batch, 0).length
+        queries, gradients, d_queries = query_batch.all_rows((q, d_out, sums), batch, 0)
+        count, of_offsets = queries.length, offsets.rows(offsets.bases, query_batch, q, batch, 0)
+        flags = offsets.rows(offsets.has_bases, query_batch, q, batch, 0, offsets.tile)
         keys = key_batch.keys(k, v, batch, key_head, scoring, count)
-        d_keys, d_values = key_batch.rows(d_k, batch, own_head), key_batch.rows(d_v, batch, own_head)
+        d_keys, d_values = key_batch.all_rows((d_k, d_v), batch, own_head)
         level, exponents, dropout = keys.level, scoring.exponents, scoring.dropout
 
         def across(array: ct.Array, head: ct.Tile, i: ct.Tile) -> ct.Tile:
-            return offsets.rows(array, query_batch, q, batch, head).load(i, (T.queries,))[None, :]
-
-        def flag(head: ct.Tile, i: ct.Tile) -> ct.Tile:
-            flags = offsets.rows(offsets.has_bases, query_batch, q, batch, head, offsets.tile)
-            return ct.load(flags.array, flags.index(i, 1), ()) != 0
+            return dataclasses.replace(of_offsets, array=array).of_head(head).load(i, (T.queries,))[None, :]
 
         def differentiate(tile: ct.Tile) -> None:
             first = tile * T.keys
             start, stop = keys.tiles_seeing(first, first + T.keys - 1, count, T.queries)
-            if key_batch.lengths is not None or order is not None:
+            # Packed keys need no test, but then the producer would keep the places of the first step, and spill.
+            if key_batch.is_cache or key_batch.starts is not None or order is not None:
                 stop = ct.where(first < keys.length, stop, 0)
             key, value = keys.keys.load(tile, (T.keys, T.depth)), keys.values.load(tile, (T.keys, T.width))
             rows = ct.arange(T.keys, dtype=ct.int32)[:, None]
@@ -236,10 +235,10 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
                 mask = MaskTile.at(scoring.mask, batch, head, i, tile)
                 if not mask.shows_any:
                     continue
-                query = query_batch.rows(q, batch, head).load(i, (T.queries, T.depth))
+                query = queries.of_head(head).load(i, (T.queries, T.depth))
                 base, log = across(offsets.bases, head, i), across(offsets.logs, head, i)
-                has_bases = offsets.has_bases is not None and flag(head, i)
-                gradient = query_batch.rows(d_out, batch, head).load(i, (T.queries, T.width))
+                has_bases = flags.array is not None and ct.load(flags.array, flags.of_head(head).index(i, 1), ()) != 0
+                gradient = gradients.of_head(head).load(i, (T.queries, T.width))
                 delta = across(offsets.deltas, head, i)
                 products = ct.mma(key, query.transpose(), zeros)
 
@@ -277,8 +276,8 @@ def backward_kernel(function: ScoreFunction | None, schedule: ct.Schedule | None
                 if sums is not None:
                     d_query = ct.mma(d_scores.transpose(), key, ct.zeros(query.shape, ct.float32))
                 d_key = ct.mma(d_scores, query, d_key)
-                if sums is not None:
-                    query_batch.rows(sums, batch, head).add(i, exchange(d_query))
+                if d_queries is not None:
+                    d_queries.of_head(head).add(i, exchange(d_query))
 
             d_keys.store(tile, d_key * scoring.scale)
             d_values.store(tile, d_value if dropout is None else d_value * dropout.gain)

@@ -34,6 +34,9 @@ class Rows:
     def length(self) -> Any:
         return self.array.shape[len(self.prefix)]
 
+    def of_head(self, head: Any) -> Rows:
+        return dataclasses.replace(self, prefix=(*self.prefix[:-1], head))
+
     def index(self, tile: Any, size: int = 0) -> tuple[Any, ...]:
         if self.skipped is not None:
             tile += self.skipped[0] * (self.skipped[1] // size)
@@ -255,9 +258,16 @@ class Batch:
         return clamp(ct.gather(self.lengths, batch), 0, room)
 
     def rows(self, array: ct.Array, batch: Any, head: Any) -> Rows:
-        if self.starts is None:
-            return Rows(array, (batch, head))
-        return Rows(array.slice(1, *self._span(array, batch)), (head,))
+        return self.all_rows((array,), batch, head)[0]
+
+    def all_rows(self, arrays: tuple[Any, ...], batch: Any, head: Any) -> tuple[Any, ...]:
+        """Of arrays with the same positions, whose bounds then take registers only once. None gives None."""
+        span = None if self.starts is None else self._span(arrays[0], batch)
+
+        def rows(x: ct.Array) -> Rows:
+            return Rows(x, (batch, head)) if span is None else Rows(x.slice(1, *span), (head,))
+
+        return tuple(None if x is None else rows(x) for x in ct.static_iter(arrays))
 
     def words(self, scoring: Scoring, batch: Any, head: Any, tile: Any, size: int) -> Any:
         """Those by which a tile of keys is dropped for one head of queries, as a row. None without dropout."""
@@ -267,7 +277,7 @@ class Batch:
     def keys(self, k: ct.Array, v: ct.Array, batch: Any, head: Any, scoring: Scoring, queries: Any) -> Keys:
         """Of a cache, only the rows that some query sees are read: the others may hold anything."""
         if not self.is_cache:
-            keys, values = self.rows(k, batch, head), self.rows(v, batch, head)
+            keys, values = self.all_rows((k, v), batch, head)
             return Keys(keys, values, keys.length, scoring.level(queries, keys.length), scoring)
         length = self.length(k, batch)
         level = scoring.level(queries, length)
