@@ -235,9 +235,11 @@ def _forward_choice(sizes: Sizes, T: Tiles) -> tuple[float, Plan]:
     splits = 1 if sizes.is_packed else max(most, 1)
     if sizes.itemsize == 4:
         return 0, Plan(T, splits)
-    # Warp groups may share the rows of a lower tile, and four have no registers to keep the scores beside the weights.
-    has_room = sizes.limits.is_asynchronous and FEWEST_ROWS < T.queries < 256
-    T = dataclasses.replace(T, keeps_bases=has_room and not sizes.is_changed)
+    # Only for wgmma is the first step, which has no old bases, made apart. Warp groups may share the rows of a lower
+    # tile, and four of them have no registers to keep the scores beside the weights.
+    has_wgmma = sizes.limits.is_asynchronous and not sizes.limits.applies_scales
+    suits = has_wgmma and FEWEST_ROWS < T.queries < 256
+    T = dataclasses.replace(T, keeps_bases=suits and not sizes.is_changed)
     weighing = _WEIGHING_BY_OLD_BASES if T.keeps_bases else _WEIGHING
     plan = Plan(T, splits, ct.Schedule(warp_groups=4) if T.queries == 256 else None)
     row_bytes = sizes.depth * sizes.itemsize + sizes.width * sizes.value_itemsize
