@@ -14,6 +14,7 @@ namespace {
 
 constexpr double kFar = 1 << 20;
 constexpr double kFarthestNeighbour = 4;
+constexpr double kLineApart = 32;
 
 // How far a tile of integers moves with a step along an axis: in most places, or on average. It is a guess, for
 // choosing layouts.
@@ -60,19 +61,36 @@ class UsualSteps {
   std::map<std::pair<const Value*, int>, double> steps_;
 };
 
-int nearest_axis(const Access& access, const Facts& facts, bool on_average) {
+// How many elements lie from one address to the next, along each axis of the tile. 0 along one of extent 1.
+std::vector<double> distances_of(const Access& access, const Facts& facts, bool on_average) {
   UsualSteps steps(facts, on_average);
+  std::vector<double> distances(access.tile().rank());
+  for (int axis = 0; axis < access.tile().rank(); ++axis) {
+    for (int k = 0; k < access.rank() && access.tile().shape[axis] > 1; ++k) {
+      const auto stride = static_cast<double>(constant_integer(access.view.stride(k)).value_or(kFar));
+      distances[axis] += ((access.tile_axis(k) == axis ? 1 : 0) + steps.of(access.index(k), axis)) * std::abs(stride);
+    }
+  }
+  return distances;
+}
+
+int nearest_axis(const std::vector<double>& distances) {
   int nearest = -1;
   double least = kFarthestNeighbour;
-  for (int axis = 0; axis < access.tile().rank(); ++axis) {
-    double step = 0;
-    for (int k = 0; k < access.rank(); ++k) {
-      const auto stride = static_cast<double>(constant_integer(access.view.stride(k)).value_or(kFar));
-      step += ((access.tile_axis(k) == axis ? 1 : 0) + steps.of(access.index(k), axis)) * std::abs(stride);
-    }
-    if (access.tile().shape[axis] > 1 && step >= 0.5 && step <= least) std::tie(nearest, least) = std::pair(axis, step);
+  for (int axis = 0; axis < std::ssize(distances); ++axis) {
+    if (distances[axis] >= 0.5 && distances[axis] <= least) std::tie(nearest, least) = std::pair(axis, distances[axis]);
   }
   return nearest;
+}
+
+// Of an access that has no runs.
+Contiguity scattering_of(const Access& access, const Facts& facts) {
+  const std::vector<double> usual = distances_of(access, facts, false);
+  Contiguity found{.nearest = nearest_axis(usual)};
+  if (found.nearest < 0) found.nearest = nearest_axis(distances_of(access, facts, true));  // as `i // 2 * 2` is near
+  found.is_strided =
+      found.nearest < 0 && std::ranges::any_of(usual, [](double x) { return x >= kLineApart && x < kFar; });
+  return found;
 }
 
 // The runs along the tile's `axis` in which the index along `view_axis` alone moves, and by one. Else no ramp.
@@ -143,8 +161,7 @@ Contiguity contiguity_of(const Access& access, const Facts& facts) {
       return found;
     }
   }
-  const int usual = nearest_axis(access, facts, false);
-  return {.nearest = usual >= 0 ? usual : nearest_axis(access, facts, true)};  // as `i // 2 * 2` is near
+  return scattering_of(access, facts);
 }
 
 }  // namespace hocket

@@ -12,6 +12,7 @@ struct Contiguity {
   int view_axis = -1;  // the axis of the view that it walks
   int nearest = -1;    // `axis`, or else one along which most neighbours lie within a few elements, or -1
 
+  bool is_strided = false;  // no axis is near, and along one the neighbours are known to lie about a line or more apart
   bool is_untested = false;  // the address was computed on the device, so no launch has seen how it is aligned
 
   std::int64_t widest = 1;   // runs that 16 bytes hold, and that are aligned often enough to be worth a test

@@ -62,9 +62,25 @@ double access_cost(const Op& op, bool in_runs, const Facts& facts, int axis, std
   if (found.nearest >= 0 && found.nearest != axis) return 0;  // it will have a layout of its own
   const std::int64_t repeats = op.is(Opcode::Load) ? facts.of(op.result()).along(axis).constant : 1;
   if (repeats > 1) return 3.0 / static_cast<double>(std::min(run, repeats));
+  if (found.is_strided) return 0;  // each lane has a line of its own in any case
   const std::int64_t width = in_runs ? std::min(run, found.widest) : 1;
   const std::int64_t lines = std::max<std::int64_t>(run * byte_width(access.tile().dtype) / 4, 1);
   return static_cast<double>(2 + (op.has(kWrites) && width < run ? 2 * lines : lines)) / static_cast<double>(width);
+}
+
+// The period with which accesses treat neighbours differently, as they do the halves of interleaved pairs. A thread
+// whose runs are as long knows each element's part when it is compiled, and skips what is for the other parts.
+std::int64_t period_along(const std::vector<const Op*>& accesses, int axis, const Facts& facts) {
+  Values masks;
+  for (const Op* access : accesses) masks.push_back(Access(*access).mask());
+  const auto keeps_axes = [](const Op& op) { return op.has(kElementwise) || op.is(Opcode::Broadcast); };
+  std::int64_t longest = 1;
+  for (const Op* op : backward_slice(masks, keeps_axes).ops) {
+    const std::int64_t period = op->is(Opcode::Mod) ? constant_integer(op->operands[1]).value_or(1) : 1;
+    if ((period == 2 || period == 4) && facts.of(op->operands[0]).along(axis).aligned() >= period)
+      longest = std::max(longest, period);
+  }
+  return longest;
 }
 
 // A thread finds each row of a gather once, so it takes few: lanes share only so much of a row as fills the banks of
@@ -365,6 +381,8 @@ Layout LayoutAssignment::coalesced_with(const Op& access, const std::vector<Op*>
     Layout other = Layout::blocked(shape, axis, run, warps_);
     if (cost(other) < least) std::tie(least, best) = std::pair(cost(other), other);
   }
+  if (const std::int64_t period = period_along(peers, axis, facts_); best.thread_run(axis) < period)
+    best = Layout::blocked(shape, axis, period, warps_);
   const auto reduced = reduced_axes_.find(shape);
   if (reduced == reduced_axes_.end() || reduced->second != axis) return best;
   return with_whole_rows(best, axis, kLineBytes / byte_width(Access(access).tile().dtype), warps_);

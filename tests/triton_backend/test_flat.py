@@ -107,6 +107,32 @@ def test_such_weights_are_not_converted(compiled):
 
 
 @triton.jit
+def swapped_pairs(x, out):
+    i = tl.program_id(0) * 512 + tl.arange(0, 512)
+    of_even, of_odd = tl.load(x + (i // 2 * 2 + 1), i % 2 == 0, 0.0), tl.load(x + i // 2 * 2, i % 2 == 1, 0.0)
+    tl.store(out + i, of_even - of_odd)
+
+
+def test_interleaved_halves_are_told_apart(device):
+    x = torch.randn(256, 2, device=device)
+    swapped_pairs[(1,)](x, out := torch.zeros_like(x))
+    assert torch.equal(out, torch.stack([x[:, 1], -x[:, 0]], 1))
+
+
+@triton.jit
+def column(x, out):
+    i = tl.program_id(0) * 512 + tl.arange(0, 512)
+    tl.store(out + i, tl.load(x + i * 392))
+
+
+@pytest.mark.backends("emulator")
+def test_threads_hold_whole_pairs_and_a_strided_load_shortens_no_run(compiled):
+    swapped_pairs[(1,)](torch.zeros(8), torch.zeros(8, dtype=torch.float16))
+    column[(1,)](torch.zeros(8), torch.zeros(8, dtype=torch.float16))
+    assert ("st", 2) not in accesses(compiled[0]) and accesses(compiled[1])["st", 16] == 2
+
+
+@triton.jit
 def row_maxima(x, out):
     row = tl.program_id(0) * 16 + tl.arange(0, 16)
     tl.store(out + row, tl.max(tl.load(x + row[:, None] * 128 + tl.arange(0, 128)[None, :]), 1))
