@@ -207,7 +207,8 @@ def _room_for_offsets(out: Any, problem: Problem, tile: int) -> backward.Offsets
 
 
 def _prepare(work: backward.Preparation, problem: Problem, plan: planning.Plan) -> None:
-    d_out, start = work.d_out, plan.head_start
+    d_out: Any = work.d_out
+    start = plan.head_start
     tiles, heads, layers = problem.grid(problem.queries, plan.tiles.queries, d_out.shape[-3])
     first = heads * layers if start is None else start.heads * problem.scoring.group
     launch(d_out, (tiles, heads, ct.cdiv(first, max(heads, 1))), backward.prepare, (work, first, plan.tiles))
@@ -276,8 +277,8 @@ def gradients(
         d_q = backward.Unrounded(sums.swapaxes(1, 2), problem.scoring.scale, sums.shape[-1])
     elif sums is not None:
         flat = [(x.swapaxes(0, 1) if problem.is_packed else x).reshape(-1, x.shape[-1]) for x in (sums, d_q)]
-        arguments = *flat, problem.scoring.scale, (_SMALL_ROWS, sums.shape[-1])
-        launch(q, (ct.cdiv(len(flat[0]), _SMALL_ROWS),), backward.round_sums, arguments, early=True)
+        rounding = *flat, problem.scoring.scale, (_SMALL_ROWS, sums.shape[-1])
+        launch(q, (ct.cdiv(len(flat[0]), _SMALL_ROWS),), backward.round_sums, rounding, early=True)
     return d_q, d_k, d_v, offsets
 
 
