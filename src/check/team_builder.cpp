@@ -211,8 +211,14 @@ int TeamBuilder::add_branch(const Op& op, Term claim, bool repeats) {
   step.repeats = repeats;
   step.depth = depth_;
   const Term blot = terms_.variable(0, Range::of(DType::I64));
+  const auto is_sent_load = [&](Term part) {
+    const auto sends_it = [&](const Step& each) { return each.action == Action::Send && each.term == part; };
+    return part->is(Node::Kind::Function) && part->value->made_by(Opcode::LoadGlobal) != nullptr &&
+           std::ranges::any_of(team_.steps, sends_it);
+  };
+  // What bounds a loop may be a formula in the role that sends it, and a variable in those that get it.
+  if (op.is(Opcode::While)) claim = terms_.rewrite(claim, [&](Term part) { return is_sent_load(part) ? blot : part; });
   step.shape = terms_.rewrite(terms_.unwrapped(claim), [&](Term part) {
-    // A flag that chooses a loop's bound is a formula in the role that sends it, and a variable in those that get it.
     if (op.is(Opcode::For) && part->is(Node::Kind::Choice) && !part->parts[0]->variables.empty())
       return terms_.choice(blot, part->parts[1], part->parts[2]);
     return part->is(Node::Kind::Variable) || part->is(Node::Kind::Opaque) ? blot : part;

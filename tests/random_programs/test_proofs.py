@@ -95,6 +95,17 @@ def kernel(a, b, c, n):
     ct.store(c, (0, ct.bid(0)), total, memory_order=ct.MemoryOrder.RELEASE, memory_scope=ct.MemoryScope.DEVICE)
 """
 
+A_HANDED_BOUND_OF_SKIPPED_STEPS = """
+@ct.kernel
+def kernel(a, b, c, n):
+    ct.atomic_xchg(c, (127, ct.bid(0)), 1.0)
+    total = ct.zeros((64, 64), ct.float32)
+    for k in range((ct.load(b, (0, ct.bid(0)), ()) + 2) % 4):
+        if n != 1:
+            total = ct.mma(ct.load(a, (0, k), (64, 32)), ct.load(a, (k, 0), (32, 64)), total)
+    ct.store(c, (0, ct.bid(0)), total)
+"""
+
 EVERY = "cut", "pad", "swap"
 PROGRAMS = {
     "a role's own loops": (A_ROLES_OWN_LOOPS, ("float32",) * 3, ("cut", "pad")),
@@ -102,6 +113,7 @@ PROGRAMS = {
     "a loop that the relay lacks": (A_LOOP_THAT_THE_RELAY_LACKS, ("int8", "bfloat16", "float32"), EVERY),
     "an exchange under a mask": (AN_EXCHANGE_UNDER_A_MASK, ("int8", "float16", "float32"), EVERY),
     "a branch on a carried sum": (A_BRANCH_ON_A_CARRIED_SUM, ("int32",) * 3, ()),
+    "a handed bound of skipped steps": (A_HANDED_BOUND_OF_SKIPPED_STEPS, ("float16", "int32", "float32"), ()),
     "sums that two consumers add": (SUMS_THAT_TWO_CONSUMERS_ADD, ("float16", "float16", "float32"), ()),
 }
 
