@@ -118,7 +118,7 @@ class Differentiated:
         )
         inputs = _unzipped(inputs[0]) if self.interleaved else inputs
         result = ct.broadcast_to(ct.astype(activation(*inputs), outer.dtype), outer.shape)
-        found = tuple(outer * share * ct.derivative(result, x) for x in ct.static_iter(inputs))
+        found = tuple(outer * (share * ct.derivative(result, x)) for x in ct.static_iter(inputs))
         found = (_zipped(*found),) if self.interleaved else found
         if self.is_ragged:
             columns = place.column + ct.arange(outer.shape[1], dtype=ct.int32) * spread
