@@ -171,11 +171,14 @@ def test_a_few_queries_of_many_heads_read_their_keys_side_by_side(launched):
 
 
 @pytest.mark.backends("interpreter")
-@pytest.mark.parametrize(("longest", "ranks"), [(600, 2), (1700, 4)])
-def test_ranks_of_many_steps_share_their_sms(launched, longest, ranks):
-    batch = Batch((4, 4), (70, longest), heads=(14, 2))
+@pytest.mark.parametrize(
+    ("queries", "longest", "ranks", "keys"), [((4, 4), 600, 2, 64), ((4, 4), 1700, 4, 64), ((4,), 6200, 8, 128)]
+)
+def test_ranks_of_many_steps_share_their_sms_or_take_longer_ones(launched, queries, longest, ranks, keys):
+    batch = Batch(queries, (longest, 70)[: len(queries)], heads=(7 * len(queries), len(queries)))
     assert_close(batch.attend(**CAUSAL, max_seqlen_q=4), batch.expected(**CAUSAL)[0])
     assert launched[-1][0]._hints["schedule"].split_k == ranks
+    assert launched[-1][1][0].T.keys == keys
 
 
 @on_host

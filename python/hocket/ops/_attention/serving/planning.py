@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Literal
 
 import hocket as ct
@@ -15,7 +16,7 @@ from hocket.ops._attention.serving.tiles import Tiling
 
 SHORT, MIDDLING, _TALL = 16, 64, 128  # rows
 _FEW_QUERIES = 4  # of a sequence, as in speculative decoding
-_FEWEST_WAVES = 3  # of the tallest tiles
+_FEW_PREFILLED, _MANY_PREFILLED = 160, 288  # rows for each SM
 _NARROW = 64  # a head
 _LARGEST_CLUSTER = 8
 _FEWEST_KEYS = 128  # that repay a rank
@@ -65,11 +66,15 @@ def _heads(sizes: Sizes, rows: int) -> int:
     return next(whole, choices[0]) if is_even and not sizes.in_order else choices[0]
 
 
-def _repays_third_group(sizes: Sizes) -> bool:
-    """Taller tiles share out less evenly, and waste more on the sequences that only decode."""
-    has_many = (sizes.tokens - sizes.sequences) * sizes.heads >= _FEWEST_WAVES * sizes.sms * 3 * MIDDLING
-    is_gathered = sizes.key_itemsize == 2 and sizes.page % _TALL != 0
-    return (has_many or sizes.in_order) and is_gathered and sizes.limits.is_asynchronous
+def _narrow_prefill(sizes: Sizes) -> tuple[int, int]:
+    """The rows and keys for narrow heads. A third warp group hides more of their softmax. But taller tiles share out
+    less evenly, and waste more on the sequences that only decode."""
+    prefilled = math.inf if sizes.in_order else (sizes.tokens - sizes.sequences) * sizes.heads / sizes.sms
+    if sizes.key_itemsize != 2 or sizes.page % _TALL == 0 or not sizes.limits.is_asynchronous:
+        return _TALL, 128
+    if prefilled <= _FEW_PREFILLED and sizes.queries * sizes.group > 2 * _TALL:
+        return MIDDLING, 64
+    return (_TALL, 128) if prefilled < _MANY_PREFILLED else (3 * MIDDLING, 96)
 
 
 def _tiling(sizes: Sizes) -> Tiling:
@@ -83,8 +88,8 @@ def _tiling(sizes: Sizes) -> Tiling:
         rows, keys = MIDDLING, 64 if sizes.is_latent else 32
     elif wanted <= MIDDLING:
         rows, keys = MIDDLING, 64
-    elif size <= _NARROW and _repays_third_group(sizes):
-        rows, keys = 3 * MIDDLING, 96  # a third warp group hides more of the softmax, which narrow heads cannot
+    elif size <= _NARROW:
+        rows, keys = _narrow_prefill(sizes)
     else:
         rows, keys = _TALL, 128 if size <= 128 else 64
     heads = _heads(sizes, rows)
@@ -93,13 +98,22 @@ def _tiling(sizes: Sizes) -> Tiling:
     return Tiling(rows, heads, keys, depth, width, sizes.is_latent, rows >= MIDDLING and not needs_room)
 
 
+def _count_tiles(sizes: Sizes, T: Tiling) -> int:
+    return sizes.sequences * sizes.heads // T.heads * ct.cdiv(sizes.queries, T.positions)
+
+
+def _in_clusters(blocks: int) -> int:
+    """Of so many resident blocks. Clusters leave some SMs of each GPC out."""
+    return blocks * 9 // 10
+
+
 def _ranks(sizes: Sizes, T: Tiling, blocks: int) -> int | None:
     """The size of the clusters that suit the work, if any do.
 
     They join their results at once, but each sequence has the same few blocks however long it is. Later waves of them
     start slowly, unless another block keeps the SM busy.
     """
-    tiles = sizes.sequences * sizes.heads // T.heads * ct.cdiv(sizes.queries, T.positions)
+    tiles = _count_tiles(sizes, T)
     read, waves = sizes.keys * (T.depth + T.width), 4 if blocks > sizes.sms else 1
     is_idle = (
         max(T.depth, T.width) <= _NARROW and 2 * tiles <= blocks
@@ -110,7 +124,7 @@ def _ranks(sizes: Sizes, T: Tiling, blocks: int) -> int | None:
     fills = 2 * tiles * ranks > sizes.sms
     if tiles * ranks > waves * blocks or read > _MOST_READ * ranks // (2 - fills):
         return None
-    has_room = 2 * ranks <= largest and 2 * tiles * ranks <= blocks * 9 // 10  # clusters leave some SMs of a GPC out
+    has_room = 2 * ranks <= largest and 2 * tiles * ranks <= _in_clusters(blocks)
     return 2 * ranks if has_room and sizes.keys > _MOST_STEPS_ALONE * T.keys * ranks else ranks
 
 
@@ -130,6 +144,13 @@ def _is_short_prefill(sizes: Sizes) -> bool:
     return is_plain and is_small and sizes.queries * sizes.group > MIDDLING and 3 * tiles <= 2 * sizes.sms
 
 
+def _repays_long_steps(sizes: Sizes, T: Tiling, ranks: int) -> bool:
+    """Narrow heads have short steps, and only a block with an SM to itself has the registers for longer ones."""
+    is_short = T.rows == MIDDLING and max(T.depth, T.width) <= _NARROW and sizes.key_itemsize == 2
+    is_alone = _count_tiles(sizes, T) * ranks <= _in_clusters(sizes.sms)
+    return is_short and is_alone and sizes.keys > _MOST_STEPS_ALONE * T.keys * ranks
+
+
 @functools.lru_cache(maxsize=4096)
 def plan(sizes: Sizes) -> Plan:
     if _is_short_prefill(sizes):
@@ -142,5 +163,7 @@ def plan(sizes: Sizes) -> Plan:
     if sizes.in_order or T.rows >= _TALL or sizes.queries > 2 * T.positions:
         return Plan("queue", T, schedule, blocks)
     if ranks := _ranks(sizes, T, blocks):
+        if _repays_long_steps(sizes, T, ranks):
+            T, schedule = dataclasses.replace(T, keys=2 * T.keys), dataclasses.replace(schedule, blocks_per_sm=1)
         return Plan("grid", T, dataclasses.replace(schedule, split_k=ranks if ranks > 1 else None, depth=None), blocks)
     return Plan("runs" if sizes.fits_line else "queue", T, schedule, blocks)
