@@ -6,7 +6,7 @@
 //
 //   0          the SM's clock at the start << 32 | the block's number
 //   1, 2       the GPU's timer, in nanoseconds, at the start and at the end
-//   totals     for each site, its visits << 38 | its cycles
+//   totals     for each site, its visits << 38 | its cycles, of the spans that have no event
 //   events     for each span until there is no more room, the clock at its end << 32 | the place of its site's total
 #pragma once
 

@@ -22,9 +22,13 @@ Track read_track(const ProbePlan& plan, std::span<const std::uint64_t> words, st
   std::uint32_t clock = clock_of(words[0]);
   for (const std::uint64_t event : words.subspan(plan.first_event())) {
     if (event == 0) break;
-    time += clock_of(event) - clock;
+    const int site = static_cast<int>(rest_of(event) - ProbePlan::kFirstTotal);
+    const std::uint32_t cycles = clock_of(event) - clock;
     clock = clock_of(event);
-    track.events.push_back({static_cast<int>(rest_of(event) - ProbePlan::kFirstTotal), time});
+    time += cycles;
+    track.events.push_back({site, time});
+    track.totals[site].visits += 1;
+    track.totals[site].cycles += cycles;
   }
   return track;
 }

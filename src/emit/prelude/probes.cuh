@@ -36,12 +36,13 @@ HK_FN Probes start_probes(u64* pointer, u32 track, bool records, u32 block, u32 
   return probes;
 }
 
+// Probes slow the products beside them, so one add writes either the event or, with no room for that, the total.
 HK_FN void probe(Probes& probes, u32 total, u32 end_of_events) {
   const u32 now = cycles();
   const bool has_room = probes.next_event < end_of_events;
-  HK_RECORD("red.global.add", probes.records, probes.track + total, 1ull << 38 | (now - probes.since));
-  HK_RECORD("st.global", probes.records && has_room, probes.track + probes.next_event, u64(now) << 32 | total);
-  probes.next_event += has_room;
+  HK_RECORD("red.global.add", probes.records, probes.track + (has_room ? probes.next_event : total),
+            has_room ? u64(now) << 32 | total : 1ull << 38 | (now - probes.since));
+  ++probes.next_event;
   probes.since = now;
 }
 
