@@ -370,7 +370,7 @@ def seconds(work: Work, plan: Plan, sms: int) -> float:
     T, (left, right) = plan.tiles, _sides(work, plan.swapped, plan.copied)
     width, shares_left = T.columns * work.rights, _shares_left(work, T)
     down, across = _grid(work, plan)
-    shares = left.rows / (down * T.rows), right.rows / (across * T.columns)
+    shares = left.rows / max(down * T.rows, 1), right.rows / max(across * T.columns, 1)
     lives = [1.0 if work.is_grouped or whole else x for x, whole in zip(shares, T.overlaps, strict=True)]
     stored = _stored(work, plan, lives[0] * lives[1])
     product = ct.tune.estimate(
