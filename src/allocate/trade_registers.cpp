@@ -88,10 +88,13 @@ std::int64_t frugal_budget(const Op& role, int entry, std::int64_t spare) {
 
 std::int64_t share_of(std::int64_t pool, std::int64_t warps) { return std::min(pool / warps / 8 * 8, kMostRegisters); }
 
-// Whether the role works out in 64 bits where the boxes of its loads lie. That takes more than a few scalars.
-bool shifts_boxes(const Op& role) {
-  return contains(role,
-                  [](const Op& op) { return op.is(Opcode::TmaLoad) && op.operands[0]->op->attributes.has("shifted"); });
+// Whether the role works out in 64 bits where the boxes of its loads lie, or sends the boxes of each warp of another.
+// That takes more than a few scalars.
+bool has_many_places(const Op& role) {
+  constexpr std::size_t kFewBoxes = 16;
+  const auto is_shifted = [](const Op* load) { return load->operands[0]->op->attributes.has("shifted"); };
+  return std::ranges::any_of(all_ops(role.body(), Opcode::TmaLoad), is_shifted) ||
+         all_ops(role.body(), Opcode::TmaStore).size() > kFewBoxes;
 }
 
 // A role may spill a few scalars with the `least` registers. That is better than products that do not fit. Gives what
@@ -103,7 +106,7 @@ std::int64_t squeeze(Op& role, std::int64_t least, const std::vector<Op*>& roles
     needed = multiplies(*other) ? std::max(needed, registers_needed(*other).registers) : needed;
   const std::int64_t gain = (role.attributes.integer("registers") - least) * role.attributes.integer("warps");
   const std::int64_t share = share_of(pool, computing_warps);
-  const bool is_short = shifts_boxes(role) ? needed > share : needed + kRegistersInReserve >= share;
+  const bool is_short = has_many_places(role) ? needed > share : needed + kRegistersInReserve >= share;
   const bool is_worth_it = only_issues_products(role) || is_short;
   if (!is_worth_it || share_of(pool + gain, computing_warps) == share) return 0;
   role.attributes.set("registers", least);
