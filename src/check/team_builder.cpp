@@ -151,6 +151,9 @@ void TeamBuilder::loop(const Op& op) {
   const Term step = counts ? as_unsigned(op.operands[2]) : terms_.constant(1);
   const Term next = terms_.add(protocol_.variables[trip].term, step);  // a counter stops before it would wrap
   if (counts) protocol_.counters.push_back({trip, start, stop, step});
+  // The range of a remainder does not show that it fits its dtype, and hence that the counter's successor does.
+  if (const Wide most = counts ? Range::of(op.operands[1]->dtype()).high : 0; counts && stop->range.high > most)
+    add(Action::Assume, op).term = terms_.subtract(terms_.constant(most), stop);
 
   ++depth_;
   assign(op, carried, op.operands);

@@ -106,6 +106,18 @@ def kernel(a, b, c, n):
     ct.store(c, (0, ct.bid(0)), total)
 """
 
+EARLY_WAITS_UP_TO_A_REMAINDER = """
+@ct.kernel
+def kernel(a, b, c, n):
+    for row in range(ct.bid(0), 5, ct.num_blocks(0)):
+        first = second = ct.zeros((128, 128), ct.float32)
+        for k in range((n + 2) % 3):
+            left = ct.load(a, (row, k), (128, 64), padding_mode=ZERO)
+            first = ct.mma(left, ct.load(b, (0, k), (128, 64)).transpose(), first)
+            second = ct.mma(left, ct.load(a, (0, k), (128, 64)).transpose(), second)
+        ct.store(c, (row, 0), first + second)
+"""
+
 EVERY = "cut", "pad", "swap"
 PROGRAMS = {
     "a role's own loops": (A_ROLES_OWN_LOOPS, ("float32",) * 3, ("cut", "pad")),
@@ -114,6 +126,7 @@ PROGRAMS = {
     "an exchange under a mask": (AN_EXCHANGE_UNDER_A_MASK, ("int8", "float16", "float32"), EVERY),
     "a branch on a carried sum": (A_BRANCH_ON_A_CARRIED_SUM, ("int32",) * 3, ()),
     "a handed bound of skipped steps": (A_HANDED_BOUND_OF_SKIPPED_STEPS, ("float16", "int32", "float32"), ()),
+    "early waits up to a remainder": (EARLY_WAITS_UP_TO_A_REMAINDER, ("float8_e4m3fn",) * 2 + ("float32",), ()),
     "sums that two consumers add": (SUMS_THAT_TWO_CONSUMERS_ADD, ("float16", "float16", "float32"), ()),
 }
 
