@@ -34,13 +34,25 @@ def _power_of_two(exponent: ct.Tile) -> ct.Tile:
 
 
 @ct.kernel
-def split_rows(operand: Operand, parts: ct.Array, factors: ct.Array, SHAPE: ct.Constant[tuple[int, int]]) -> None:
+def split_rows(
+    operand: Operand,
+    parts: ct.Array,
+    factors: ct.Array,
+    SHAPE: ct.Constant[tuple[int, int]],
+    IS_SECOND: ct.Constant[bool],
+) -> None:
     """Each row becomes `factor * (parts[0] + parts[1] / _LIFT)`.
 
     The factor is 0 for a row of zeros, and negated for one that is not dense, whose sums would hardly pass the audit.
+
+    Args:
+        IS_SECOND: It runs beside the launch for the other operand, which lets it start once all before have ended.
     """
     (operand,) = bare(operand)
-    follow_previous_kernel()
+    if IS_SECOND:
+        ct.grid_dependency_control_launch_dependents()
+    else:
+        follow_previous_kernel()
     at, steps = Place((), ct.bid(0) * SHAPE[0], 0), ct.cdiv(operand.depth, SHAPE[1])
     sizes = ct.zeros(SHAPE, ct.int32)  # as bits, which put NaNs last
     for step in range(steps):
@@ -59,6 +71,8 @@ def split_rows(operand: Operand, parts: ct.Array, factors: ct.Array, SHAPE: ct.C
     is_dense = (exponent <= kept) & (large >= operand.depth // _DENSE)
     factor = ct.where(largest == 0, 0, ct.where(is_dense, 1, -1) * _power_of_two(kept))
     ct.store(factors, ct.bid(0), factor.reshape(SHAPE[0]))
+    if IS_SECOND:  # so that the product, which awaits this launch, awaits both
+        ct.grid_dependency_control_wait()
 
 
 def _means(x: ct.Tile) -> ct.Tile:

@@ -240,12 +240,13 @@ def _multiply_split(product: Product, plan: Plan) -> None:
     launch(out, grid, merge, arguments, early=True)
 
 
-def _in_pairs(operand: Operand, tiles: int, extent: int, depth: int, has_tokens: bool) -> tuple[Any, Any]:
-    """The parts and the factors of so many tiles of rows."""
-    rows, x = tiles * extent, operand.values
-    parts, factors = empty(x, (2, rows, ct.cdiv(operand.depth, depth) * depth), "float16"), empty(x, (rows,))
+def _in_pairs(product: Product, side: int, T: Tiles) -> tuple[Any, Any]:
+    """The parts and the factors of the left operand, or of the right, in whole tiles."""
+    operand, extent = ((product.left, T.rows), (product.rights[0], T.columns))[side]
+    rows, x = ct.cdiv(operand.rows, extent) * extent, operand.values
+    parts, factors = empty(x, (2, rows, ct.cdiv(operand.depth, T.depth) * T.depth), "float16"), empty(x, (rows,))
     shape = _SPLIT_TILES[_side(operand).is_transposed]
-    arguments = tokens.along(-2 if has_tokens else None, operand), parts, factors, shape
+    arguments = tokens.along(-2 if product.token_axis == side - 2 else None, operand), parts, factors, shape, side == 1
     launch(x, (rows // shape[0],), float16_pairs.split_rows, arguments, early=True)
     return parts, factors
 
@@ -253,8 +254,7 @@ def _in_pairs(operand: Operand, tiles: int, extent: int, depth: int, has_tokens:
 def _multiply_pairs(product: Product, plan: Plan) -> None:
     T, out = plan.tiles, product.outs[0]
     down, across, _ = product.grid(T.rows, T.columns)
-    left = _in_pairs(product.left, down, T.rows, T.depth, product.token_axis == -2)
-    right = _in_pairs(product.rights[0], across, T.columns, T.depth, product.token_axis == -1)
+    left, right = _in_pairs(product, 0, T), _in_pairs(product, 1, T)
     marks = empty(out, (down, across), "int32")
     extras, outs = tokens.along(product.token_axis, (product.spread_extras(), product.outs))
     arguments = *zip(left, right, strict=True), extras, outs, marks, T
