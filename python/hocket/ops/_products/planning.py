@@ -441,7 +441,7 @@ def _doubts(work: Work, plan: Plan, sms: int) -> float:
 
     Such are clusters, blocks that share an SM and tall tiles. More is known of single products of 16 bits. Thin ones
     gain nothing from pairs. Of others, the largest tiles have only three slots. One wave is soonest done with the
-    larger operand on the left, and among more, pairs pay only for a few waves of tall tiles.
+    larger operand on the left, and with no partners to wait for. Pairs pay most in a few waves of tall tiles.
     """
     T, hints = plan.tiles, plan.schedule
     is_split, is_paired, is_shared = bool(hints.split_k), bool(hints.cluster), hints.blocks_per_sm != 1
@@ -451,10 +451,12 @@ def _doubts(work: Work, plan: Plan, sms: int) -> float:
     left, right = _sides(work, plan.swapped, plan.copied)
     if min(left.rows, right.rows) <= 64:
         return doubts + 3 * is_paired + (is_split and not plan.swapped)
-    suits_pairs = T.rows > 128 and count_blocks(work, plan) <= _FEW_WAVES * sms
-    is_amiss = right.rows > left.rows if _fits_at_once(work, plan, sms) else is_paired and not suits_pairs
+    if _fits_at_once(work, plan, sms):
+        of_waves = 2 * is_paired + (right.rows > left.rows)
+    else:
+        of_waves = is_paired and (T.rows <= 128 or count_blocks(work, plan) > _FEW_WAVES * sms)
     is_shallow = T.rows * T.columns * work.rights > _LARGEST_IN_FOUR_SLOTS
-    return 2 * is_split + 1.5 * (is_shared + is_shallow) + max(T.rows - 128, 0) / 128 + is_amiss
+    return 2 * is_split + 1.5 * (is_shared + is_shallow) + max(T.rows - 128, 0) / 128 + of_waves
 
 
 @functools.lru_cache(maxsize=4096)
