@@ -153,7 +153,7 @@ CALLS = {
     "mxfp8_groups": lambda: scaled_groups("fp8", 8),
     "mxfp4_depth_groups": lambda: scaled_groups("fp4"),
     "int4_weights": lambda: ops.linear(zeros(16, 4096), packed()),
-    "int4_served": lambda: ops.linear(
+    "thin_int4": lambda: ops.linear(
         zeros(1, 4096), packed()._replace(zeros=None, factors=zeros(4096, dtype=np.float32)), settled=True
     ),
     "int4_experts": lambda: ops.grouped_mm(

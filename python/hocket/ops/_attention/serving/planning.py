@@ -16,7 +16,7 @@ from hocket.ops._attention.serving.tiles import Tiling
 
 SHORT, MIDDLING, _TALL = 16, 64, 128  # rows
 _FEW_QUERIES = 4  # of a sequence, as in speculative decoding
-_FEW_PREFILLED, _MANY_PREFILLED = 160, 288  # rows for each SM
+_MANY_PREFILLED = 288  # rows for each SM
 _NARROW = 64  # a head
 _LARGEST_CLUSTER = 8
 _FEWEST_KEYS = 128  # that repay a rank
@@ -69,12 +69,12 @@ def _heads(sizes: Sizes, rows: int) -> int:
 def _narrow_prefill(sizes: Sizes) -> tuple[int, int]:
     """The rows and keys for narrow heads. A third warp group hides more of their softmax. But taller tiles share out
     less evenly, and waste more on the sequences that only decode."""
-    prefilled = math.inf if sizes.in_order else (sizes.tokens - sizes.sequences) * sizes.heads / sizes.sms
+    prefilled = math.inf if sizes.in_order else sizes.tokens - sizes.sequences
     if sizes.key_itemsize != 2 or sizes.page % _TALL == 0 or not sizes.limits.is_asynchronous:
         return _TALL, 128
-    if prefilled <= _FEW_PREFILLED and sizes.queries * sizes.group > 2 * _TALL:
+    if prefilled * sizes.group <= MIDDLING * sizes.sequences and sizes.queries * sizes.group > 2 * _TALL:
         return MIDDLING, 64
-    return (_TALL, 128) if prefilled < _MANY_PREFILLED else (3 * MIDDLING, 96)
+    return (_TALL, 128) if prefilled * sizes.heads < _MANY_PREFILLED * sizes.sms else (3 * MIDDLING, 96)
 
 
 def _tiling(sizes: Sizes) -> Tiling:
