@@ -230,6 +230,12 @@ def test_loads_are_no_wider_than_a_mask_that_divides_them_in_every_step(compiled
     assert {width for kind, width in accesses(compiled[0]) if kind == "ld"} == {8}
 
 
+@pytest.mark.backends("emulator")
+def test_a_loop_keeps_its_read_only_loads_and_does_not_start_early(compiled):
+    column_sums[(2,)](torch.zeros(8), torch.zeros(8), 80, 102)
+    assert ".nc" in compiled[0].ptx and "griddepcontrol" not in compiled[0].ptx
+
+
 @pytest.mark.backends("emulator", "gpu")
 def test_a_few_blocks_get_more_warps(device):
     @triton.jit
