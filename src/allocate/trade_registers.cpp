@@ -16,6 +16,8 @@ constexpr std::int64_t kFewestToCopy = 56;
 constexpr std::int64_t kFewRegisters = 2;
 constexpr std::int64_t kFewCopies = 8;
 constexpr std::int64_t kRegistersInReserve = 8;  // of a role that multiplies, beyond the count
+constexpr std::int64_t kPlenty = 64;             // more of them: its sums are then small
+constexpr std::int64_t kEnoughForOrder = 40;     // of a thread that also works out an uneven order of blocks
 
 bool multiplies(const Op& role) { return contains(role, holds_sums); }
 
@@ -166,8 +168,12 @@ void trade_registers(Kernel& machine, const Target& target) {
   }
   if (computing_warps == warps) return;
   std::ranges::stable_partition(lone_threads, [](const Op* role) { return !only_issues_products(*role); });
-  if (!lone_threads.empty() && computing_warps > 0)
-    pool += squeeze(*lone_threads.back(), kFewestRegisters, roles, pool, computing_warps);
+  if (!lone_threads.empty() && computing_warps > 0) {
+    Op& last = *lone_threads.back();
+    const bool has_plenty = only_issues_products(last) && spare > kPlenty * computing_warps;
+    pool += has_plenty ? -top_up(last, spare, kEnoughForOrder)
+                       : squeeze(last, kFewestRegisters, roles, pool, computing_warps);
+  }
   if (!copiers.empty() && computing_warps > 0)
     pool += squeeze(*copiers.back(), kFewestToCopy, roles, pool, computing_warps);
   for (Op* role : lone_threads) pool -= top_up(*role, pool - (kMostRegisters * computing_warps), entry);
