@@ -111,6 +111,15 @@ def test_queries_keys_and_values(is_joined):
     assert np.linalg.norm(ours - expected) < 2**-7 * np.linalg.norm(expected)
 
 
+@quick
+@pytest.mark.parametrize(("format", "seed"), [("awq", 0), ("gptq_v2", 1), ("mxfp4", 0)])
+def test_a_joined_weight_is_cut_at_any_row(format, seed):
+    (weight, numbers), x = packed(format, rows=16, depth=128, seed=seed), normal(3, 128)
+    keys, values = np.zeros((2, 1, 1, 3, 4), bf16)
+    queries = ops.qkv(x, weight, cos=np.ones(4, bf16), sin=np.zeros(4, bf16), keys=keys, values=values)
+    assert_close(np.concatenate([each.reshape(3, -1) for each in (queries, keys, values)], 1), wide(x) @ numbers.T)
+
+
 @pytest.mark.backends("emulator")
 def test_weights_are_fetched_past_a_norm_of_its_own(launched):
     (first, before), (weight, numbers) = (

@@ -260,8 +260,10 @@ def qkv(
         Heads(keys, size // 2, cos, sin, slots),
         Heads(values, size // 2, slots=slots),
     )
+    if is_cut := isinstance(weight, PackedWeight):
+        operand_of("qkv", weight, x.dtype)  # checks the whole
     operands = tuple(
-        operand_of("qkv", w, x.dtype, settled) if isinstance(w, PackedWeight) else Operand(w) for w in weights
+        operand_of("qkv", w, x.dtype, settled, is_cut) if isinstance(w, PackedWeight) else Operand(w) for w in weights
     )
     if any(norms) or not thin.takes(rows, operands, norm):
         rows, norm = normalized(rows, norm, operands[0]), None

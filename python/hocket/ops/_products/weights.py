@@ -51,15 +51,15 @@ def arrays_of(weights: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def rows_of(weight: PackedWeight, rows: slice) -> PackedWeight:
-    """Of a matrix. The scales keep as many spare rows as they have to."""
+    """Of a matrix. The scales keep spare rows, as far as the whole has them."""
     first, count = rows.start or 0, len(weight.values[rows])
     spared = slice(first, first + ct.cdiv(count, _ALIGNMENT) * _ALIGNMENT)
     scales, zeros = (x if x is None else x[..., spared] for x in weight[1:3])
     return PackedWeight(weight.values[rows], scales, zeros, None if weight.factors is None else weight.factors[rows])
 
 
-def operand_of(op: str, weight: PackedWeight, dtype: Any, settled: bool = False) -> Operand:
-    """To be decoded to that dtype."""
+def operand_of(op: str, weight: PackedWeight, dtype: Any, settled: bool = False, is_part: bool = False) -> Operand:
+    """To be decoded to that dtype. A part is what `rows_of` cut from a weight that has been checked."""
     values, scales, zeros, factors = weight
     if dtype_name(dtype) not in HALVES:
         raise TypeError(f"{op}: a packed weight goes with float16 or bfloat16, not {dtype}")
@@ -72,7 +72,7 @@ def operand_of(op: str, weight: PackedWeight, dtype: Any, settled: bool = False)
     wanted = (*batch, depth // max(block, 1), ct.cdiv(rows, _ALIGNMENT) * _ALIGNMENT)
     is_whole = all(shape == wanted for shape in shapes) if factors is None else shapes == [wanted, (*batch, rows)]
     blocks = (16, 32) if kind is PackedFloats else (16, 32, 64, _LONGEST_BLOCK)
-    if not is_whole or block not in blocks or depth % max(block, RUN) != 0:
+    if not (is_whole or is_part) or block not in blocks or depth % max(block, RUN) != 0:
         raise ValueError(f"{op}: the arrays of a packed weight do not belong together; make it with pack_weight")
     packing = kind(block, HALVES[dtype_name(dtype)])
     scales, zeros = (x if x is None else x.swapaxes(-1, -2) for x in (scales, zeros))
