@@ -245,14 +245,14 @@ def test_device_arrays_come_and_go_during_a_capture(driver):
 
 @ct.kernel
 def thirds(out):
-    ct.store(out, 0, ct.bid(0) * 128 // 3)
+    ct.store(out, 0, ct.bid(0) * 256 // 3)
 
 
 @on_mock_gpu
 def test_a_very_long_grid_gets_code_that_allows_for_overflow(driver):
     driver.execute = False
     out, modules = DeviceArray(np.zeros(1, np.int32)), []
-    for extent in 5, 2**24, 2**24 + 1, 2**31 - 1:
+    for extent in 5, 2**23, 2**23 + 1, 2**31 - 1:
         ct.launch(None, (extent,), thirds, (out,))
         modules.append(driver.calls["cuModuleLoadData"])
     assert [count - modules[0] for count in modules] == [0, 0, 1, 1]
