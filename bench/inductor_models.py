@@ -30,6 +30,7 @@ def _of_text(kind: str, family: str, draw: Random) -> Step:
         hidden_size=heads * width,
         intermediate_size=256 * draw.randint(12, 32),
         vocab_size=draw.choice([32000, 30522, 50257, 49152]),
+        max_position_embeddings=1024,  # some families count positions from 2
         pad_token_id=0,
         use_cache=False,
     )
