@@ -25,7 +25,7 @@ def lengths(*values):
 def assert_well_scheduled(launched, spill_bytes=0):
     """As the kernels ship: the GPU's tests bound their waits, which takes registers."""
     for kernel, args in launched if "HOCKET_BOUNDED_WAITS" not in os.environ else ():
-        report = ct.compile(kernel, args, target="sm_90a").report
+        report = ct.compile(kernel, args, target=os.environ.get("HOCKET_TARGET", "sm_90a")).report
         assert report.spill_bytes <= spill_bytes and "C75" not in str(report), str(report)
 
 
